@@ -1,0 +1,78 @@
+//! NAT rules that publish a port, and the conntrack flows they leave behind.
+
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::Mapping;
+
+/// Which program's way of writing a published port a rule follows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Dialect {
+    Docker,
+    Portmap,
+    Netavark,
+    Crio,
+}
+
+/// What a rule itself says about whose it is.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RuleOwner {
+    /// 64 hex digits, with nerdctl's namespace prefix taken off.
+    ContainerId(String),
+    /// Whatever else the caller of a CNI plugin passed as an id, such as a Nomad allocation.
+    Text(String),
+    /// CRI-O keeps only a hash of the sandbox's id, and under iptables the pod's name.
+    Crio { hash: String, pod: Option<PodName> },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct PodName {
+    pub name: String,
+    pub namespace: String,
+}
+
+impl RuleOwner {
+    /// Whether a rule for `mapping` that carries this mark was written for the container `id`.
+    pub fn names(&self, id: &str, _mapping: &Mapping) -> bool {
+        match self {
+            Self::ContainerId(named) | Self::Text(named) => named == id,
+            Self::Crio { .. } => false,
+        }
+    }
+}
+
+/// One DNAT rule or map element. A rule for a range of ports is shared by its forwards.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rule {
+    pub dialect: Dialect,
+    pub owner: Option<RuleOwner>,
+    /// Every host port that goes when the rule is deleted.
+    pub ports: RangeInclusive<u16>,
+    /// Where it is, for people: `iptables nat DOCKER`, `nft inet netavark nv_2f259bab_dnat`.
+    pub place: String,
+    /// Shell commands that delete it by hand, safe to paste.
+    pub delete_commands: Vec<String>,
+}
+
+/// One host port that a reachable rule sends to a container's address.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Forward {
+    pub mapping: Mapping,
+    /// The order in which an arriving packet meets the rules: the lowest rank that matches wins.
+    pub rank: u32,
+    pub rule: Arc<Rule>,
+}
+
+/// The UDP conntrack entries that one mapping's DNAT has pinned to one target.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Flows {
+    /// `host` is the address and port that the clients send to.
+    pub mapping: Mapping,
+    pub entries: u32,
+    /// The longest time that any of the entries has left. A packet resets it.
+    pub seconds_left: u32,
+}

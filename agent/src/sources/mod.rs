@@ -1,0 +1,3 @@
+//! Sources know the kernel and the engines. They report what they see and never judge it.
+
+pub mod netlink;

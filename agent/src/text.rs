@@ -1,0 +1,77 @@
+//! Names of processes, containers and rules are untrusted. These functions keep them text.
+
+use std::borrow::Cow;
+
+/// Longer names are cut, so that no outsider decides how much memory a record takes.
+pub const MAX_NAME_BYTES: usize = 255;
+
+/// A name from outside, as bounded UTF-8.
+pub fn name(bytes: &[u8]) -> String {
+    let text = String::from_utf8_lossy(bytes);
+    text[..text.floor_char_boundary(MAX_NAME_BYTES)].to_owned()
+}
+
+/// Controls, line separators and the marks that hide or reorder text.
+fn is_unprintable(character: char) -> bool {
+    character.is_control()
+        || matches!(character, '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{feff}')
+}
+
+/// `text` on one line, with whatever a terminal would obey spelled out as an escape.
+pub fn plain(text: &str) -> Cow<'_, str> {
+    if !text.contains(is_unprintable) {
+        return Cow::Borrowed(text);
+    }
+    let spell = |c: char| if is_unprintable(c) { c.escape_default().to_string() } else { c.to_string() };
+    Cow::Owned(text.chars().map(spell).collect())
+}
+
+/// `word` as one shell argument on one line.
+pub fn shell_word(word: &str) -> Cow<'_, str> {
+    if !word.is_empty()
+        && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_./:,=@+".contains(&byte))
+    {
+        return Cow::Borrowed(word);
+    }
+    if !word.contains(is_unprintable) {
+        return Cow::Owned(format!("'{}'", word.replace('\'', r"'\''")));
+    }
+    // With every other byte in octal, a shell that lacks $'…' still reads one harmless word.
+    let spell = |byte: u8| match byte {
+        _ if byte.is_ascii_alphanumeric() => char::from(byte).to_string(),
+        _ => format!("\\{byte:03o}"),
+    };
+    Cow::Owned(format!("$'{}'", word.bytes().map(spell).collect::<String>()))
+}
+
+/// "1 port", "2 ports".
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HOSTILE: [&str; 7] = ["web", "", "a b", "it's", "$(id)`id`;\"", "two\nlines'", "\x1b[31m\u{202e}é"];
+
+    #[test]
+    fn a_shell_reads_each_word_back_unchanged() {
+        for word in HOSTILE {
+            let script = format!("printf %s {}", shell_word(word));
+            assert!(!script.contains(is_unprintable), "{script:?}");
+            let output = std::process::Command::new("bash").args(["-c", &script]).output().unwrap();
+            assert_eq!(output.stdout, word.as_bytes());
+        }
+    }
+
+    #[test]
+    fn plain_text_holds_nothing_that_a_terminal_obeys() {
+        assert_eq!(plain("a\n\x1b[2Jé\u{202e}"), r"a\n\u{1b}[2Jé\u{202e}");
+    }
+
+    #[test]
+    fn a_long_name_is_cut_between_characters() {
+        assert_eq!(name("é".repeat(200).as_bytes()).len(), 254);
+    }
+}
