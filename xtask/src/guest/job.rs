@@ -1,0 +1,50 @@
+//! The files that a guest finds in /job. It runs `job.sh` from there, as root.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use tempfile::TempDir;
+
+use crate::shell::{self, Run};
+use crate::tools;
+
+pub struct Job {
+    directory: TempDir,
+}
+
+impl Job {
+    /// A job whose `job.sh` is this bash script.
+    pub fn new(script: &str) -> Result<Self> {
+        let job = Self { directory: tempfile::Builder::new().prefix("portleak-job-").tempdir()? };
+        // Tests also run programs from here as a plain user.
+        shell::command("chmod").arg("755").arg(job.path()).read()?;
+        fs::write(job.path().join("job.sh"), script)?;
+        Ok(job)
+    }
+
+    /// The directory that becomes /job.
+    pub fn path(&self) -> &Path {
+        self.directory.path()
+    }
+
+    /// Copies a file or a directory to /job/`name`.
+    pub fn add(&self, name: &str, source: impl AsRef<Path>) -> Result<&Self> {
+        let destination = self.path().join(name);
+        fs::create_dir_all(destination.parent().context("a job's file needs a name")?)?;
+        shell::command("cp").arg("-RLT").arg(source.as_ref()).arg(destination).read()?;
+        Ok(self)
+    }
+
+    /// Writes the job as an ext4 disk with room to spare.
+    pub(super) fn write_disk(&self, disk: &Path) -> Result<()> {
+        let usage = shell::command("du").arg("-sm").arg(self.path()).read()?;
+        let mebibytes: u64 = usage.split_whitespace().next().context("du printed nothing")?.parse()?;
+        shell::command(tools::program("mke2fs", "e2fsprogs")?)
+            .args(["-q", "-t", "ext4", "-d"])
+            .args([self.path(), disk])
+            .arg(format!("{}M", mebibytes + mebibytes / 4 + 256))
+            .read()
+            .map(drop)
+    }
+}

@@ -1,0 +1,117 @@
+//! Throwaway QEMU guests. Probes, engines and firewall rules never touch the machine that runs the tests.
+
+mod image;
+mod job;
+mod kvm;
+mod running;
+
+use std::ffi::OsString;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+
+pub use self::image::{Image, Kernel};
+pub use self::job::Job;
+pub use self::running::Running;
+use crate::{shell, tools};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Cgroups {
+    #[default]
+    V2,
+    Hybrid,
+    V1,
+}
+
+/// What to boot. A guest has no network unless `qemu_args` adds one, and its disks are thrown away.
+#[derive(Clone, Debug)]
+pub struct Guest {
+    pub kernel: Kernel,
+    pub cgroups: Cgroups,
+    /// No systemd, and so no engines and only cgroup v2, but a third of the time to boot.
+    pub bare: bool,
+    /// One CPU whose clock ticks a nanosecond for each instruction, so that timings repeat.
+    pub count_instructions: bool,
+    pub memory_mib: u32,
+    pub time_limit: Duration,
+    pub qemu_args: Vec<OsString>,
+}
+
+impl Default for Guest {
+    fn default() -> Self {
+        Self {
+            kernel: Kernel::default(),
+            cgroups: Cgroups::default(),
+            bare: false,
+            count_instructions: false,
+            memory_mib: 3072,
+            time_limit: Duration::from_secs(1800),
+            qemu_args: Vec::new(),
+        }
+    }
+}
+
+impl Guest {
+    /// Runs the job to its end, hands over each line that it prints, and returns its exit status.
+    pub fn run(&self, job: &Job, mut on_line: impl FnMut(&str)) -> Result<i32> {
+        let mut running = self.start(job)?;
+        while let Some(line) = running.next_line() {
+            on_line(&line);
+        }
+        running.wait()
+    }
+
+    /// Boots the guest and leaves it running, for a caller that has work of its own meanwhile.
+    pub fn start(&self, job: &Job) -> Result<Running> {
+        let image = Image::get()?;
+        let program = tools::program("qemu-system-x86_64", "qemu-system-x86")?;
+        let work = tempfile::Builder::new().prefix("portleak-guest-").tempdir()?;
+        let job_disk = work.path().join("job.img");
+        job.write_disk(&job_disk)?;
+
+        let kernel = image.kernel(self.kernel);
+        // Five-level paging only slows emulation down.
+        let machine = match self.count_instructions {
+            true => "-cpu max,la57=off -smp 1 -icount shift=0",
+            false if kvm::works(&program, &kernel) => "-accel kvm -cpu host -smp 2",
+            false => "-cpu max,la57=off -smp 2",
+        };
+        let drive = |id: &str, file: &Path| {
+            let file = file.display().to_string().replace(',', ",,");
+            format!("file={file},format=raw,if=none,snapshot=on,id={id}")
+        };
+        let mut qemu = shell::command(program);
+        qemu.args(machine.split(' '))
+            .args(["-m", &self.memory_mib.to_string(), "-nodefaults", "-display", "none", "-no-reboot"])
+            .arg("-kernel")
+            .arg(kernel)
+            .args(["-append", &self.kernel_command_line()])
+            // These kernels have NVMe built in, so the root disk needs no initrd. The job's disk is not NVMe
+            // too, because two of them sometimes swap their names.
+            .args(["-drive", &drive("root", &image.root_disk()), "-device", "nvme,drive=root,serial=root"])
+            .args(["-drive", &drive("job", &job_disk), "-device", "virtio-blk-pci,drive=job"])
+            .args(&self.qemu_args);
+        Running::start(qemu, work, self.time_limit)
+    }
+
+    fn kernel_command_line(&self) -> String {
+        let init = match (self.bare, self.cgroups) {
+            (true, _) => "init=/usr/local/sbin/bare-init",
+            (false, Cgroups::V2) => "",
+            (false, Cgroups::Hybrid) => {
+                "systemd.unified_cgroup_hierarchy=0 SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1"
+            }
+            (false, Cgroups::V1) => {
+                "systemd.unified_cgroup_hierarchy=0 systemd.legacy_systemd_cgroup_controller=1 \
+                 SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1"
+            }
+        };
+        // no_timer_check: on a busy machine the boot-time check of the timer interrupt fails, and panics.
+        // portleak.guest is how the tests know that they may break things here.
+        format!(
+            "root=/dev/nvme0n1 rw rootwait console=ttyS0 quiet panic=-1 mitigations=off no_timer_check \
+             cryptomgr.notests portleak.guest=1 {init}"
+        )
+    }
+}

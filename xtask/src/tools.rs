@@ -1,0 +1,101 @@
+//! Installs what a task lacks. Only Debian packages touch the system; the rest goes into the cache.
+
+use std::env;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::paths;
+use crate::shell::{self, Run};
+
+/// Installs those of these Debian packages that are missing.
+pub fn apt(packages: &[&str]) -> Result<()> {
+    ensure!(
+        shell::find("apt-get").is_some(),
+        "this needs {}, and only Debian and Ubuntu are set up automatically; see docs/testing.md",
+        packages.join(", ")
+    );
+    let installed = |package: &str| {
+        let status = shell::command("dpkg-query").args(["-Wf", "${db:Status-Status}", package]).read();
+        status.is_ok_and(|status| status == "installed")
+    };
+    let missing: Vec<_> = packages.iter().copied().filter(|package| !installed(package)).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    update_apt_index()?;
+    shell::as_root("env")?
+        .args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "install", "--yes", "--no-install-recommends"])
+        .args(["-o", "DPkg::Lock::Timeout=300"])
+        .args(&missing)
+        .run_as_step(&format!("Installing {}", missing.join(", ")))
+}
+
+/// The path of `program`, after installing the Debian `package` that has it if need be.
+pub fn program(program: &str, package: &str) -> Result<PathBuf> {
+    if shell::find(program).is_none() {
+        apt(&[package])?;
+    }
+    shell::find(program).with_context(|| format!("{package} is installed, but there is no {program}"))
+}
+
+/// The Debian mirror that this machine uses, or PORTLEAK_DEBIAN_MIRROR. `None` leaves the choice to mmdebstrap.
+/// It is the main archive alone, because an old release's security archive lists packages that are gone.
+pub fn debian_mirror() -> Result<Option<String>> {
+    if let Ok(mirror) = env::var("PORTLEAK_DEBIAN_MIRROR") {
+        return Ok(Some(mirror));
+    }
+    let configured = || {
+        let query = ["indextargets", "--format", "$(REPO_URI)", "Label: Debian"];
+        shell::command("apt-get").args(query).read().ok()?.lines().next().map(str::to_owned)
+    };
+    if configured().is_none() && shell::find("apt-get").is_some() {
+        update_apt_index()?;
+    }
+    Ok(configured())
+}
+
+fn update_apt_index() -> Result<()> {
+    // One unreachable third-party source fails the whole update. If Debian's failed too, the install says so.
+    let mut update = shell::as_root("apt-get")?;
+    shell::step("Updating the package index", || Ok(drop(update.arg("update").read())))
+}
+
+/// The `bin` directory of a conda-forge environment with these packages, such as `etcd=3.6`.
+pub fn conda(name: &str, packages: &[&str]) -> Result<PathBuf> {
+    let directory = paths::cached(&format!("conda-{name}"), &packages.join(" "), |directory| {
+        let conda =
+            ["micromamba", "mamba", "conda"].into_iter().find_map(shell::find).with_context(|| {
+                format!("{} come from conda-forge; install micromamba and try again", packages.join(", "))
+            })?;
+        shell::command(conda)
+            .args([
+                "create",
+                "--yes",
+                "--quiet",
+                "--override-channels",
+                "--channel",
+                "conda-forge",
+                "--prefix",
+            ])
+            .arg(directory.join("env"))
+            .args(packages)
+            .run_as_step(&format!("Installing {}", packages.join(", ")))
+    })?;
+    Ok(directory.join("env/bin"))
+}
+
+/// The `bin` directory of a Python virtual environment with these packages, such as `ruff==0.14.0`.
+pub fn pip(name: &str, packages: &[&str]) -> Result<PathBuf> {
+    let directory = paths::cached(&format!("pip-{name}"), &packages.join(" "), |directory| {
+        let python = program("python3", "python3")?;
+        if shell::command(&python).args(["-c", "import ensurepip"]).read().is_err() {
+            apt(&["python3-venv"])?;
+        }
+        shell::step(&format!("Installing {}", packages.join(", ")), || {
+            shell::command(python).args(["-m", "venv"]).arg(directory).read()?;
+            shell::command(directory.join("bin/pip")).arg("install").args(packages).read().map(drop)
+        })
+    })?;
+    Ok(directory.join("bin"))
+}
