@@ -1,0 +1,140 @@
+//! What crosses between the kernel programs and the agent. No type here has padding, and every
+//! bit pattern is valid. The agent compiles this same file through a symbolic link, so that its
+//! crate can be packaged alone.
+
+/// Byte offsets of kernel struct members, read from the running kernel's BTF.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Offsets {
+    pub socket_sk: u32,
+    pub socket_file: u32,
+    /// From a `struct socket` to the number of the inode that is allocated with it.
+    pub socket_inode_number: u32,
+    pub sock_family: u32,
+    pub sock_state: u32,
+    pub sock_port: u32,
+    pub sock_peer_port: u32,
+    pub sock_address4: u32,
+    pub sock_address6: u32,
+    pub sock_net: u32,
+    pub sock_type: u32,
+    pub sock_protocol: u32,
+    pub sock_socket: u32,
+    pub sock_cgroup: u32,
+    pub net_inode: u32,
+    pub file_inode: u32,
+    pub file_private: u32,
+    pub inode_mode: u32,
+    pub task_tgid: u32,
+    pub task_comm: u32,
+    pub task_leader: u32,
+    pub task_pid: u32,
+    pub task_signal: u32,
+    pub task_nsproxy: u32,
+    pub task_cgroups: u32,
+    pub signal_live: u32,
+    pub nsproxy_net: u32,
+    pub pid_level: u32,
+    pub pid_numbers: u32,
+    pub pid_namespace_inode: u32,
+    pub css_set_unified: u32,
+    /// The slot of the cgroup v1 `pids` controller, or 0 on a host with cgroup v2 alone.
+    pub css_set_legacy: u32,
+    pub css_cgroup: u32,
+    pub cgroup_parent: u32,
+    pub cgroup_flags: u32,
+    pub cgroup_node: u32,
+    pub node_name: u32,
+}
+
+/// Fixed before the programs load, so the verifier takes each member for a constant.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Settings {
+    pub offsets: Offsets,
+    /// The inode of the agent's network namespace.
+    pub netns: u32,
+    /// The inode of the agent's PID namespace.
+    pub pidns: u32,
+    /// Bits `1 << kind` of the events that the socket state tracepoint stands in for.
+    pub state_hook_events: u32,
+}
+
+pub const INITIAL_PID_NAMESPACE: u32 = 0xEFFF_FFFC;
+
+pub const BIND: u8 = 0;
+pub const LISTEN: u8 = 1;
+pub const RELEASE: u8 = 2;
+pub const EXIT: u8 = 3;
+/// A cgroup got its first process (`result` 1) or lost its last (0).
+pub const CGROUP: u8 = 4;
+/// The counters map holds what was seen of each kind, then what was lost of each.
+pub const EVENT_KINDS: u32 = 5;
+
+/// The wake map has one bit for each TCP port, then one for each UDP port, then a word that
+/// asks for every event.
+pub const WAKE_EVERYTHING: u32 = 2 * 65536 / 64;
+
+pub const fn wake_bit(protocol: u8, port: u16) -> (u32, u64) {
+    let table = if protocol == 17 { 65536 / 64 } else { 0 };
+    (table + port as u32 / 64, 1 << (port % 64))
+}
+
+/// Fits `kubepods-besteffort-podUID.slice:cri-containerd:ID`, the longest name that an engine makes.
+pub const NAME_BYTES: usize = 160;
+pub const CONTAINER_ID_BYTES: usize = 64;
+pub const CGROUP_LIVE: u8 = 1;
+pub const CGROUP_REMOVED: u8 = 2;
+
+/// The names of a cgroup and its ancestors, innermost first. Each is a `CGROUP_*` byte, the name
+/// and a NUL.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Trail {
+    pub length: u64,
+    pub names: [u8; 2 * NAME_BYTES + 8],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Endpoint {
+    /// An IPv4 address takes the first four bytes.
+    pub address: [u8; 16],
+    pub port: u16,
+    pub protocol: u8,
+    pub is_ipv6: u8,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Event {
+    /// Nanoseconds since boot, suspend included.
+    pub time: u64,
+    pub kind: u32,
+    /// In the agent's PID namespace; 0 for a process outside it.
+    pub pid: u32,
+    /// Zero, or a negative errno.
+    pub result: i32,
+    pub endpoint: Endpoint,
+    pub comm: [u8; 16],
+    pub cgroup: Trail,
+}
+
+pub const SOCKET_LISTENING: u32 = 1;
+/// No file leads to the socket: the kernel made it for itself.
+pub const SOCKET_KERNEL: u32 = 2;
+
+/// One socket as an iterator writes it. Only the used part of `origin.names` is written.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct SocketRecord {
+    pub inode: u64,
+    /// The process in whose descriptor table it was found, or 0.
+    pub pid: u32,
+    pub flags: u32,
+    pub endpoint: Endpoint,
+    pub reserved: u32,
+    pub origin: Trail,
+}
+
+pub const SOCKET_RECORD_HEADER: usize = core::mem::offset_of!(SocketRecord, origin.names);

@@ -1,0 +1,171 @@
+//! Reads kernel structures at offsets that the agent found in the running kernel's BTF.
+
+use core::mem::{MaybeUninit, size_of};
+
+use aya_ebpf::helpers::generated::{bpf_get_current_task, bpf_probe_read_kernel, bpf_probe_read_kernel_str};
+use portleak_ebpf::{
+    CGROUP_LIVE, CGROUP_REMOVED, Endpoint, INITIAL_PID_NAMESPACE, NAME_BYTES, Settings, Trail,
+};
+
+pub const AF_INET6: u16 = 10;
+pub const TCP_CLOSE: u8 = 7;
+pub const TCP_LISTEN: u8 = 10;
+const CSS_ONLINE: u32 = 1 << 1;
+const CGROUP_DEPTH: usize = 8;
+const PID_NAMESPACE_DEPTH: u32 = 8;
+/// `struct upid` is a number and a pointer to its namespace.
+const UPID_BYTES: u32 = 16;
+
+#[unsafe(no_mangle)]
+pub static SETTINGS: MaybeUninit<Settings> = MaybeUninit::zeroed();
+
+macro_rules! setting {
+    ($($member:ident).+) => {
+        // SAFETY: the agent fills SETTINGS before loading. The read is volatile so that the
+        // compiler does not fold in the zero that it sees.
+        unsafe { core::ptr::read_volatile(&raw const (*$crate::kernel::SETTINGS.as_ptr()).$($member).+) }
+    };
+}
+macro_rules! at {
+    ($member:ident) => {
+        $crate::kernel::setting!(offsets.$member)
+    };
+}
+pub(crate) use {at, setting};
+
+/// A kernel address whose type the verifier knows, so that reading a member is a single load.
+#[derive(Clone, Copy)]
+pub struct Typed(pub *const u8);
+
+impl Typed {
+    #[inline(always)]
+    pub fn read<T: Copy>(self, offset: u32) -> T {
+        // SAFETY: the verifier checks the load against the kernel's BTF, and a fault reads as zero.
+        unsafe { self.0.wrapping_add(offset as usize).cast::<T>().read_volatile() }
+    }
+
+    #[inline(always)]
+    pub fn follow(self, offset: u32) -> Self {
+        Self(self.read(offset))
+    }
+}
+
+/// Any kernel address. Reading costs a helper call, and a bad address reads as zero.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Address(pub u64);
+
+impl Address {
+    #[inline(always)]
+    pub fn read<T: Copy>(self, offset: u32) -> T {
+        let mut value = MaybeUninit::<T>::uninit();
+        let from = self.0.wrapping_add(offset.into());
+        // SAFETY: the helper writes all of `value`, with zeroes if it fails, and T is plain integers.
+        unsafe {
+            bpf_probe_read_kernel(value.as_mut_ptr().cast(), size_of::<T>() as u32, from as *const _);
+            value.assume_init()
+        }
+    }
+
+    #[inline(always)]
+    pub fn follow(self, offset: u32) -> Self {
+        Self(self.read(offset))
+    }
+
+    pub fn is_null(self) -> bool {
+        self.0 == 0
+    }
+}
+
+impl From<Typed> for Address {
+    #[inline(always)]
+    fn from(typed: Typed) -> Self {
+        Self(typed.0 as u64)
+    }
+}
+
+#[inline(always)]
+pub fn current_task() -> Address {
+    // SAFETY: the helper takes nothing and cannot fail.
+    Address(unsafe { bpf_get_current_task() })
+}
+
+/// The IP protocol whose ports a socket takes. Multipath TCP, the default for Go's listeners,
+/// takes TCP's; a raw socket takes none.
+#[inline(always)]
+pub fn port_protocol(socket_type: u16, protocol: u16) -> Option<u8> {
+    match (socket_type, protocol) {
+        (1, 6 | 262) => Some(6),
+        (2, 17) => Some(17),
+        _ => None,
+    }
+}
+
+#[inline(always)]
+pub fn read_endpoint(endpoint: &mut Endpoint, sock: Address, protocol: u8) {
+    endpoint.protocol = protocol;
+    endpoint.port = sock.read(at!(sock_port));
+    let is_ipv6 = sock.read::<u16>(at!(sock_family)) == AF_INET6;
+    endpoint.is_ipv6 = is_ipv6.into();
+    endpoint.address = sock.read(if is_ipv6 { at!(sock_address6) } else { at!(sock_address4) });
+}
+
+/// The task's process id as the agent would see it, or 0.
+#[inline(always)]
+pub fn visible_pid(task: Address) -> u32 {
+    let pidns = setting!(pidns);
+    if pidns == INITIAL_PID_NAMESPACE {
+        return task.read(at!(task_tgid));
+    }
+    let pid = task.follow(at!(task_leader)).follow(at!(task_pid));
+    let deepest: u32 = pid.read(at!(pid_level));
+    for level in 1..PID_NAMESPACE_DEPTH {
+        if level > deepest {
+            break;
+        }
+        let upid = at!(pid_numbers) + level * UPID_BYTES;
+        if pid.follow(upid + 8).read::<u32>(at!(pid_namespace_inode)) == pidns {
+            return pid.read(upid);
+        }
+    }
+    0
+}
+
+#[inline(always)]
+pub fn task_cgroup(task: Address) -> Address {
+    let set = task.follow(at!(task_cgroups));
+    match at!(css_set_legacy) {
+        0 => set.follow(at!(css_set_unified)),
+        slot => set.follow(slot).follow(at!(css_cgroup)),
+    }
+}
+
+/// Copies a cgroup's own name and returns its length with the NUL, or a negative errno.
+#[inline(always)]
+pub fn read_cgroup_name(into: &mut [u8], cgroup: Address) -> i64 {
+    let name = cgroup.follow(at!(cgroup_node)).follow(at!(node_name));
+    // SAFETY: the helper writes no more than the length that it is given.
+    unsafe { bpf_probe_read_kernel_str(into.as_mut_ptr().cast(), into.len() as u32, name.0 as *const _) }
+}
+
+/// A removed cgroup keeps its name for as long as a socket refers to it.
+#[inline(always)]
+pub fn read_trail(trail: &mut Trail, mut cgroup: Address) {
+    trail.length = 0;
+    for _ in 0..CGROUP_DEPTH {
+        // Read back from memory, the length has no history, which keeps the verifier's work linear.
+        // SAFETY: the pointer comes from a reference.
+        let used = unsafe { (&raw const trail.length).read_volatile() } as usize;
+        if cgroup.is_null() || used > NAME_BYTES {
+            return;
+        }
+        let online = cgroup.read::<u32>(at!(cgroup_flags)) & CSS_ONLINE != 0;
+        let entry = &mut trail.names[used..][..1 + NAME_BYTES];
+        entry[0] = if online { CGROUP_LIVE } else { CGROUP_REMOVED };
+        let copied = read_cgroup_name(&mut entry[1..], cgroup);
+        if copied <= 0 {
+            return;
+        }
+        trail.length = used as u64 + 1 + copied as u64;
+        cgroup = cgroup.follow(at!(cgroup_parent));
+    }
+}
