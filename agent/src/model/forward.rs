@@ -54,6 +54,8 @@ pub struct Rule {
     pub ports: RangeInclusive<u16>,
     /// Where it is, for people: `iptables nat DOCKER`, `nft inet netavark nv_2f259bab_dnat`.
     pub place: String,
+    /// The whole rule, as its tool spells it. With `place`, this tells one rule from another.
+    pub text: String,
     /// Shell commands that delete it by hand, safe to paste.
     pub delete_commands: Vec<String>,
 }
