@@ -4,9 +4,11 @@
 
 mod agent;
 mod guest;
+mod lint;
 mod paths;
 mod script;
 mod shell;
+mod test;
 mod tools;
 
 use std::process::ExitCode;
@@ -17,12 +19,18 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Run the unit tests, and the end-to-end cases in guests
+    Test(test::Args),
+    /// Check formatting, lints, types, licences and generated files
+    Lint(lint::Args),
     /// Run a script of your own in a throwaway guest
     Guest(script::Args),
 }
 
 fn main() -> ExitCode {
     let result = match Task::parse() {
+        Task::Test(args) => test::run(args),
+        Task::Lint(args) => lint::run(args),
         Task::Guest(args) => script::run(args),
     };
     match result {

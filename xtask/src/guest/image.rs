@@ -31,18 +31,8 @@ pub struct Image {
 impl Image {
     /// Builds the image unless the cache has it. That takes root and a few minutes.
     pub fn get() -> Result<Self> {
-        let directory = paths::cached("guest", RECIPE, |directory| {
-            tools::apt(&["mmdebstrap", "debian-archive-keyring", "e2fsprogs", "kmod", "xz-utils"])?;
-            let script = directory.join("build-image.sh");
-            fs::write(&script, RECIPE)?;
-            let mirror = tools::debian_mirror()?;
-            shell::as_root("bash")?
-                .arg(script)
-                .arg(directory)
-                .args(mirror)
-                .run_as_step("Building the guest image (once, about 3 minutes)")
-        })?;
-        Ok(Self { directory })
+        let title = "Building the guest image (once, about 3 minutes)";
+        Ok(Self { directory: build_as_root("guest", RECIPE, &[], title)? })
     }
 
     pub fn root_disk(&self) -> PathBuf {
@@ -57,4 +47,15 @@ impl Image {
             Kernel::Newest => "vmlinuz-forky",
         })
     }
+}
+
+/// The cache's directory `name`, filled by a script that gets it, `arguments` and the Debian mirror.
+pub(super) fn build_as_root(name: &str, script: &str, arguments: &[&str], title: &str) -> Result<PathBuf> {
+    paths::cached(name, script, |directory| {
+        tools::apt(&["mmdebstrap", "debian-archive-keyring", "e2fsprogs", "kmod", "xz-utils"])?;
+        let file = directory.join("build.sh");
+        fs::write(&file, script)?;
+        let mirror = tools::debian_mirror()?;
+        shell::as_root("bash")?.arg(file).arg(directory).args(arguments).args(mirror).run_as_step(title)
+    })
 }

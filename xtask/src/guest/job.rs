@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use tempfile::TempDir;
 
 use crate::shell::{self, Run};
-use crate::tools;
+use crate::{paths, tools};
 
 pub struct Job {
     directory: TempDir,
@@ -20,6 +20,20 @@ impl Job {
         // Tests also run programs from here as a plain user.
         shell::command("chmod").arg("755").arg(job.path()).read()?;
         fs::write(job.path().join("job.sh"), script)?;
+        Ok(job)
+    }
+
+    /// A job that installs `binary` and runs a Python module of tests/, with its arguments.
+    /// Whatever is added as `overlay` is first copied over the guest's root.
+    pub fn python(module: &str, binary: &Path) -> Result<Self> {
+        let job = Self::new(&format!(
+            "set -e
+            [ ! -d overlay ] || cp -R overlay/. /
+            install portleak /usr/local/bin/
+            cd tests
+            exec python3 -u -m {module}"
+        ))?;
+        job.add("portleak", binary)?.add("tests", paths::repo("tests"))?;
         Ok(job)
     }
 

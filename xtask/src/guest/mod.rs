@@ -1,5 +1,6 @@
 //! Throwaway QEMU guests. Probes, engines and firewall rules never touch the machine that runs the tests.
 
+mod docker;
 mod image;
 mod job;
 mod kvm;
@@ -11,6 +12,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
+pub use self::docker::Docker;
 pub use self::image::{Image, Kernel};
 pub use self::job::Job;
 pub use self::running::Running;
@@ -33,6 +35,8 @@ pub struct Guest {
     pub bare: bool,
     /// One CPU whose clock ticks a nanosecond for each instruction, so that timings repeat.
     pub count_instructions: bool,
+    /// Emulated CPUs. One does the most work for a core of the host. KVM always gives two.
+    pub emulated_cpus: u8,
     pub memory_mib: u32,
     pub time_limit: Duration,
     pub qemu_args: Vec<OsString>,
@@ -45,6 +49,7 @@ impl Default for Guest {
             cgroups: Cgroups::default(),
             bare: false,
             count_instructions: false,
+            emulated_cpus: 1,
             memory_mib: 3072,
             time_limit: Duration::from_secs(1800),
             qemu_args: Vec::new(),
@@ -73,9 +78,9 @@ impl Guest {
         let kernel = image.kernel(self.kernel);
         // Five-level paging only slows emulation down.
         let machine = match self.count_instructions {
-            true => "-cpu max,la57=off -smp 1 -icount shift=0",
-            false if kvm::works(&program, &kernel) => "-accel kvm -cpu host -smp 2",
-            false => "-cpu max,la57=off -smp 2",
+            true => "-cpu max,la57=off -smp 1 -icount shift=0".to_owned(),
+            false if kvm::works(&program, &kernel) => "-accel kvm -cpu host -smp 2".to_owned(),
+            false => format!("-cpu max,la57=off -smp {}", self.emulated_cpus),
         };
         let drive = |id: &str, file: &Path| {
             let file = file.display().to_string().replace(',', ",,");

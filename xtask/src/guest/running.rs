@@ -49,6 +49,11 @@ impl Running {
         self.status.is_none().then_some(line)
     }
 
+    /// Replaces the time limit with one that starts now.
+    pub fn allow(&mut self, time: Duration) {
+        self.deadline = Instant::now() + time;
+    }
+
     /// Writes a line to the job's standard input. Input sent before the job's first output may be lost.
     pub fn send(&mut self, line: &str) -> Result<()> {
         let input = self.qemu.stdin.as_mut().context("QEMU has no input")?;

@@ -1,0 +1,1 @@
+"""End-to-end cases, one topic to a file. Each function under `@case` is one."""

@@ -1,0 +1,112 @@
+"""Healthy states of Docker that look like leaks. A false alarm is worse than a late one."""
+
+import os
+import socket
+
+from rig import net
+from rig.agent import Agent
+from rig.catalog import OTHER_HOSTS, SYSTEMD, case
+from rig.engines import Docker, web_server
+from rig.handover import Handover
+from rig.judge import is_no_leak, patient_agent
+from rig.processes import Process
+from rig.system import Background, defer, eventually, run, succeeds
+
+
+@case(SYSTEMD, wide=OTHER_HOSTS)
+def ok_docker_restart() -> None:
+    """Each restart is a new owner under the same id, which takes the port again."""
+    docker, agent = Docker(), patient_agent()
+    steady = docker.publish("steady", 8090)
+    agent.knows(8090, steady.id, "steady")
+    for _ in range(3):
+        docker("restart", "-t", "0", "steady")
+    is_no_leak(agent, 8090, lambda: net.answer(8090) == "steady")
+    agent.knows(8090, steady.id, "steady")
+
+
+@case(SYSTEMD)
+def ok_docker_paused_and_slow() -> None:
+    """One container answers nothing, and one ignores SIGTERM for longer than the grace. Neither is dead."""
+    docker, agent = Docker(), patient_agent()
+    frozen, stubborn = docker.publish("frozen", 8112), docker.publish("stubborn", 8113)
+    docker("pause", "frozen")
+    docker("stop", "-t", int(agent.grace) + 3, "stubborn")
+    assert docker.inspect(stubborn, ".State.ExitCode") == "137"
+    is_no_leak(agent, 8112, lambda: net.held_by(8112, "docker-proxy") and not net.holders(8113))
+    agent.knows(8112, frozen.id, "frozen")
+
+
+def tear_down_at_once(agent: Agent, count: int) -> None:
+    docker, ports = Docker(), range(8121, 8121 + count)
+    workers = [docker.publish(f"worker{port}", port) for port in ports]
+    agent.knows(ports[-1], workers[-1].id)
+    docker.remove(*workers)
+    assert not any(map(net.is_taken, ports))
+    agent.stays_quiet(seconds=3)
+    assert agent.metric("portleak_port_release_seconds_count") > 0
+
+
+@case(SYSTEMD)
+def ok_mass_teardown() -> None:
+    tear_down_at_once(patient_agent(), 3)
+
+
+@case(wide=[SYSTEMD], seconds=900)
+def ok_slow_teardown_of_many() -> None:
+    """Docker frees ports one container at a time, so the last ones outlive their owners' grace."""
+    agent = Agent(grace=10, forward_grace=60)
+    tear_down_at_once(agent, 14)
+    metrics, released = agent.metrics(), "portleak_port_release_seconds"
+    print("mean seconds to release:", metrics.total(f"{released}_sum") / metrics.total(f"{released}_count"))
+
+
+@case(SYSTEMD)
+def ok_socket_handed_over() -> None:
+    """The socket was made in a dead container, but its successor serves on it."""
+    docker, agent, handover = Docker(), Agent(grace=2, forward_grace=2), Handover()
+    blue = handover.offer(docker, "blue", 8110)
+    agent.knows(8110, blue.id, "blue")
+    handover.serve(docker, "green")
+    eventually(lambda: net.answer(8110) == "green")
+    docker.remove(blue)
+    is_no_leak(agent, 8110, lambda: net.answer(8110) == "green")
+
+
+@case(SYSTEMD)
+def ok_host_sockets() -> None:
+    """TIME_WAIT on a dead container's port, a source port, a daemon whose parent bound, a kernel socket."""
+    docker, agent = Docker(), Agent(grace=2, forward_grace=2)
+    brief = docker.start("brief", web_server("brief", 8114), "--network", "host")
+    agent.knows(8114, brief.id, "brief")
+
+    run("ip", "link", "add", "overlay0", "up", "type", "vxlan", "id", 17, "dstport", 8117)
+    defer(run, "ip", "link", "del", "overlay0")
+    with net.listener(8116) as listener:
+        Process(os.setsid, keep=[listener.fileno()])
+    Background("socat", "-u", "TCP:127.0.0.1:8116,sourceport=8115,reuseaddr", "-")
+    eventually(lambda: run("ss", "-Htn", "state", "established", "sport = :8115").out)
+    with socket.create_connection(("127.0.0.1", 8114)) as client:
+        client.sendall(b"GET / HTTP/1.0\r\n\r\n")
+        while client.recv(4096):  # TIME_WAIT falls to the side that closes first
+            pass
+    docker.remove(brief)
+
+    is_no_leak(agent, 8114, lambda: run("ss", "-Htn", "state", "time-wait", "sport = :8114").out)
+    assert [claim["state"] for claim in agent.claims(8116)] == ["healthy"]
+    assert {claim["state"] for claim in agent.claims(8117)} <= {"healthy"}
+    assert not agent.claims(8115)
+
+
+@case(SYSTEMD)
+def ok_live_restore() -> None:
+    """dockerd is stopped, as for an upgrade. No engine vouches for the rule, but its container lives."""
+    docker, agent = Docker({"live-restore": True}), Agent(grace=2, forward_grace=3)
+    durable = docker.publish("durable", 8111)
+    agent.knows(8111, durable.id, "durable")
+    # With docker.socket still listening, a careless question would start the daemon again.
+    run("systemctl", "stop", "docker.service")
+    is_no_leak(agent, 8111, lambda: net.answer(8111, "172.17.0.1") == "durable")
+    assert not succeeds("pgrep", "-x", "dockerd")
+    agent.stop()
+    docker.service("start")

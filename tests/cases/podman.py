@@ -1,0 +1,113 @@
+"""Real Podman, which has no daemon: conmon, pasta or rootlessport holds each port."""
+
+import signal
+
+from rig import net
+from rig.agent import Agent
+from rig.catalog import SYSTEMD, case
+from rig.engines import Container, Docker, Podman, RootlessPodman
+from rig.judge import Leak, engine_agent, is_no_leak
+from rig.system import defer, eventually, has_exited, run, send_signal, succeeds
+
+
+def init_and_conmon(podman: Podman, container: Container) -> list[int]:
+    return [int(pid) for pid in podman.inspect(container, ".State.Pid}} {{.State.ConmonPid").split()]
+
+
+def netavark_forwards(port: int) -> bool:
+    return f"dport {port} dnat" in run("nft", "list", "table", "inet", "netavark").out
+
+
+@case(SYSTEMD)
+def podman_conmon_stopped() -> None:
+    """conmon is wedged when its container dies. The init stays a zombie, and Podman still says Up."""
+    podman, agent = Podman(), engine_agent()
+    billing = podman.publish("billing", 8201)
+    agent.knows(8201, billing.id, "billing")
+    init, conmon = init_and_conmon(podman, billing)
+    send_signal(signal.SIGSTOP, conmon)
+    send_signal(signal.SIGKILL, init)
+
+    leak = Leak(agent, "orphaned_proxy", 8201, billing, lambda: net.held_by(8201, "conmon"))
+    found = leak.is_found(cold="owner")
+    assert found["owner"]["runtime"] == "podman"
+    assert {claim["type"] for claim in found["claims"]} == {"socket", "forward"}
+    send_signal(signal.SIGCONT, conmon)
+    leak.clears()
+
+
+@case(SYSTEMD)
+def podman_conmon_killed() -> None:
+    """Podman's clean-up never runs. Its neighbour's rule is in the same netavark chain, and has to stay."""
+    podman, agent = Podman(), engine_agent()
+    orders = podman.publish("orders", 8202)
+    podman.publish("neighbour", 8209)
+    agent.knows(8202, orders.id, "orders")
+    send_signal(signal.SIGKILL, *reversed(init_and_conmon(podman, orders)))
+
+    leak = Leak(agent, "stale_forward", 8202, orders, lambda: netavark_forwards(8202))
+    leak.is_found()
+    assert not net.holders(8202)
+    leak.is_reclaimed()
+    assert net.answer(8209) == "neighbour"
+    agent.stop()
+
+
+def rootless_helper_is_wedged(name: str, port: int, helper: str, *flags: str) -> None:
+    podman, agent = RootlessPodman(), engine_agent()
+    container = podman.publish(name, port, *flags)
+    agent.knows(port, container.id, name)
+    helpers = net.held_by(port, helper)
+    defer(send_signal, signal.SIGKILL, *helpers)
+    send_signal(signal.SIGSTOP, *helpers)
+    podman.remove(container)
+
+    leak = Leak(agent, "orphaned_proxy", port, container, lambda: net.held_by(port, helper))
+    leak.is_found()
+    leak.is_reclaimed()
+    assert all(map(has_exited, helpers))
+
+
+@case(SYSTEMD)
+def podman_pasta_stopped() -> None:
+    rootless_helper_is_wedged("journal", 8203, "pas")
+
+
+@case(SYSTEMD)
+def podman_rootlessport_stopped() -> None:
+    rootless_helper_is_wedged("diary", 8210, "rootlessport", "--network", "slirp4netns")
+
+
+@case(SYSTEMD)
+def ok_podman_healthy() -> None:
+    """The commands that bound the ports have exited, and no engine runs."""
+    podman, rootless, agent = Podman(), RootlessPodman(), Agent(grace=2, forward_grace=3)
+    manual, notes = podman.publish("manual", 8206), rootless.publish("notes", 8207)
+    assert net.held_by(8206, "conmon") and net.held_by(8207, "pas")
+    assert not succeeds("pgrep", "-f", "^podman run")
+    is_no_leak(agent, 8206, lambda: (net.answer(8206), net.answer(8207)) == ("manual", "notes"))
+    agent.knows(8206, manual.id, "manual")
+    agent.knows(8207, notes.id, "notes")
+    assert not agent.json("scan")["blind_spots"]
+
+
+@case(SYSTEMD)
+def two_engines_at_once() -> None:
+    """Neither engine knows the other's container, which proves nothing. Then one of each dies."""
+    docker, podman, agent = Docker(), Podman(), engine_agent()
+    left, right = docker.publish("left", 8211), podman.publish("right", 8212)
+    agent.knows(8211, left.id, "left")
+    agent.knows(8212, right.id, "right")
+    agent.stays_quiet()
+
+    left_init, (right_init, conmon) = docker.init_pid(left), init_and_conmon(podman, right)
+    docker.freeze()
+    send_signal(signal.SIGSTOP, conmon)
+    send_signal(signal.SIGKILL, left_init, right_init)
+    for port, owner in ((8211, ("left", "docker")), (8212, ("right", "podman"))):
+        blamed = agent.webhook.wait_for("firing", port)["leak"]["owner"]
+        assert (blamed["name"], blamed["runtime"]) == owner
+    docker.thaw()
+    send_signal(signal.SIGCONT, conmon)
+    eventually(agent.finds_nothing)
+    assert agent.metric("portleak_leaks_detected_total") == 2

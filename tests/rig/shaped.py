@@ -1,0 +1,72 @@
+"""Container-shaped cgroups. To the kernel they are containers, and they start in milliseconds."""
+
+import os
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+
+from rig import net
+from rig.agent import Agent
+from rig.processes import Action, Process, rename
+from rig.system import defer
+
+CGROUPS = Path("/sys/fs/cgroup")
+
+
+class Shaped:
+    """A container on the host's network and pids that no engine knows."""
+
+    def __init__(self, path: str = "system.slice/docker-{id}.scope", id: str | None = None):
+        self.id = id or secrets.token_hex(32)
+        self.cgroup = CGROUPS / path.format(id=self.id)
+        self.cgroup.mkdir(parents=True)
+        self._members: list[Process] = []
+        defer(self.remove)
+
+    def start(self, *actions: Action, keep: Sequence[int] = ()) -> Process:
+        """Starts a process in the container. The first one is its init."""
+        self._members.append(Process(self._enter, *actions, keep=keep))
+        return self._members[-1]
+
+    def _enter(self) -> None:
+        (self.cgroup / "cgroup.procs").write_text("0")
+        namespaces = os.CLONE_NEWNS | os.CLONE_NEWUTS | os.CLONE_NEWIPC
+        if self._members:
+            os.setns(os.pidfd_open(self._members[0].pid), namespaces)
+        else:
+            os.unshare(namespaces)
+
+    def let_escape(self, process: Process) -> None:
+        (CGROUPS / "cgroup.procs").write_text(str(process.pid))
+        self._members.remove(process)
+
+    def remove(self) -> None:
+        while self._members:
+            self._members.pop().kill()
+        if self.cgroup.exists():
+            self.cgroup.rmdir()
+
+
+class Leaky(Shaped):
+    """A container whose server will outlive it. `server.kill()` frees the port."""
+
+    def __init__(
+        self, port: int, *actions: Action, name: bytes = b"server", path: str = "docker/{id}"
+    ) -> None:
+        super().__init__(path)
+        self.port = port
+        self.start()
+        self.server = self.start(lambda: rename(name), *(actions or [lambda: net.listener(port)]))
+
+    def die(self) -> None:
+        self.let_escape(self.server)
+        self.remove()
+
+
+def leak(agent: Agent, port: int, *actions: Action, name: bytes = b"server") -> Leaky:
+    """Leaks a port, and waits until the agent has announced that."""
+    container = Leaky(port, *actions, name=name)
+    agent.knows(port, container.id)
+    container.die()
+    agent.webhook.wait_for("firing", port)
+    return container

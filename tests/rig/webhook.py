@@ -1,0 +1,68 @@
+"""A webhook receiver that keeps every call, and can be down, slow or failing."""
+
+import json
+import socket
+import ssl
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from rig.system import Json, defer, eventually, note
+
+
+class Receiver:
+    def __init__(self, port: int = 9099, tls: ssl.SSLContext | None = None):
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{port}/"
+        self.accepted: list[Json] = []
+        self.arrivals: list[float] = []
+        self.attempts = 0
+        self.status = 204
+        self.delay = 0.0
+        self._port, self._tls = port, tls
+        self._server: ThreadingHTTPServer | None = None
+        self.start()
+        defer(self.stop)
+
+    def start(self) -> None:
+        receiver = self
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_POST(self) -> None:
+                status = receiver._take(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+                self.send_response(status)
+                self.send_header("Content-Length", "0")
+                self.end_headers()
+
+            def log_message(self, *_: object) -> None:
+                pass
+
+        self._server = ThreadingHTTPServer(("127.0.0.1", self._port), Handler)
+        if self._tls:
+            self._server.socket = self._tls.wrap_socket(self._server.socket, server_side=True)
+        threading.Thread(target=self._server.serve_forever, daemon=True).start()
+
+    def stop(self) -> None:
+        if server := self._server:
+            self._server = None
+            server.socket.shutdown(socket.SHUT_RDWR)  # wakes the server's thread
+            server.shutdown()
+            server.server_close()
+
+    def _take(self, call: Json) -> int:
+        status, delay = self.status, self.delay
+        self.attempts += 1
+        time.sleep(delay)
+        note(f"webhook, answered {status}: {call['text']!r}")
+        if status < 300:
+            self.arrivals.append(time.monotonic())
+            self.accepted.append(call)
+        return status
+
+    def history(self) -> list[tuple[str, int]]:
+        """The status and the port of each call so far."""
+        return [(call["status"], call["leak"]["port"]) for call in self.accepted]
+
+    def wait_for(self, status: str, port: int, seconds: float = 90) -> Json:
+        """The first such call. Waiting here asks the agent nothing, so it has to notice by itself."""
+        eventually(lambda: (status, port) in self.history(), seconds)
+        return self.accepted[self.history().index((status, port))]

@@ -1,0 +1,102 @@
+//! The cases that tests/cases declares.
+
+use std::fmt;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail};
+use clap::ValueEnum;
+
+use crate::guest::{Cgroups, Docker, Kernel};
+use crate::shell::{self, Run};
+use crate::{paths, tools};
+
+/// Cases with the same host can run in one guest.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct Host {
+    pub kernel: Kernel,
+    pub cgroups: Cgroups,
+    pub docker: Docker,
+    pub bare: bool,
+}
+
+#[derive(Clone)]
+pub struct Case {
+    /// `topic/name`
+    pub name: String,
+    pub host: Host,
+    pub time_limit: Duration,
+    wide: bool,
+}
+
+pub fn read() -> Result<Vec<Case>> {
+    let listing = shell::command(tools::program("python3", "python3")?)
+        .args(["-B", "-m", "rig", "list"])
+        .current_dir(paths::repo("tests"))
+        .read()?;
+    listing.lines().map(parse).collect()
+}
+
+fn parse(line: &str) -> Result<Case> {
+    fn value<T: ValueEnum>(word: &str) -> Result<T> {
+        T::from_str(word, false).map_err(|error| anyhow!(error))
+    }
+    let [name, tier, kernel, cgroups, init, docker, seconds] = line.split(' ').collect::<Vec<_>>()[..] else {
+        bail!("a file in tests/cases printed something when it was imported: {line}");
+    };
+    let (kernel, cgroups, docker) = (value(kernel)?, value(cgroups)?, value(docker)?);
+    Ok(Case {
+        name: name.to_owned(),
+        host: Host { kernel, cgroups, docker, bare: init == "bare" },
+        time_limit: Duration::from_secs(seconds.parse()?),
+        wide: tier == "wide",
+    })
+}
+
+/// The cases that `name` stands for. One that is only in the other tier can still be asked for by name.
+pub fn select(catalog: &[Case], name: &str, wide: bool) -> Vec<Case> {
+    let name = name.replace('_', "-");
+    let (in_tier, others): (Vec<_>, Vec<_>) = catalog
+        .iter()
+        .filter(|case| name == "guests" || case.name == name || case.name.split('/').any(|part| part == name))
+        .cloned()
+        .partition(|case| case.wide == wide);
+    if in_tier.is_empty() { others } else { in_tier }
+}
+
+impl fmt::Display for Case {
+    /// The name, and whatever is unusual about the host.
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        fn unusual<T: ValueEnum + Default + PartialEq>(label: &str, value: T) -> Option<String> {
+            let name = value.to_possible_value().filter(|_| value != T::default())?;
+            Some(format!("{label} {}", name.get_name()))
+        }
+        let Host { kernel, cgroups, docker, .. } = self.host;
+        let traits = [unusual("Linux", kernel), unusual("cgroup", cgroups), unusual("Docker", docker)];
+        match traits.into_iter().flatten().collect::<Vec<_>>().join(", ").as_str() {
+            "" => write!(out, "{}", self.name),
+            traits => write!(out, "{} [{traits}]", self.name),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_picks_a_case_or_a_topic() {
+        let lines = [
+            "docker/proxy ci 6.12 v2 systemd 26 300",
+            "docker/proxy wide 5.10 hybrid systemd 20.10 300",
+            "docker/proxy-slow wide 6.12 v2 bare 26 900",
+        ];
+        let catalog: Vec<_> = lines.into_iter().map(|line| parse(line).unwrap()).collect();
+        let picked =
+            |name, wide| select(&catalog, name, wide).iter().map(Case::to_string).collect::<Vec<_>>();
+        assert_eq!(picked("proxy", false), ["docker/proxy"]);
+        assert_eq!(picked("proxy", true), ["docker/proxy [Linux 5.10, cgroup hybrid, Docker 20.10]"]);
+        assert_eq!(picked("docker", false), ["docker/proxy"]);
+        assert_eq!(picked("proxy_slow", false), ["docker/proxy-slow"]);
+        assert!(picked("ledger", false).is_empty());
+    }
+}

@@ -1,0 +1,69 @@
+//! The three ways to `cargo install` portleak, each from outside the checkout.
+
+use std::ffi::OsString;
+use std::path::Path;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+
+use super::{Tally, catalog, pool};
+use crate::paths;
+use crate::shell::{self, Run};
+
+/// Run with each installed binary. It passes only if the kernel programs came along.
+const PROOF: &str = "probes-alone-start-and-end-a-leak";
+
+type Source = fn(&Path) -> Result<Vec<OsString>>;
+
+pub fn run() -> Result<Tally> {
+    let outside = tempfile::Builder::new().prefix("portleak-install-").tempdir()?;
+    let sources: [(&str, Source); 3] = [("path", from_path), ("git", from_git), ("archive", from_archive)];
+    let mut tally = Tally::default();
+    for (name, source) in sources {
+        let started = Instant::now();
+        let result = install_and_prove(outside.path(), name, source);
+        let verdict = if result.is_ok() { "ok  " } else { "FAIL" };
+        println!("{verdict}  install/from-{name} ({} s)", started.elapsed().as_secs());
+        tally += Tally::of(result.inspect_err(|error| println!("{error:#}")).is_ok());
+    }
+    Ok(tally)
+}
+
+fn install_and_prove(outside: &Path, name: &str, source: Source) -> Result<()> {
+    let root = outside.join(name);
+    shell::cargo()
+        .current_dir(outside)
+        .env_remove("RUSTC_BOOTSTRAP")
+        .args(["install", "--locked"])
+        .args(source(outside)?)
+        .arg("--root")
+        .arg(&root)
+        // The three share the dependencies' build, and nothing with the checkout.
+        .arg("--target-dir")
+        .arg(outside.join("target"))
+        .run_as_step(&format!("Installing from the {name}"))?;
+    let mut cases = catalog::select(&catalog::read()?, PROOF, false);
+    cases.truncate(1);
+    let tally = pool::run(cases, &root.join("bin/portleak"), std::num::NonZero::<usize>::MIN, false)?;
+    ensure!(tally.passed == 1, "the installed binary does not work");
+    Ok(())
+}
+
+fn from_path(_: &Path) -> Result<Vec<OsString>> {
+    Ok(vec!["--path".into(), paths::repo("agent").into()])
+}
+
+/// Installs the last commit, not the working tree.
+fn from_git(outside: &Path) -> Result<Vec<OsString>> {
+    let clone = outside.join("clone");
+    shell::command("git").args(["clone", "--quiet", "."]).arg(&clone).read()?;
+    Ok(vec!["--git".into(), format!("file://{}", clone.display()).into(), "portleak".into()])
+}
+
+fn from_archive(outside: &Path) -> Result<Vec<OsString>> {
+    let package = format!("portleak-{}", env!("CARGO_PKG_VERSION"));
+    shell::cargo().args(["package", "--locked", "--no-verify", "--allow-dirty", "-p", "portleak"]).read()?;
+    let archive = paths::target(format!("package/{package}.crate"));
+    shell::command("tar").arg("-xf").arg(archive).arg("-C").arg(outside).read()?;
+    Ok(vec!["--path".into(), outside.join(package).into()])
+}

@@ -1,0 +1,90 @@
+//! `cargo xtask test`: the unit tests, then the cases of tests/cases in guests.
+
+mod catalog;
+mod install;
+mod pool;
+mod unit;
+
+use std::num::NonZero;
+use std::ops::AddAssign;
+
+use anyhow::{Result, ensure};
+
+use self::catalog::Case;
+use crate::agent::Binary;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Run only these: a case (docker-proxy-orphaned), a topic (docker-leaks), `guests`, `unit` or `install`.
+    /// Any other name picks unit tests.
+    names: Vec<String>,
+    /// Run what CI leaves out: other kernels, cgroup layouts and Dockers, the slow cases, and installing
+    #[arg(long)]
+    wide: bool,
+    /// How many guests run side by side
+    #[arg(short, long, default_value = "2")]
+    jobs: NonZero<usize>,
+    /// Show each case's log even if it passes
+    #[arg(short, long)]
+    verbose: bool,
+    /// Print the cases and run none
+    #[arg(long)]
+    list: bool,
+    #[command(flatten)]
+    binary: Binary,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Tally {
+    passed: u32,
+    failed: u32,
+}
+
+impl Tally {
+    fn of(passed: bool) -> Self {
+        Self { passed: passed.into(), failed: (!passed).into() }
+    }
+}
+
+impl AddAssign for Tally {
+    fn add_assign(&mut self, other: Self) {
+        self.passed += other.passed;
+        self.failed += other.failed;
+    }
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let names = match (args.names.is_empty(), args.wide) {
+        (false, _) => args.names,
+        (true, false) => vec!["unit".into(), "guests".into()],
+        (true, true) => vec!["guests".into(), "install".into()],
+    };
+    let catalog = catalog::read()?;
+    let mut cases: Vec<Case> = Vec::new();
+    let mut unit_filters = Vec::new();
+    for name in names.iter().filter(|name| *name != "install") {
+        match catalog::select(&catalog, name, args.wide) {
+            selected if !selected.is_empty() => cases.extend(selected),
+            _ if name == "unit" => unit_filters.push(""),
+            _ => unit_filters.push(name),
+        }
+    }
+    if args.list {
+        cases.iter().for_each(|case| println!("{case}"));
+        return Ok(());
+    }
+
+    let mut tally = Tally::default();
+    for filter in unit_filters {
+        tally += unit::run(filter)?;
+    }
+    if !cases.is_empty() {
+        tally += pool::run(cases, &args.binary.path()?, args.jobs, args.verbose)?;
+    }
+    if names.iter().any(|name| name == "install") {
+        tally += install::run()?;
+    }
+    println!("{} passed, {} failed", tally.passed, tally.failed);
+    ensure!(tally.failed == 0, "a test failed; `cargo xtask test NAME` runs it alone");
+    Ok(())
+}

@@ -1,0 +1,113 @@
+//! Runs cases in a few guests side by side. A guest serves one case after another until one fails.
+
+use std::num::NonZero;
+use std::path::Path;
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+use std::{panic, thread};
+
+use anyhow::{Result, bail};
+
+use super::Tally;
+use super::catalog::{Case, Host};
+use crate::guest::{Guest, Image, Job, Running};
+
+const TIME_TO_BOOT: Duration = Duration::from_secs(300);
+/// The guest enforces a case's own limit, and has this long to say why it failed.
+const TIME_TO_REPORT: Duration = Duration::from_secs(60);
+
+pub fn run(mut cases: Vec<Case>, binary: &Path, jobs: NonZero<usize>, verbose: bool) -> Result<Tally> {
+    Image::get()?;
+    // The cases with real engines take longest, so they start first and the quick ones fill the gaps.
+    cases.sort_by_key(|case| case.host.bare);
+    println!("running {} cases in guests", cases.len());
+    let queue = Mutex::new(cases);
+    thread::scope(|scope| {
+        let workers: Vec<_> = (0..jobs.get())
+            .map(|index| {
+                let worker = Worker { queue: &queue, binary, verbose, starts_bare: index % 2 == 1 };
+                scope.spawn(move || worker.run())
+            })
+            .collect();
+        let mut tally = Tally::default();
+        for worker in workers {
+            tally += worker.join().unwrap_or_else(|cause| panic::resume_unwind(cause))?;
+        }
+        Ok(tally)
+    })
+}
+
+struct Worker<'a> {
+    queue: &'a Mutex<Vec<Case>>,
+    binary: &'a Path,
+    verbose: bool,
+    /// Workers begin on different hosts, so that fewer of them boot each one and start its engines.
+    starts_bare: bool,
+}
+
+impl Worker<'_> {
+    fn run(&self) -> Result<Tally> {
+        let mut tally = Tally::default();
+        let mut host = Host { bare: self.starts_bare, ..Host::default() };
+        let mut idle_guest = None;
+        while let Some(case) = self.take_case(host) {
+            let mut guest = match idle_guest.take().filter(|_| case.host == host) {
+                Some(guest) => guest,
+                None => self.boot(case.host)?,
+            };
+            host = case.host;
+            let started = Instant::now();
+            let (passed, mut log) = self.run_case(&mut guest, &case)?;
+            if passed.is_none() {
+                log += &guest.wait().map_or_else(|error| error.to_string(), |_| "the runner ended".into());
+                log.push('\n');
+            } else if passed == Some(true) {
+                idle_guest = Some(guest);
+            }
+            let verdict = if passed == Some(true) { "ok  " } else { "FAIL" };
+            print!("{verdict}  {case} ({} s)\n{log}", started.elapsed().as_secs());
+            tally += Tally::of(passed == Some(true));
+        }
+        Ok(tally)
+    }
+
+    fn take_case(&self, preferred: Host) -> Option<Case> {
+        let mut queue = self.queue.lock().unwrap_or_else(PoisonError::into_inner);
+        let same_host = queue.iter().position(|case| case.host == preferred);
+        let same_init = || queue.iter().position(|case| case.host.bare == preferred.bare);
+        let index = same_host.or_else(same_init).unwrap_or(0);
+        (index < queue.len()).then(|| queue.remove(index))
+    }
+
+    fn boot(&self, host: Host) -> Result<Running> {
+        let job = Job::python("rig serve", self.binary)?;
+        job.add("deploy", crate::paths::repo("deploy")).ok();
+        if let Some(programs) = host.docker.programs()? {
+            job.add("overlay", programs)?;
+        }
+        let Host { kernel, cgroups, bare, .. } = host;
+        let guest = Guest { kernel, cgroups, bare, time_limit: TIME_TO_BOOT, ..Guest::default() };
+        let mut running = guest.start(&job)?;
+        while let Some(line) = running.next_line() {
+            if line == "ready" {
+                return Ok(running);
+            }
+            println!("{line}");
+        }
+        bail!("the guest's test runner ended with status {}", running.wait()?)
+    }
+
+    /// Whether the case passed, if the guest lived to say so, and its log.
+    fn run_case(&self, guest: &mut Running, case: &Case) -> Result<(Option<bool>, String)> {
+        guest.allow(case.time_limit + TIME_TO_REPORT);
+        guest.send(&format!("{} {}", case.name, if self.verbose { "verbose" } else { "" }))?;
+        let mut log = String::new();
+        while let Some(line) = guest.next_line() {
+            match line.as_str() {
+                "passed" | "failed" => return Ok((Some(line == "passed"), log)),
+                _ => log += &format!("      {line}\n"),
+            }
+        }
+        Ok((None, log))
+    }
+}
