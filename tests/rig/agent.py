@@ -7,10 +7,11 @@ from pathlib import Path
 
 from rig import net, schema
 from rig.metrics import Metrics
-from rig.system import Background, Json, Result, defer, eventually, run, scratch, throughout
+from rig.system import Background, Json, Result, defer, eventually, note, run, scratch, throughout
 from rig.webhook import Receiver
 
 HTTP_PORT = 19642
+ALLOCATOR_SLACK_KIB = 3072
 
 
 class Cli:
@@ -103,7 +104,12 @@ class Agent(Cli):
 
     def resident_kib(self) -> int:
         """Heap and stacks. Pages of the binary and the ring buffer stay once touched, and are bounded."""
-        return int(re.findall(r"RssAnon:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[0])
+        kib = int(re.findall(r"RssAnon:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[0])
+        note(f"the agent's heap is {kib} KiB")
+        return kib
+
+    def memory_returns_to(self, kib: int) -> None:
+        eventually(lambda: self.resident_kib() <= kib + ALLOCATOR_SLACK_KIB)
 
     def knows(self, port: int, owner_id: str, name: str | None = None) -> None:
         """Waits until every claim on a port is healthy and has this owner."""
@@ -139,8 +145,12 @@ class Watch:
             self.process = Background(*argv, stdout=events.fileno())
         eventually(lambda: "watching" in self.process.output)
 
+    @property
+    def text(self) -> str:
+        return self._file.read_text()
+
     def events(self, **wanted: object) -> list[Json]:
-        *lines, _unfinished = self._file.read_text().split("\n")
+        *lines, _unfinished = self.text.split("\n")
         events = map(schema.checked, lines)
         return [event for event in events if all(event.get(key) == value for key, value in wanted.items())]
 

@@ -3,6 +3,7 @@
 import json
 import secrets
 from collections.abc import Sequence
+from pathlib import Path
 
 from rig.engines import Container, web_server
 from rig.system import Json, defer, run, scratch
@@ -36,12 +37,20 @@ class Pod:
     """A task on a CNI bridge, with host `port` mapped to its port 80 by the portmap plugin."""
 
     def __init__(
-        self, name: str, port: int, protocol: str = "tcp", script: str = "", flags: Sequence[str] = ()
+        self,
+        name: str,
+        port: int,
+        protocol: str = "tcp",
+        script: str = "",
+        flags: Sequence[str] = (),
+        label: str = "",
+        namespace: str = "default",
     ):
         self._netns = f"/run/netns/{name}"
         self._mappings = [{"hostPort": port, "containerPort": 80, "protocol": protocol}]
         run("ip", "netns", "add", name)
-        self.task = Task(name, script or web_server(name), *flags, "--with-ns", f"network:{self._netns}")
+        flags = (*flags, "--with-ns", f"network:{self._netns}")
+        self.task = Task(label or name, script or web_server(name), *flags, namespace=namespace)
         self.container = self.task.container
         self._attachment = json.loads(self._bridge("ADD"))
         self.address: str = self._attachment["ips"][0]["address"].partition("/")[0]
@@ -56,7 +65,7 @@ class Pod:
         if self._plugged:
             self._plugged = False
             self._bridge("DEL")
-            run("ip", "netns", "del", self.container.name)
+            run("ip", "netns", "del", Path(self._netns).name)
 
     def _bridge(self, verb: str) -> str:
         addresses = {"type": "host-local", "subnet": "10.22.0.0/24", "routes": [{"dst": "0.0.0.0/0"}]}

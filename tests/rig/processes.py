@@ -7,6 +7,7 @@ import signal
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from rig.system import defer
 
@@ -16,6 +17,11 @@ PR_SET_NAME = 15
 
 def rename(name: bytes) -> None:
     ctypes.CDLL(None).prctl(PR_SET_NAME, name)
+
+
+def reuse_pid(pid: int) -> None:
+    """Makes the next process get this pid, if it is free."""
+    Path("/proc/sys/kernel/ns_last_pid").write_text(str(pid - 1))
 
 
 class Process:

@@ -58,7 +58,7 @@ pub fn debian_mirror() -> Result<Option<String>> {
 fn update_apt_index() -> Result<()> {
     // One unreachable third-party source fails the whole update. If Debian's failed too, the install says so.
     let mut update = shell::as_root("apt-get")?;
-    shell::step("Updating the package index", || Ok(drop(update.arg("update").read())))
+    shell::step("Updating the package index", || Ok(update.arg("update").read().is_ok())).map(drop)
 }
 
 /// The `bin` directory of a conda-forge environment with these packages, such as `etcd=3.6`.

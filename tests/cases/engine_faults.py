@@ -1,0 +1,91 @@
+"""An engine that is late, hangs, restarts or talks nonsense means unknown, never dead."""
+
+import contextlib
+import itertools
+import random
+import socket
+import threading
+from pathlib import Path
+
+from rig import net
+from rig.agent import Agent, Cli
+from rig.catalog import BARE, SYSTEMD, case
+from rig.engines import Docker
+from rig.shaped import Shaped, leak
+from rig.system import defer, eventually, scratch, throughout
+
+
+@case(SYSTEMD)
+def docker_appears_hangs_and_restarts() -> None:
+    Docker.service("stop")
+    agent = Agent("--interval", "2s", grace=3, forward_grace=3)
+    before = agent.resident_kib()
+    docker = Docker({"live-restore": True})
+    durable = docker.publish("durable", 8700)
+    agent.knows(8700, durable.id, "durable")
+
+    docker.freeze()
+    assert Cli().json("scan", status=None)["leaks"] == []
+    eventually(lambda: not agent.leaks() and "docker" in agent.metrics().sources_down())
+    assert any(
+        check["name"] == "docker" and not check["ok"] for check in agent.json("doctor", status=1)["checks"]
+    )
+    docker.thaw()
+    eventually(lambda: agent.finds_nothing() and not agent.metrics().sources_down())
+
+    docker.service("restart")
+    agent.knows(8700, durable.id, "durable")
+    agent.stays_quiet()
+    agent.memory_returns_to(before)
+
+
+def http(body: bytes, head: bytes = b"200 OK") -> bytes:
+    return b"HTTP/1.1 %b\r\nContent-Length: %d\r\n\r\n%b" % (head, len(body), body)
+
+
+NONSENSE = (
+    b"",
+    random.Random(6).randbytes(3000),
+    http(b"<html>"),
+    http(b'[{"Id": 7, "Names": null, "Ports": [{"PublicPort": 1e99}]}]'),
+    http(b"[" * 100_000),
+    http(b"busy", b"500 Internal Server Error"),
+    b"HTTP/1.1 200 OK\r\nContent-Length: 99999999999\r\n\r\n[",
+    b"HTTP/1.1 200 OK\r\n\r\n[" + b" " * 40_000_000,
+)
+
+
+class Babbler:
+    """An engine's socket that answers each connection with the next piece of nonsense."""
+
+    def __init__(self) -> None:
+        self.path: Path = scratch() / "engine.sock"
+        self.connections = 0
+        self._server = socket.create_server(str(self.path), family=socket.AF_UNIX)
+        threading.Thread(target=self._serve, daemon=True).start()
+        defer(self._server.shutdown, socket.SHUT_RDWR)
+
+    def _serve(self) -> None:
+        with self._server, contextlib.suppress(OSError):
+            for reply in itertools.cycle(NONSENSE):
+                with self._server.accept()[0] as client, contextlib.suppress(OSError):
+                    client.recv(4096)
+                    client.sendall(reply)
+                self.connections += 1
+
+
+@case(BARE)
+def engines_answer_garbage() -> None:
+    engines = {kind: Babbler() for kind in ("docker", "containerd", "cri")}
+    flags = [word for kind, engine in engines.items() for word in ("--engine", f"{kind}={engine.path}")]
+    agent, healthy = Agent("--interval", "1s", *flags), Shaped()
+    before = agent.resident_kib()
+    healthy.start(lambda: net.listener(8001))
+    leak(agent, 8000)
+    eventually(
+        lambda: agent.leaks() and min(one.connections for one in engines.values()) > len(NONSENSE), 120
+    )
+    throughout(lambda: agent.metrics().sources_down() == set(engines), 2)
+    assert {spot["source"] for spot in agent.json("scan", status=1)["blind_spots"]} == set(engines)
+    assert agent.webhook.history() == [("firing", 8000)]
+    agent.memory_returns_to(before)

@@ -1,0 +1,154 @@
+"""The state directory: crashes, damaged files, a full disk, a second agent, and a clock that jumps."""
+
+import json
+import random
+import signal
+import time
+from collections import Counter
+
+from rig import net
+from rig.agent import Agent
+from rig.catalog import BARE, SYSTEMD, case
+from rig.engines import Docker
+from rig.judge import engine_agent
+from rig.launchers import AS_USER
+from rig.shaped import Leaky, leak
+from rig.system import defer, eventually, run, send_signal, throughout
+
+
+@case(SYSTEMD)
+def a_container_dies_while_the_agent_is_down() -> None:
+    """Docker cannot be asked afterwards, so the name has to come from the state file."""
+    docker, agent = Docker(), engine_agent()
+    web = docker.publish("web", 8600)
+    agent.knows(8600, web.id, "web")
+    eventually(lambda: '"web"' in (agent.state_dir / "state.json").read_text())
+    agent.crash()
+    init = docker.init_pid(web)
+    docker.freeze()
+    send_signal(signal.SIGKILL, init)
+    agent.start()
+    first = agent.webhook.wait_for("firing", 8600)["leak"]
+    assert (first["owner"]["id"], first["owner"]["name"]) == (web.id, "web")
+
+    agent.stop()
+    agent.start()
+    again = eventually(agent.only_leak)
+    assert all(again[field] == first[field] for field in ("id", "since", "owner"))
+    agent.crash()
+    docker.thaw()
+    docker.remove(web)
+    agent.start()
+    eventually(lambda: agent.webhook.history() == [("firing", 8600), ("resolved", 8600)])
+
+
+@case(BARE)
+def killed_at_random_moments() -> None:
+    """A kill between a call's arrival and its record repeats that call. The leak itself never changes."""
+    dice, agent, ports = random.Random(6), Agent(), range(8000, 8008)
+    owners = {}
+    for port in ports:
+        container = Leaky(port)
+        owners[port] = container.id
+        container.die()
+        time.sleep(dice.uniform(0, 2.5))
+        agent.crash()
+        state = agent.state_dir / "state.json"
+        assert not state.exists() or json.loads(state.read_text())["version"] == 1
+        agent.start(wait=port % 2 == 1)
+
+    eventually(lambda: {port for _, port in agent.webhook.history()} == set(ports))
+    final = {found["port"]: found for found in agent.leaks()}
+    assert {port: found["owner"]["id"] for port, found in final.items()} == owners
+    for call in agent.webhook.accepted:
+        announced, current = call["leak"], final[call["leak"]["port"]]
+        assert (call["status"], announced["id"], announced["since"]) == (
+            "firing",
+            current["id"],
+            current["since"],
+        )
+    assert not list(agent.state_dir.glob("*set-aside*"))
+    print("calls for each port:", Counter(agent.webhook.history()))
+
+    # With nothing in flight, a kill repeats nothing.
+    time.sleep(2)
+    calls = len(agent.webhook.accepted)
+    assert calls <= len(ports) + 1
+    agent.crash()
+    agent.start()
+    throughout(lambda: len(agent.webhook.accepted) == calls, 3)
+
+
+@case(BARE)
+def a_damaged_state_file_is_set_aside() -> None:
+    agent = Agent()
+    leak(agent, 8000)
+    agent.stop()
+    file = agent.state_dir / "state.json"
+    good = file.read_bytes()
+    damaged = {
+        "cut short": good[: len(good) // 2],
+        "corrupt": random.Random(6).randbytes(4096),
+        "another boot": json.dumps({**json.loads(good), "boot_id": "0" * 36}).encode(),
+        "newer version": json.dumps({**json.loads(good), "version": 99}).encode(),
+    }
+    for damage, content in damaged.items():
+        file.write_bytes(content)
+        agent.start()
+        assert "set-aside" in agent.log, damage
+        assert eventually(agent.only_leak)["port"] == 8000
+        agent.stop()
+    assert {kept.read_bytes() for kept in agent.state_dir.glob("*set-aside*")} == set(damaged.values())
+
+
+@case(BARE)
+def a_full_disk_stops_nothing() -> None:
+    agent = Agent("--interval", "1s", start=False)
+    agent.state_dir.mkdir()
+    run("mount", "-t", "tmpfs", "-o", "size=256k,mode=700", "small", agent.state_dir)
+    defer(run, "umount", agent.state_dir)
+    filler = agent.state_dir / "filler"
+    run("dd", "if=/dev/zero", f"of={filler}", "bs=4k", status=1)
+    agent.start()
+    leak(agent, 8000)
+    kept = leak(agent, 8001)
+    assert agent.json("reclaim", 8000, "--yes")["outcome"] == "done"
+    agent.webhook.wait_for("resolved", 8000)
+    assert 1 <= agent.log.count("No space left") <= 2, "said, but not at every attempt"
+    filler.unlink()
+    eventually(lambda: kept.id in (agent.state_dir / "state.json").read_text())
+
+
+@case(BARE)
+def one_agent_and_only_root() -> None:
+    agent = Agent()
+    second = run(*agent.argv("run", "--listen", "127.0.0.1:19643"), status=2)
+    assert str(agent.state_dir) in second.err and "--state-dir" in second.err
+    agent.watch()  # the first one still has its socket
+
+    agent.state_dir.chmod(0o755)
+    control = f"UNIX-CONNECT:{agent.state_dir}/control.sock"
+    assert "Permission denied" in run(*AS_USER, "socat", "-", control, status=1).err
+    assert "root" in run(*AS_USER, *agent.argv("watch"), status=2).err
+
+
+@case(BARE)
+def the_wall_clock_jumps() -> None:
+    def jump(seconds: int) -> None:
+        time.clock_settime(time.CLOCK_REALTIME, time.time() + seconds)
+
+    day, agent, container = 86400, Agent("--interval", "1s", grace=8, forward_grace=8), Leaky(8000)
+    agent.knows(8000, container.id)
+    container.die()
+    died = time.monotonic()
+    jump(day)
+    assert net.holders(8000)
+    agent.claims(8000)
+    jump(-2 * day)
+    since = agent.webhook.wait_for("firing", 8000, seconds=40)["leak"]["since"]
+    assert agent.webhook.arrivals[0] - died >= agent.grace - 1, "the grace was cut short"
+    jump(day)
+    assert agent.only_leak()["since"] == since
+    agent.text("why", 8000, status=1)
+    container.server.kill()
+    agent.webhook.wait_for("resolved", 8000)

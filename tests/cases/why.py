@@ -1,0 +1,95 @@
+"""Each answer of `portleak why`, with an agent and without."""
+
+import re
+import socket
+
+from rig import net
+from rig.agent import Agent, Cli
+from rig.catalog import BARE, SYSTEMD, case
+from rig.engines import Docker
+from rig.processes import Process, rename
+from rig.shaped import leak
+from rig.system import defer, eventually, run
+
+
+def tells(cli: Cli, subject: object, verdict: str, *words: object) -> str:
+    """The answer has this verdict, fits one screen and has these words."""
+    status = 1 if verdict == "leaked" else 0
+    assert cli.json("why", subject, status=status)["verdict"] == verdict
+    story = cli.text("why", subject, status=status).out
+    assert all(str(word).lower() in story.lower() for word in words), story
+    assert len(story.splitlines()) <= 24
+    return story
+
+
+@case(BARE)
+def why_a_leak_and_why_after_it() -> None:
+    agent = Agent()
+    container = leak(agent, 8000, name=b"worker")
+    Process(lambda: rename(b"successor"), lambda: net.is_taken(8000))
+    eventually(lambda: agent.only_leak()["blocking"])
+    owner = container.id[:12]
+    story = tells(
+        agent, 8000, "leaked", owner, "died", "worker", container.server.pid, "successor", "reclaim"
+    )
+    assert "leaked" in story.splitlines()[0].lower(), "the verdict comes first"
+    for spelling in (":8000", "8000/tcp", "0.0.0.0:8000", owner):
+        assert agent.json("why", spelling, status=1)["verdict"] == "leaked"
+    tells(agent, "8000/udp", "free")
+
+    container.server.kill()
+    agent.webhook.wait_for("resolved", 8000)
+    tells(agent, 8000, "free", owner)
+    assert len(agent.json("why", 8000)["recent_leaks"]) == 1
+
+
+@case(BARE)
+def why_without_a_leak() -> None:
+    Process(lambda: rename(b"daemon"), lambda: net.listener(8000, "::"))
+    Process(
+        lambda: rename(b"client"),
+        lambda: socket.create_connection(("::1", 8000), source_address=("::1", 8001)),
+    )
+    with net.listener(8002) as server, socket.create_connection(("127.0.0.1", 8002)) as client:
+        server.accept()[0].close()
+        client.recv(1)
+    run("ip", "link", "add", "overlay0", "up", "type", "vxlan", "id", 17, "dstport", 8003)
+    defer(run, "ip", "link", "del", "overlay0")
+    Process(lambda: rename(b"standby"), lambda: net.bound(8004))
+
+    for cli in (Cli(), Agent()):
+        assert re.search(r"\d+ ?s\b", tells(cli, 8002, "in_use", "TIME_WAIT"))
+        tells(cli, "[::]:8000", "in_use", "daemon")
+        tells(cli, 8001, "in_use", "client", "source port")
+        tells(cli, "8003/udp", "in_use", "kernel")
+        tells(cli, 8004, "in_use", "standby", "bound")
+        tells(cli, 8005, "free", "nothing")
+
+
+@case(SYSTEMD)
+def why_a_live_container_or_unit() -> None:
+    docker, agent = Docker(), Agent(grace=10, forward_grace=20)
+    shop = docker.publish("shop", 8300)
+    agent.knows(8300, shop.id, "shop")
+    run("systemd-run", "--unit=files", "busybox", "httpd", "-f", "-p", 8301)
+    defer(run, "systemctl", "stop", "files")
+    eventually(lambda: net.holders(8301))
+    for cli in (agent, Cli()):
+        tells(cli, 8300, "in_use", "shop", "docker-proxy")
+        tells(cli, "shop", "in_use", 8300)
+        tells(cli, 8301, "in_use", "files.service")
+    assert "shop" in agent.text("why", "shpo", status=2).err, "the nearest name"
+
+
+@case(SYSTEMD)
+def why_docker_refuses_a_port_that_nothing_holds() -> None:
+    """Docker's own allocator still has the port, which no kernel table shows."""
+    docker = Docker()
+    docker.publish("ghost", 8302)
+    run("kill", "-KILL", *net.held_by(8302, "docker-proxy"))
+    saved = run("iptables-save", "-t", "nat").out
+    run("iptables-restore", stdin="".join(line for line in saved.splitlines(True) if "8302" not in line))
+    refused = docker("run", "--rm", "-p", "8302:80", "busybox", "true", status=125)
+    assert "port is already allocated" in refused.err
+    assert not net.is_taken(8302)
+    tells(Cli(), 8302, "free", "already allocated", "docker network disconnect")
