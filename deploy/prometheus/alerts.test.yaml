@@ -1,0 +1,165 @@
+# promtool test rules deploy/prometheus/alerts.test.yaml
+rule_files: [alerts.yaml]
+evaluation_interval: 1m
+
+tests:
+  - name: a healthy node raises nothing
+    input_series:
+      - {series: 'up{job="portleak", instance="n1"}', values: 1x40}
+      - {series: 'portleak_build_info{job="portleak", instance="n1"}', values: 1x40}
+      - {series: 'portleak_source_up{job="portleak", instance="n1", source="nat"}', values: 1x40}
+      - {series: 'portleak_events_lost_total{job="portleak", instance="n1", event="bind"}', values: 7x40}
+      - {series: 'up{job="other", instance="n1"}', values: 0x40}
+    promql_expr_test:
+      - {expr: 'count_over_time(ALERTS[40m])', eval_time: 40m, exp_samples: []}
+
+  - name: a pod's leak names the pod and the command, at once, and ends with the leak
+    input_series:
+      - {series: 'portleak_build_info{job="portleak", instance="n1"}', values: 1x10}
+      - series: 'portleak_leak_info{job="portleak", instance="n1", namespace="portleak", pod="portleak-a", protocol="tcp", port="80", kind="stale_forward", owner_pod="web-0", owner_namespace="shop"}'
+        values: _ 1x3 stale
+      - {series: 'portleak_leak_blocking{job="portleak", instance="n1", protocol="tcp", port="80"}', values: _ 0x3 stale}
+      - {series: 'portleak_leak_misrouting{job="portleak", instance="n1", protocol="tcp", port="80"}', values: _ 0x3 stale}
+    alert_rule_test:
+      - {alertname: PortLeaked, eval_time: 0m, exp_alerts: []}
+      - alertname: PortLeaked
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: portleak, instance: n1, protocol: tcp, port: "80"}
+            exp_annotations:
+              summary: Port 80/tcp on n1 is still taken after its container died.
+              description: "Port 80/tcp on n1 was left behind by pod shop/web-0 (stale_forward). Next: kubectl -n portleak exec portleak-a -- portleak why 80/tcp"
+      - {alertname: PortLeakBlocksWorkload, eval_time: 3m, exp_alerts: []}
+      - {alertname: PortLeakMisroutesTraffic, eval_time: 3m, exp_alerts: []}
+      - {alertname: PortLeaked, eval_time: 5m, exp_alerts: []}
+
+  - name: a Docker host's leak that blocks, and one with no owner that misroutes
+    input_series:
+      - {series: 'portleak_build_info{job="portleak", instance="n1"}', values: 1x10}
+      - series: 'portleak_leak_info{job="portleak", instance="n1", protocol="tcp", port="80", kind="orphaned_proxy", owner_container="web", holder="docker-proxy"}'
+        values: 1x4 stale
+      - {series: 'portleak_leak_blocking{job="portleak", instance="n1", protocol="tcp", port="80"}', values: 0 0 1 1 1 stale}
+      - series: 'portleak_leak_info{job="portleak", instance="n1", protocol="udp", port="53", kind="stale_forward"}'
+        values: 1x4 stale
+      - {series: 'portleak_leak_misrouting{job="portleak", instance="n1", protocol="udp", port="53"}', values: 0 0 1 0 1 stale}
+    alert_rule_test:
+      - {alertname: PortLeakBlocksWorkload, eval_time: 1m, exp_alerts: []}
+      - alertname: PortLeakBlocksWorkload
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: portleak, instance: n1, protocol: tcp, port: "80"}
+            exp_annotations:
+              summary: Leaked port 80/tcp on n1 keeps a live workload from using it.
+              description: "Port 80/tcp on n1 was left behind by container web (orphaned_proxy, held by docker-proxy). Next, on that node: sudo portleak why 80/tcp"
+      - alertname: PortLeakMisroutesTraffic
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: portleak, instance: n1, protocol: udp, port: "53"}
+            exp_annotations:
+              summary: Leaked port 53/udp on n1 sends its traffic to another container.
+              description: "Port 53/udp on n1 was left behind by a container whose name is not known (stale_forward). Next, on that node: sudo portleak why 53/udp"
+      - {alertname: PortLeakMisroutesTraffic, eval_time: 3m, exp_alerts: []}
+      - {alertname: PortLeakBlocksWorkload, eval_time: 5m, exp_alerts: []}
+      - {alertname: PortLeakMisroutesTraffic, eval_time: 5m, exp_alerts: []}
+
+  - name: one unbroken alert while the agent's pod is replaced and the leak changes its kind
+    input_series:
+      - {series: 'portleak_build_info{job="portleak", instance="n1", pod="portleak-a"}', values: 1x2 stale}
+      - {series: 'portleak_build_info{job="portleak", instance="n1", pod="portleak-b"}', values: _x6 1x4}
+      - series: 'portleak_leak_info{job="portleak", instance="n1", namespace="portleak", pod="portleak-a", protocol="tcp", port="80", kind="orphaned_proxy", owner_container="web"}'
+        values: 1x2 stale
+      - series: 'portleak_leak_info{job="portleak", instance="n1", namespace="portleak", pod="portleak-b", protocol="tcp", port="80", kind="stale_forward", owner_container="web"}'
+        values: _x6 1x4
+      - {series: 'portleak_leak_blocking{job="portleak", instance="n1", pod="portleak-a", protocol="tcp", port="80"}', values: 1x2 stale}
+      - {series: 'portleak_leak_blocking{job="portleak", instance="n1", pod="portleak-b", protocol="tcp", port="80"}', values: _x6 1x4}
+    promql_expr_test:
+      - expr: count_over_time(ALERTS{port="80"}[10m30s])
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="PortLeaked", alertstate="firing", severity="warning", job="portleak", instance="n1", protocol="tcp", port="80"}', value: 11}
+          - {labels: '{alertname="PortLeakBlocksWorkload", alertstate="firing", severity="critical", job="portleak", instance="n1", protocol="tcp", port="80"}', value: 11}
+    alert_rule_test:
+      - alertname: PortLeaked
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: portleak, instance: n1, protocol: tcp, port: "80"}
+            exp_annotations:
+              summary: Port 80/tcp on n1 is still taken after its container died.
+              description: "Port 80/tcp on n1 was left behind by container web (stale_forward). Next: kubectl -n portleak exec portleak-b -- portleak why 80/tcp"
+
+  - name: an agent that goes away revives no old leak, and a removed node's leak ends after 15 minutes
+    input_series:
+      - {series: 'portleak_build_info{job="portleak", instance="n1"}', values: 1x4 stale}
+      - {series: 'portleak_leak_info{job="portleak", instance="n1", protocol="tcp", port="80"}', values: 1 1 stale}
+      - {series: 'portleak_leak_blocking{job="portleak", instance="n1", protocol="tcp", port="80"}', values: 1 1 stale}
+      - {series: 'portleak_leak_info{job="portleak", instance="n1", protocol="tcp", port="81"}', values: 1x4 stale}
+    promql_expr_test:
+      - expr: count by (alertname, port) (ALERTS{port!=""})
+        eval_time: 6m
+        exp_samples: &only-81
+          - {labels: '{alertname="PortLeaked", port="81"}', value: 1}
+      - {expr: 'count by (alertname, port) (ALERTS{port!=""})', eval_time: 18m, exp_samples: *only-81}
+      - {expr: 'ALERTS{port!=""}', eval_time: 20m, exp_samples: []}
+
+  - name: agents that stay down are reported, one that restarts is not
+    input_series:
+      - {series: 'up{job="portleak", instance="n1", namespace="portleak", pod="portleak-a"}', values: 1 0x10}
+      - {series: 'up{job="portleak", instance="n2"}', values: 1 0x10}
+      - {series: 'up{job="portleak", instance="n3"}', values: 1 0 0 0 1x7}
+    alert_rule_test:
+      - {alertname: PortleakAgentDown, eval_time: 5m, exp_alerts: []}
+      - alertname: PortleakAgentDown
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: portleak, instance: n1}
+            exp_annotations:
+              summary: Nothing is watching for leaked ports on n1.
+              description: "Prometheus has not reached the agent on n1 for 5 minutes. Next: kubectl -n portleak describe pod portleak-a"
+          - exp_labels: {severity: warning, job: portleak, instance: n2}
+            exp_annotations:
+              summary: Nothing is watching for leaked ports on n2.
+              description: "Prometheus has not reached the agent on n2 for 5 minutes. Next, on that node: systemctl status portleak"
+
+  - name: rules without any target say so
+    input_series:
+      - {series: 'up{job="other", instance="n1"}', values: 1x10}
+    alert_rule_test:
+      - alertname: PortleakAgentDown
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: portleak}
+            exp_annotations:
+              summary: Nothing is watching for leaked ports on any node.
+              description: "Prometheus has no target with job=\"portleak\". Next: check its scrape configuration, or the PodMonitor's labels."
+
+  - name: a source that stays down is reported, an engine's restart is not
+    input_series:
+      - {series: 'portleak_build_info{job="portleak", instance="n1", namespace="portleak", pod="portleak-a"}', values: 1x15}
+      - {series: 'portleak_source_up{job="portleak", instance="n1", source="nat"}', values: 0x15}
+      - {series: 'portleak_source_up{job="portleak", instance="n1", source="cri"}', values: 0x5 1x9}
+    alert_rule_test:
+      - {alertname: PortleakSourceDown, eval_time: 9m, exp_alerts: []}
+      - alertname: PortleakSourceDown
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: portleak, instance: n1, source: nat}
+            exp_annotations:
+              summary: portleak on n1 cannot use its source nat, so it may miss leaks or report them late.
+              description: "The agent on n1 can name the cause and the fix. Next: kubectl -n portleak exec portleak-a -- portleak doctor"
+
+  - name: steady loss of events is reported, one burst is not
+    input_series:
+      - {series: 'portleak_build_info{job="portleak", instance="n1"}', values: 1x30}
+      - {series: 'portleak_events_lost_total{job="portleak", instance="n1", event="bind"}', values: 0+5x30}
+      - {series: 'portleak_events_lost_total{job="portleak", instance="n2", event="bind"}', values: 0 9000x29}
+    promql_expr_test:
+      - {expr: 'count_over_time(ALERTS{alertstate="firing", instance="n2"}[30m])', eval_time: 30m, exp_samples: []}
+    alert_rule_test:
+      - {alertname: PortleakEventsLost, eval_time: 14m, exp_alerts: []}
+      - alertname: PortleakEventsLost
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: portleak, instance: n1}
+            exp_annotations:
+              summary: portleak on n1 keeps losing kernel events, so it may report leaks late or without an owner.
+              description: "The agent on n1 can name the cause and the fix. Next, on that node: sudo portleak doctor"
