@@ -1,0 +1,105 @@
+"""Panels that are on both dashboards."""
+
+from grafana_foundation_sdk.builders import common, dashboard, table, timeseries
+
+from panels import ON, count, listing, setting, steps, words
+
+
+def add_verdict(board: dashboard.Dashboard) -> None:
+    """The first row. It is all green only if nothing leaks and every agent can see."""
+    leaks = f"sum(portleak_leaks{{{ON}}})"
+    # Per-leak series exist only during a leak. An agent that reports no leak makes the 0.
+    none = f"0 * {leaks}"
+    board.with_row(dashboard.Row("Is anything wrong?"))
+    for panel in [
+        count("Leaked ports", "Ports that are still taken although their container is dead.", leaks, "red"),
+        count(
+            "Blocking a workload",
+            "Leaks on which a bind has failed, or that hide a live container's port.",
+            f"sum(portleak_leak_blocking{{{ON}}}) or {none}",
+            "red",
+        ),
+        count(
+            "Misrouting traffic",
+            "Leaks that forward to an address which another container has now.",
+            f"sum(portleak_leak_misrouting{{{ON}}}) or {none}",
+            "red",
+        ),
+        count(
+            "Ports not judged",
+            "Ports whose state is unknown. `portleak ports` gives the reason for each.",
+            f'sum(portleak_ports{{{ON}, state="unknown"}})',
+            "orange",
+        ),
+        count(
+            "Sources down",
+            "Probes, tables and engines that an agent cannot use. `portleak doctor` gives the fix.",
+            f"sum(1 - portleak_source_up{{{ON}}})",
+            "orange",
+        ),
+        count(
+            "Agents down",
+            "Agents that Prometheus cannot reach. Their nodes' leaks are missing from the other panels.",
+            f"sum(1 - max by (instance) (up{{{ON}}}))",
+            "red",
+        ),
+    ]:
+        board.with_panel(panel)
+    board.with_panel(leak_table())
+
+
+def leak_table() -> table.Panel:
+    labels = {
+        "instance": "Node",
+        "port": "Port",
+        "protocol": "Protocol",
+        "kind": "Kind",
+        "owner_namespace": "Namespace",
+        "owner_pod": "Pod",
+        "owner_container": "Container",
+        "holder": "Held by",
+    }
+
+    def described(metric: str) -> str:
+        leak = "instance, protocol, port"
+        info = f"group by ({', '.join(labels)}) (portleak_leak_info{{{ON}}})"
+        return f"{info} * on ({leak}) group_left () max by ({leak}) ({metric}{{{ON}}})"
+
+    flag = [
+        setting("mappings", words(("no", "text"), ("yes", "red"))),
+        setting("custom.cellOptions", {"type": "color-text"}),
+    ]
+    return (
+        listing(
+            "Leaks",
+            "Every leak now, up to 200 a node. Run `portleak why PORT` on the node for the fix.",
+            [
+                f"time() - {described('portleak_leak_start_timestamp_seconds')}",
+                described("portleak_leak_blocking"),
+                described("portleak_leak_misrouting"),
+            ],
+            labels | {"Value #A": "Age", "Value #B": "Blocking", "Value #C": "Misrouting"},
+            "No leak is reported",
+        )
+        .override_by_name("Age", [setting("unit", "s")])
+        .override_by_name("Blocking", flag)
+        .override_by_name("Misrouting", flag)
+        .sort_by([common.TableSortByFieldState().display_name("Age").desc(True)])
+        .span(24)
+    )
+
+
+def leaks_by_kind() -> timeseries.Panel:
+    return steps(
+        "Leaks by kind",
+        "What the dead containers left behind. The runbook has the fix for each kind.",
+        {"{{kind}}": f"sum by (kind) (portleak_leaks{{{ON}}})"},
+    )
+
+
+def failed_binds() -> timeseries.Panel:
+    return steps(
+        "Failed binds",
+        "Binds refused with EADDRINUSE, by what had the port: a leak, or something alive.",
+        {"{{blocker}}": f"sum by (blocker) (increase(portleak_bind_conflicts_total{{{ON}}}[$__rate_interval]))"},
+    )
