@@ -1,0 +1,8 @@
+apiVersion: v2
+name: portleak
+description: Finds host ports that are still held after their container has died
+type: application
+version: 0.1.0
+appVersion: "0.1.0"
+kubeVersion: ">=1.25.0-0"
+keywords: [ebpf, hostport, monitoring, prometheus]

@@ -1,0 +1,116 @@
+image:
+  # No image is published. This is the name that `cargo xtask image` gives the one it builds:
+  # load it on each node, or push it to your registry and name that here.
+  repository: localhost/portleak
+  # Empty means the chart's appVersion.
+  tag: ""
+  # "sha256:..." pins the image, and wins over the tag.
+  digest: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+agent:
+  # /metrics, /healthz and /readyz are served on this port of the node's own address.
+  port: 19642
+  # How long a dead container's socket may stay before it is a leak.
+  grace: 10s
+  # The same for NAT rules and conntrack entries, which a healthy node removes later.
+  forwardGrace: 60s
+  # The time between two full looks at the node.
+  interval: 15s
+  logLevel: info
+  # On the node. It carries owners and leaks over from one agent pod to the next.
+  stateDir: /run/portleak
+  # Engines whose socket is in an unusual place, as KIND=SOCKET with the node's path:
+  # ["cri=/opt/run/containerd.sock"]. The usual places are found without this.
+  engines: []
+  ignore:
+    ports: []
+    containers: []
+    namespaces: []
+
+# The agent can post each leak to a webhook by itself, with no Prometheus in between.
+webhook:
+  # Kept in a Secret, since such a URL is usually a credential.
+  urls: []
+  # Or a Secret of your own, whose key holds the URLs separated by commas.
+  existingSecret:
+    name: ""
+    key: urls
+
+reclaim:
+  # Lets `portleak reclaim PORT --yes` act when it is run in the agent's pod, and adds CAP_KILL.
+  # The agent itself never frees a port, whatever this says.
+  enabled: false
+
+# Every other capability is dropped. docs/kubernetes.md says what is lost without each of these.
+capabilities:
+  - BPF # load the probes
+  - PERFMON # let them trace and read kernel memory
+  - SYS_PTRACE # see which process holds a socket, and reach the node's files through /proc/1/root
+  - DAC_READ_SEARCH # list the descriptors of processes that are not root's
+  - NET_ADMIN # read nftables and conntrack
+  - NET_RAW # read legacy iptables
+  - SYS_RESOURCE # lock memory for BPF maps, before Linux 5.11
+
+# The runtime's default filter allows bpf(2) to a container that has CAP_BPF.
+seccompProfile:
+  type: RuntimeDefault
+# The default AppArmor profile and SELinux type both forbid looking into the node's processes.
+appArmorProfile:
+  type: Unconfined
+seLinuxOptions:
+  type: spc_t
+
+resources:
+  requests:
+    cpu: 10m
+    memory: 48Mi
+  limits:
+    cpu: 500m
+    memory: 192Mi
+
+nodeSelector:
+  kubernetes.io/os: linux
+# Ports leak on cordoned, NotReady and special-purpose nodes too.
+tolerations:
+  - operator: Exists
+affinity: {}
+priorityClassName: ""
+# Lets a webhook URL name a Service. With "Default", webhooks do not depend on cluster DNS.
+dnsPolicy: ClusterFirstWithHostNet
+# How many nodes are without an agent at once during an upgrade.
+maxUnavailable: 10%
+podLabels: {}
+podAnnotations: {}
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
+
+# The `job` label that the PodMonitor sets and the alerts select.
+job: portleak
+
+# These two need the Prometheus Operator. kube-prometheus-stack picks up only what carries its
+# release's name: set additionalLabels to {release: NAME}.
+podMonitor:
+  enabled: false
+  additionalLabels: {}
+  interval: 15s
+prometheusRule:
+  enabled: false
+  additionalLabels: {}
+  # Added to every alert, for routing.
+  alertLabels: {}
+  # Names of alerts to leave out.
+  disabled: []
+  # Where you serve docs/alerts.md. Each alert then gets a runbook_url that leads to its section.
+  runbookUrl: ""
+
+# A ConfigMap with both dashboards, for Grafana's sidecar.
+dashboards:
+  enabled: false
+  # Empty means the release's namespace.
+  namespace: ""
+  labels:
+    grafana_dashboard: "1"
+  annotations: {}

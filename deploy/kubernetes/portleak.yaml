@@ -1,0 +1,123 @@
+# Made by `cargo xtask deploy` from the Helm chart's defaults. For Kubernetes 1.30 and later.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: portleak
+  labels:
+    # No stricter level admits hostNetwork and hostPID.
+    pod-security.kubernetes.io/enforce: privileged
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: portleak
+  namespace: "portleak"
+  labels:
+    app.kubernetes.io/name: portleak
+    app.kubernetes.io/instance: "portleak"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: portleak
+      app.kubernetes.io/instance: "portleak"
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      # Two agents on one node would compete for the port and the state directory.
+      maxSurge: 0
+      maxUnavailable: 10%
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/instance: portleak
+        app.kubernetes.io/name: portleak
+        app.kubernetes.io/version: 0.1.0
+    spec:
+      # The ports to watch are those of the node's network namespace.
+      hostNetwork: true
+      # Shows who holds them. The node's cgroups and engine sockets are reached through /proc/1/root,
+      # which, unlike a mounted socket, still works after the engine restarts.
+      hostPID: true
+      dnsPolicy: ClusterFirstWithHostNet
+      automountServiceAccountToken: false
+      # A Service named portleak would otherwise set PORTLEAK_* variables.
+      enableServiceLinks: false
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+      - operator: Exists
+      containers:
+        - name: portleak
+          image: "localhost/portleak:0.1.0"
+          imagePullPolicy: IfNotPresent
+          args: [run]
+          env:
+            - name: PORTLEAK_NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+            - name: NODE_IP
+              valueFrom:
+                fieldRef:
+                  fieldPath: status.hostIP
+            - name: PORTLEAK_LISTEN
+              value: "[$(NODE_IP)]:19642"
+            - name: PORTLEAK_FORWARD_GRACE
+              value: "60s"
+            - name: PORTLEAK_GRACE
+              value: "10s"
+            - name: PORTLEAK_INTERVAL
+              value: "15s"
+            - name: PORTLEAK_LOG_LEVEL
+              value: "info"
+            - name: PORTLEAK_RECLAIM
+              value: "disabled"
+          ports:
+            - name: metrics
+              containerPort: 19642
+          startupProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 90
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 20
+            timeoutSeconds: 10
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 10
+            timeoutSeconds: 5
+          terminationMessagePolicy: FallbackToLogsOnError
+          resources:
+            limits:
+              cpu: 500m
+              memory: 192Mi
+            requests:
+              cpu: 10m
+              memory: 48Mi
+          securityContext:
+            # Kubernetes grants capabilities to root only.
+            runAsUser: 0
+            privileged: false
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              add: [BPF, PERFMON, SYS_PTRACE, DAC_READ_SEARCH, NET_ADMIN, NET_RAW, SYS_RESOURCE]
+            seccompProfile:
+              type: RuntimeDefault
+            seLinuxOptions:
+              type: spc_t
+            appArmorProfile:
+              type: Unconfined
+          volumeMounts:
+            - name: state
+              mountPath: /run/portleak
+      volumes:
+        - name: state
+          hostPath:
+            path: "/run/portleak"
+            type: DirectoryOrCreate
