@@ -15,6 +15,10 @@ pub struct Binary {
 }
 
 impl Binary {
+    pub fn is_named(&self) -> bool {
+        self.binary.is_some()
+    }
+
     /// The binary that was named, or else a fresh release build.
     pub fn path(&self) -> Result<PathBuf> {
         if let Some(binary) = &self.binary {

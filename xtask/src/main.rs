@@ -3,7 +3,10 @@
 #![allow(dead_code, reason = "some tasks that use these helpers are still to come")]
 
 mod agent;
+mod deploy;
 mod guest;
+mod image;
+mod kubernetes;
 mod lint;
 mod paths;
 mod script;
@@ -25,6 +28,14 @@ enum Task {
     Lint(lint::Args),
     /// Run a script of your own in a throwaway guest
     Guest(script::Args),
+    /// Write the container image as an OCI archive, with no engine and no registry
+    Image(image::Args),
+    /// Generate the plain manifest and the dashboards, and check the chart, the alerts and the dashboards
+    Deploy(deploy::Args),
+    /// Test the chart on a real Kubernetes node
+    Kubernetes(agent::Binary),
+    /// Test the Compose file on real Docker
+    Compose(agent::Binary),
 }
 
 fn main() -> ExitCode {
@@ -32,6 +43,10 @@ fn main() -> ExitCode {
         Task::Test(args) => test::run(args),
         Task::Lint(args) => lint::run(args),
         Task::Guest(args) => script::run(args),
+        Task::Image(args) => image::run(args),
+        Task::Deploy(args) => deploy::run(args),
+        Task::Kubernetes(binary) => kubernetes::run(&binary),
+        Task::Compose(binary) => deploy::compose::test(&binary),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,
