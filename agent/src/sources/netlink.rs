@@ -58,16 +58,32 @@ impl Netlink {
             for message in messages(&self.buffer[..length]).filter(|reply| reply.sequence == self.sequence) {
                 interrupted |= message.flags & DUMP_INTERRUPTED != 0;
                 if matches!(message.kind, ERROR | DONE) {
-                    return match array(message.payload, 0).map(i32::from_ne_bytes) {
-                        Some(code) if code < 0 => Err(io::Error::from_raw_os_error(code.saturating_neg())),
-                        _ if interrupted => Err(io::ErrorKind::Interrupted.into()),
-                        _ => Ok(()),
-                    };
+                    message.outcome()?;
+                    return if interrupted { Err(io::ErrorKind::Interrupted.into()) } else { Ok(()) };
                 }
                 visit(message.kind, message.payload);
                 if message.flags & MULTIPART == 0 && flags & ACK == 0 && flags & DUMP != DUMP {
                     return Ok(());
                 }
+            }
+        }
+    }
+
+    /// Sends messages (type, flags, payload) in one datagram, which nfnetlink takes as a transaction.
+    /// The kernel reports failures in order, so only the last change needs to ask for an `ACK`.
+    pub fn batch(&mut self, batch: &[(u16, u16, Vec<u8>)]) -> io::Result<()> {
+        self.sequence = self.sequence.wrapping_add(1);
+        let frames = batch
+            .iter()
+            .flat_map(|(kind, flags, payload)| frame(*kind, flags | REQUEST, self.sequence, payload));
+        let request: Vec<u8> = frames.collect();
+        retry_on_intr(|| net::send(&self.socket, &request, SendFlags::empty()))?;
+        loop {
+            let (length, _) =
+                retry_on_intr(|| net::recv(&self.socket, &mut self.buffer[..], RecvFlags::empty()))?;
+            let is_answer = |reply: &Message<'_>| reply.sequence == self.sequence && reply.kind == ERROR;
+            if let Some(answer) = messages(&self.buffer[..length]).find(is_answer) {
+                return answer.outcome();
             }
         }
     }
@@ -85,6 +101,16 @@ struct Message<'a> {
     flags: u16,
     sequence: u32,
     payload: &'a [u8],
+}
+
+impl Message<'_> {
+    /// The status that an ERROR or a DONE message starts with.
+    fn outcome(&self) -> io::Result<()> {
+        match array(self.payload, 0).map(i32::from_ne_bytes) {
+            Some(code) if code < 0 => Err(io::Error::from_raw_os_error(code.saturating_neg())),
+            _ => Ok(()),
+        }
+    }
 }
 
 fn messages(mut bytes: &[u8]) -> impl Iterator<Item = Message<'_>> {

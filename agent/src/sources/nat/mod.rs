@@ -1,6 +1,36 @@
 //! The DNAT rules that publish containers' ports.
+//!
+//! `nftables` and `legacy` decode the kernel's tables into one form, `table`. `walk` follows that as
+//! a packet would, with `dialects` to say whose chains are whose, and `ranking` merges the tables.
 
+mod dialects;
+mod entry;
+mod leaf;
+mod legacy;
+mod modules;
+mod nftables;
+mod packet;
+mod plan;
+mod ranking;
+mod removal;
+mod syntax;
+mod table;
+#[cfg(test)]
+mod tests;
+mod walk;
+mod xt;
+
+use std::io::{self, ErrorKind};
+use std::time::Duration;
+
+use self::legacy::Legacy;
+use self::nftables::kernel::Nftables;
+use self::ranking::Summary;
+pub use self::removal::{Removed, remove};
+use self::table::{Backend, Family};
 use crate::model::Forward;
+
+const ATTEMPTS: u32 = 8;
 
 /// One look at the ruleset.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -16,23 +46,72 @@ pub struct NatRules {
 }
 
 #[derive(Default)]
-pub struct NatReader {}
+pub struct NatReader {
+    /// What nf_tables held at `generation`.
+    nftables: Vec<Summary>,
+    generation: Option<u32>,
+    /// A commit changes the generation an instant before the rules, so only a second read is kept.
+    settled: bool,
+}
 
 impl NatReader {
     pub fn read(&mut self) -> NatRules {
-        NatRules { failure: Some("this build cannot read NAT rules".into()), ..NatRules::default() }
+        let mut failure = None;
+        let mut fail = |backend: Backend, error: io::Error| {
+            failure.get_or_insert(format!("cannot read {}: {}", backend.name(), explain(&error)));
+        };
+        if let Err(error) = retrying(|| self.refresh()) {
+            *self = Self::default();
+            fail(Backend::Nftables, error);
+        }
+        let mut legacy = Vec::new();
+        for family in Family::ALL {
+            match retrying(|| read_legacy(family)) {
+                Ok(summary) => legacy.extend(summary),
+                Err(error) => fail(Backend::Legacy, error),
+            }
+        }
+        let tables: Vec<&Summary> = self.nftables.iter().chain(&legacy).collect();
+        let rules = ranking::merge(&tables, modules::legacy_nat_is_newer);
+        NatRules { failure: failure.or(rules.failure), ..rules }
+    }
+
+    fn refresh(&mut self) -> io::Result<()> {
+        let Some(mut kernel) = Nftables::open()? else {
+            *self = Self::default();
+            return Ok(());
+        };
+        let unchanged = self.generation == Some(kernel.generation);
+        if !(unchanged && self.settled) {
+            let tables = kernel.consistently(nftables::tables)?;
+            let nftables = tables.iter().map(Summary::of).collect::<io::Result<_>>()?;
+            *self = Self { nftables, generation: Some(kernel.generation), settled: unchanged };
+        }
+        Ok(())
     }
 }
 
-/// A rule that [`remove`] deleted.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Removed {
-    pub what: String,
-    /// A shell command that puts it back, safe to paste.
-    pub restore_command: String,
+fn read_legacy(family: Family) -> io::Result<Option<Summary>> {
+    Legacy::open(family)?.map(|kernel| Summary::of(&kernel.read()?.table()?)).transpose()
 }
 
-/// Deletes the rule behind `forward`. Nothing is returned if it is already gone.
-pub fn remove(_forward: &Forward) -> anyhow::Result<Vec<Removed>> {
-    anyhow::bail!("this build cannot delete NAT rules")
+/// `ErrorKind::Interrupted` says that someone changed the rules meanwhile.
+fn retrying<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    for round in 1..ATTEMPTS {
+        match attempt() {
+            Err(error) if error.kind() == ErrorKind::Interrupted => {
+                std::thread::sleep(Duration::from_millis(1 << round));
+            }
+            other => return other,
+        }
+    }
+    attempt()
+}
+
+fn explain(error: &io::Error) -> String {
+    match error.kind() {
+        ErrorKind::PermissionDenied => "permission denied; run portleak as root, with CAP_NET_ADMIN".into(),
+        ErrorKind::Interrupted => format!("the rules changed during each of {ATTEMPTS} attempts; try again"),
+        _ => error.to_string(),
+    }
 }

@@ -1,0 +1,152 @@
+//! The layout of a legacy table: entries end to end, with jumps given as offsets. A chain of the
+//! user's starts with an ERROR entry that holds its name, and every chain ends with its policy.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use super::decode::{self, Layout, Raw};
+use crate::sources::nat::entry::{Entry, until_nul};
+use crate::sources::nat::table::{self, Backend, DNAT_PRIORITY, Family, Hook, Stage, Table, TableId};
+use crate::sources::netlink::array;
+
+const HOOKS: usize = 5;
+const DNAT_HOOKS: [(usize, &str, Stage); 2] =
+    [(0, "PREROUTING", Stage::Prerouting), (3, "OUTPUT", Stage::Output)];
+
+/// `ipt_getinfo`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Info {
+    pub valid_hooks: u32,
+    pub starts: [u32; HOOKS],
+    pub policies: [u32; HOOKS],
+    pub count: u32,
+    pub size: u32,
+}
+
+impl Info {
+    pub const BYTES: usize = 84;
+
+    pub fn parse(bytes: &[u8; Self::BYTES]) -> Self {
+        let word = |index: usize| array(bytes, 32 + 4 * index).map_or(0, u32::from_ne_bytes);
+        Self {
+            valid_hooks: word(0),
+            starts: std::array::from_fn(|hook| word(1 + hook)),
+            policies: std::array::from_fn(|hook| word(1 + HOOKS + hook)),
+            count: word(11),
+            size: word(12),
+        }
+    }
+
+    fn has(&self, hook: usize) -> bool {
+        self.valid_hooks & (1 << hook) != 0
+    }
+}
+
+pub struct Blob {
+    pub family: Family,
+    pub info: Info,
+    pub buffer: Vec<u8>,
+    /// Where the entries begin. Megabytes of kube-proxy's rules are not moved to drop a header.
+    pub start: usize,
+}
+
+impl Blob {
+    pub fn bytes(&self) -> &[u8] {
+        self.buffer.get(self.start..).unwrap_or_default()
+    }
+
+    /// Only the chains that `Table::load` asks for are decoded.
+    pub fn table(&self) -> io::Result<Table> {
+        let mut hooks = Vec::new();
+        let mut names: Vec<(usize, &[u8])> = Vec::new();
+        for entry in self.entries(0) {
+            let entry = entry?;
+            if let Some(name) = entry.chain_name() {
+                names.push((entry.offset + entry.bytes.len(), name));
+            }
+        }
+        let mut starts = BTreeMap::new();
+        for (hook, chain, stage) in DNAT_HOOKS.into_iter().filter(|(hook, ..)| self.info.has(*hook)) {
+            hooks.push(Hook { chain, stage, priority: DNAT_PRIORITY });
+            starts.insert(chain.to_owned(), self.info.starts[hook] as usize);
+        }
+        let id = TableId { backend: Backend::Legacy, family: Some(self.family), name: table::IPTABLES_TABLE };
+        Table::load(id, hooks, |chain| {
+            let start = *starts.get(chain).ok_or_else(malformed)?;
+            self.chain(start, |offset| {
+                let index = names.binary_search_by_key(&offset, |(start, _)| *start).ok()?;
+                let name = String::from_utf8_lossy(until_nul(names[index].1)).into_owned();
+                starts.insert(name.clone(), offset);
+                Some(name)
+            })
+        })
+    }
+
+    fn chain(
+        &self,
+        start: usize,
+        mut name_at: impl FnMut(usize) -> Option<String>,
+    ) -> io::Result<Vec<Entry>> {
+        let mut entries = Vec::new();
+        for raw in self.entries(start) {
+            let raw = raw?;
+            let starts_hook =
+                |hook: usize| self.info.has(hook) && self.info.starts[hook] as usize == raw.offset;
+            if raw.chain_name().is_some() || (raw.offset != start && (0..HOOKS).any(starts_hook)) {
+                break;
+            }
+            if entries.len() > table::MAX_ENTRIES {
+                return Err(table::too_many_entries());
+            }
+            entries.push(decode::entry(&raw, self.family, &mut name_at).ok_or_else(malformed)?);
+        }
+        entries.pop();
+        Ok(entries)
+    }
+
+    /// A copy without the entries at these offsets, and for each old entry whether it was kept.
+    pub fn without(&self, offsets: &[u64]) -> io::Result<(Self, Vec<bool>)> {
+        let entries = self.entries(0).collect::<io::Result<Vec<_>>>()?;
+        let is_kept = |entry: &Raw<'_>| !offsets.contains(&(entry.offset as u64));
+        let gone: Vec<_> = entries.iter().filter(|entry| !is_kept(entry)).collect();
+        // An offset that was a deleted entry's becomes that of the entry after it.
+        let moved = |offset: u32| {
+            let before = gone.iter().filter(|entry| entry.offset < offset as usize);
+            offset.saturating_sub(before.map(|entry| entry.bytes.len() as u32).sum())
+        };
+        let mut buffer = Vec::with_capacity(self.bytes().len());
+        for entry in entries.iter().filter(|entry| is_kept(entry)) {
+            let start = buffer.len();
+            buffer.extend_from_slice(entry.bytes);
+            if let Some(destination) = entry.verdict().and_then(|verdict| u32::try_from(verdict).ok()) {
+                buffer[start + entry.payload_offset()..][..4]
+                    .copy_from_slice(&moved(destination).to_ne_bytes());
+            }
+        }
+        let hooks = |old: [u32; HOOKS]| {
+            std::array::from_fn(|hook| if self.info.has(hook) { moved(old[hook]) } else { old[hook] })
+        };
+        let info = Info {
+            valid_hooks: self.info.valid_hooks,
+            starts: hooks(self.info.starts),
+            policies: hooks(self.info.policies),
+            count: (entries.len() - gone.len()) as u32,
+            size: buffer.len() as u32,
+        };
+        Ok((Self { family: self.family, info, buffer, start: 0 }, entries.iter().map(is_kept).collect()))
+    }
+
+    fn entries(&self, mut offset: usize) -> impl Iterator<Item = io::Result<Raw<'_>>> {
+        let (bytes, layout) = (self.bytes(), Layout::of(self.family));
+        std::iter::from_fn(move || {
+            let rest = bytes.get(offset..).filter(|rest| !rest.is_empty())?;
+            let entry = Raw::parse(rest, offset, layout);
+            offset += entry.as_ref().map_or(rest.len(), |entry| entry.bytes.len());
+            Some(entry.ok_or_else(malformed))
+        })
+    }
+}
+
+fn malformed() -> io::Error {
+    io::Error::other("the kernel's table has a layout that portleak does not know")
+}

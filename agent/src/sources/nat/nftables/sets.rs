@@ -1,0 +1,106 @@
+//! The elements of a set of ports, and of a map of published ports.
+
+use std::io;
+use std::net::SocketAddr;
+
+use super::kernel::{ELEMENT_KEY, Kernel, LIST_ELEMENTS, Query, be_u32, data, user_comment};
+use crate::sources::nat::entry::Span;
+use crate::sources::nat::table::{self, Element, Family, TableId};
+use crate::sources::netlink::{array, attribute, attributes};
+
+const ELEMENT_DATA: u16 = 2;
+const ELEMENT_FLAGS: u16 = 3;
+const ELEMENT_USER_DATA: u16 = 6;
+const ELEMENT_KEY_END: u16 = 10;
+const INTERVAL_END: u32 = 1;
+/// A longer list of ports is no engine's, and counts as not understood.
+const MAX_PORT_KEYS: usize = 256;
+
+/// One element more than `limit` at most, so that the caller can tell.
+fn fetch<T>(
+    kernel: &mut impl Kernel,
+    query: Query<'_>,
+    limit: usize,
+    parse: impl Fn(&[u8]) -> T,
+) -> io::Result<Vec<T>> {
+    let mut parsed = Vec::new();
+    kernel.ask(query, &mut |_, reply| {
+        let list = attributes(attribute(reply, LIST_ELEMENTS).unwrap_or_default());
+        parsed.extend(list.take(limit + 1 - parsed.len()).map(|(_, element)| parse(element)));
+    })?;
+    Ok(parsed)
+}
+
+pub fn ports(kernel: &mut impl Kernel, table: TableId, set: &str) -> io::Result<Option<Vec<Span>>> {
+    let keys = fetch(kernel, Query::Elements(table, set), MAX_PORT_KEYS, |element| {
+        let is_start = be_u32(element, ELEMENT_FLAGS).unwrap_or(0) & INTERVAL_END == 0;
+        Some((u16::from_be_bytes(data(element, ELEMENT_KEY)?.try_into().ok()?), is_start))
+    })?;
+    let keys: Option<Vec<_>> = keys.into_iter().collect();
+    Ok(keys.filter(|keys| keys.len() <= MAX_PORT_KEYS).map(spans))
+}
+
+/// In a set of intervals each start is followed by the first port that is outside again, unless the
+/// interval runs to the last port.
+fn spans(mut keys: Vec<(u16, bool)>) -> Vec<Span> {
+    keys.sort_unstable();
+    let has_intervals = keys.iter().any(|(_, is_start)| !is_start);
+    let starts = keys.iter().enumerate().filter(|(_, (_, is_start))| *is_start);
+    let span = |(index, &(first, _)): (usize, &(u16, bool))| match keys.get(index + 1) {
+        _ if !has_intervals => Some(Span::one(first)),
+        Some((outside, _)) => Span::new(first, outside.checked_sub(1)?),
+        None => Span::new(first, u16::MAX),
+    };
+    starts.filter_map(span).collect()
+}
+
+pub fn elements(
+    kernel: &mut impl Kernel,
+    table: TableId,
+    map: &str,
+    family: Family,
+    keyed_by_address: bool,
+) -> io::Result<Vec<Option<Element>>> {
+    let parse = |bytes: &[u8]| element(bytes, family, keyed_by_address);
+    let mut elements = fetch(kernel, Query::Elements(table, map), table::MAX_ENTRIES, parse)?;
+    if elements.len() > table::MAX_ENTRIES {
+        return Err(table::too_many_entries());
+    }
+    // A hash table's order changes as it grows.
+    elements.sort_by_key(|element| {
+        element.as_ref().map(|element| (element.port, element.protocol, element.address))
+    });
+    Ok(elements)
+}
+
+/// `[address .] protocol . port : address . port`, with each part padded to four bytes.
+fn element(bytes: &[u8], family: Family, keyed_by_address: bool) -> Option<Element> {
+    let (key, value) = (data(bytes, ELEMENT_KEY)?, data(bytes, ELEMENT_DATA)?);
+    let address_bytes = family.address_bytes();
+    let service: [u8; 8] = key.get(if keyed_by_address { address_bytes } else { 0 }..)?.try_into().ok()?;
+    if value.len() != address_bytes + 4 || attribute(bytes, ELEMENT_KEY_END).is_some() {
+        return None;
+    }
+    let comment = attribute(bytes, ELEMENT_USER_DATA).and_then(user_comment);
+    Some(Element {
+        key: key.to_vec(),
+        address: family.address(key).filter(|_| keyed_by_address),
+        protocol: service[0],
+        port: u16::from_be_bytes(array(&service, 4)?),
+        target: SocketAddr::new(family.address(value)?, u16::from_be_bytes(array(value, address_bytes)?)),
+        comment: comment.map(crate::text::name),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_set_holds_ports_or_intervals() {
+        assert_eq!(spans(vec![(443, true), (80, true)]), [Span::one(80), Span::one(443)]);
+        let keys = vec![(60000, true), (91, false), (81, true), (81, false), (80, true), (0, false)];
+        let expected = [Span::one(80), Span { first: 81, last: 90 }, Span { first: 60000, last: u16::MAX }];
+        assert_eq!(spans(keys), expected);
+    }
+}

@@ -1,0 +1,69 @@
+//! Puts the forwards of all tables in the order in which a packet meets them.
+
+use std::cmp::Reverse;
+use std::io;
+
+use super::NatRules;
+use super::table::{Backend, Stage, Table};
+use super::walk::{MAX_FORWARDS, walk};
+use crate::model::Forward;
+
+const MAX_UNREADABLE: usize = 100;
+
+/// What is kept of a table.
+pub struct Summary {
+    backend: Backend,
+    serial: u64,
+    /// In the table's own order, each with the stage and priority of the hook that leads to it.
+    forwards: Vec<(Stage, i32, Forward)>,
+    unreadable: Vec<String>,
+}
+
+impl Summary {
+    pub fn of(table: &Table) -> io::Result<Self> {
+        let findings = walk(table)?;
+        let forwards = findings.routes.into_iter().map(|route| {
+            (route.stage, route.priority, Forward { mapping: route.mapping, rank: 0, rule: route.rule })
+        });
+        Ok(Self {
+            backend: table.id.backend,
+            serial: table.serial,
+            forwards: forwards.collect(),
+            unreadable: findings.unreadable.into_iter().take(MAX_UNREADABLE + 1).collect(),
+        })
+    }
+}
+
+/// Of two hooks with one priority, the kernel runs the one that was added later first.
+pub fn merge(tables: &[&Summary], legacy_is_newer: impl FnOnce() -> bool) -> NatRules {
+    let publishes =
+        |backend: Backend| tables.iter().any(|table| table.backend == backend && !table.forwards.is_empty());
+    let legacy_is_newer = publishes(Backend::Legacy) && publishes(Backend::Nftables) && legacy_is_newer();
+    let mut order = Vec::new();
+    for table in tables {
+        let recency = Reverse((legacy_is_newer == (table.backend == Backend::Legacy), table.serial));
+        order.extend(
+            table.forwards.iter().map(|(stage, priority, forward)| ((*stage, *priority, recency), forward)),
+        );
+    }
+    order.sort_by_key(|(key, _)| *key);
+
+    let mut unreadable: Vec<String> = tables.iter().flat_map(|table| table.unreadable.clone()).collect();
+    let failure = if order.len() > MAX_FORWARDS {
+        Some(format!("over {MAX_FORWARDS} ports are forwarded, which is the limit"))
+    } else {
+        (unreadable.len() > MAX_UNREADABLE)
+            .then(|| format!("over {MAX_UNREADABLE} rules are not understood; move rules that are no engine's to another chain"))
+    };
+    unreadable.truncate(MAX_UNREADABLE);
+    let ranked = order.into_iter().take(MAX_FORWARDS).zip(0..);
+    let in_use = [Backend::Nftables, Backend::Legacy]
+        .into_iter()
+        .filter(|backend| tables.iter().any(|table| table.backend == *backend));
+    NatRules {
+        forwards: ranked.map(|((_, forward), rank)| Forward { rank, ..forward.clone() }).collect(),
+        failure,
+        unreadable,
+        backends: in_use.map(Backend::name).collect(),
+    }
+}

@@ -1,0 +1,104 @@
+//! Rules as their own tool spells them, and the commands that delete and restore them.
+
+mod iptables;
+mod nft;
+
+use super::dialects::Leaf;
+use super::entry::{Action, Entry};
+use super::table::{Backend, Family, IPTABLES_TABLE, TableId};
+use crate::model::Protocol;
+
+#[derive(Clone, Copy)]
+pub enum Syntax {
+    Iptables(TableId),
+    Nft(TableId),
+}
+
+/// Where a deleted rule has to go back to, because a later rule matches the same packets.
+#[derive(Clone, Copy)]
+pub struct Ahead {
+    /// Counted from 1.
+    pub position: usize,
+    /// The later rule's handle.
+    pub of: u64,
+}
+
+impl Syntax {
+    pub fn for_table(table: TableId) -> Self {
+        if table.name == IPTABLES_TABLE { Self::Iptables(table) } else { Self::Nft(table) }
+    }
+
+    /// A ruleset that nft has saved and restored has native rules in iptables' tables, which
+    /// iptables can no longer read.
+    pub fn for_entry(table: TableId, dnat: &Entry) -> Self {
+        if dnat.by_iptables { Self::for_table(table) } else { Self::Nft(table) }
+    }
+
+    pub fn place(self, chain: &str) -> String {
+        match self {
+            Self::Iptables(table) if table.backend == Backend::Legacy => {
+                format!("{}-legacy {} {chain}", tool(table), table.name)
+            }
+            Self::Iptables(table) => format!("{} {} {chain}", tool(table), table.name),
+            Self::Nft(table) => format!("nft {} {chain}", nft::table(table)),
+        }
+    }
+
+    pub fn text(self, entry: &Entry) -> String {
+        match self {
+            Self::Iptables(_) => iptables::rule(entry),
+            Self::Nft(table) => nft::rule(table, entry),
+        }
+    }
+
+    pub fn leaf_text(self, leaf: &Leaf<'_>) -> String {
+        leaf.element.map_or_else(|| self.text(leaf.entry), nft::element)
+    }
+
+    pub fn delete_command(self, leaf: &Leaf<'_>) -> String {
+        let Leaf { chain, entry, .. } = *leaf;
+        match (self, &entry.action, leaf.element) {
+            (_, Action::DnatByMap { map, .. }, Some(element)) => {
+                let table = nft::table(leaf.table.id);
+                nft::command(&format!("delete element {table} {map} {{ {} }}", nft::key(element)))
+            }
+            (Self::Iptables(table), ..) => iptables::command(table, &format!("-D {chain}"), entry),
+            (Self::Nft(table), ..) => {
+                format!("nft delete rule {} {chain} handle {}", nft::table(table), entry.handle)
+            }
+        }
+    }
+
+    /// Inserting fails once the later rule has gone too, and then the place no longer matters.
+    pub fn restore_command(self, leaf: &Leaf<'_>, ahead: Option<Ahead>) -> String {
+        let Leaf { chain, entry, .. } = *leaf;
+        let (insert, append) = match (self, &entry.action, leaf.element) {
+            (_, Action::DnatByMap { map, .. }, Some(element)) => {
+                let table = nft::table(leaf.table.id);
+                (None, nft::command(&format!("add element {table} {map} {{ {} }}", nft::element(element))))
+            }
+            (Self::Iptables(table), ..) => (
+                ahead.map(|ahead| iptables::command(table, &format!("-I {chain} {}", ahead.position), entry)),
+                iptables::command(table, &format!("-A {chain}"), entry),
+            ),
+            (Self::Nft(id), ..) => {
+                let (table, rule) = (nft::table(id), nft::rule(id, entry));
+                let insert =
+                    |ahead: Ahead| format!("insert rule {table} {chain} position {} {rule}", ahead.of);
+                (
+                    ahead.map(|ahead| nft::command(&insert(ahead))),
+                    nft::command(&format!("add rule {table} {chain} {rule}")),
+                )
+            }
+        };
+        insert.map_or_else(|| append.clone(), |insert| format!("{insert} || {append}"))
+    }
+}
+
+fn tool(table: TableId) -> &'static str {
+    if table.family == Some(Family::V6) { "ip6tables" } else { "iptables" }
+}
+
+fn protocol_name(number: u8) -> String {
+    Protocol::from_number(number).map_or_else(|| number.to_string(), |protocol| protocol.name().to_owned())
+}

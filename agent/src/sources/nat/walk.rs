@@ -1,0 +1,226 @@
+//! Follows a table from its hooks as a packet would, and collects the forwards in the order in
+//! which it meets them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::sync::Arc;
+
+use super::dialects::{self, Leaf, Role, Writer};
+use super::entry::{Action, Entry, Span};
+use super::leaf;
+use super::packet::{Share, share};
+use super::syntax::Syntax;
+use super::table::{Element, Stage, Table};
+use crate::model::{Mapping, Protocol, Rule};
+use crate::text;
+
+pub const MAX_FORWARDS: usize = 100_000;
+/// The kernel's own limit for nf_tables.
+const MAX_DEPTH: usize = 16;
+/// Rules looked at. A shared chain is searched once for each jump to it, so this allows some
+/// 4,000 separately published ports on one netavark network.
+const MAX_STEPS: usize = 100_000_000;
+/// What entering a chain or testing a packet costs, in steps.
+const SLOW_STEP: usize = 16;
+
+pub struct Route<'a> {
+    pub mapping: Mapping,
+    pub stage: Stage,
+    pub priority: i32,
+    pub leaf: Leaf<'a>,
+    pub rule: Arc<Rule>,
+}
+
+#[derive(Default)]
+pub struct Findings<'a> {
+    pub routes: Vec<Route<'a>>,
+    pub unreadable: BTreeSet<String>,
+}
+
+pub fn walk(table: &Table) -> io::Result<Findings<'_>> {
+    let mut hooks = table.hooks.clone();
+    hooks.sort_by_key(|hook| (hook.stage, hook.priority));
+    let mut walk = Walk {
+        table,
+        hook: (Stage::Prerouting, 0),
+        path: Vec::new(),
+        barriers: Vec::new(),
+        leaves: BTreeMap::new(),
+        steps: 0,
+        listed: 0,
+        findings: Findings::default(),
+    };
+    for hook in hooks {
+        walk.hook = (hook.stage, hook.priority);
+        walk.barriers.clear();
+        walk.chain(hook.chain, Span::ALL)?;
+    }
+    Ok(walk.findings)
+}
+
+/// A rule that turns packets away from all that follows it.
+struct Barrier<'a> {
+    /// The jumps that lead to it, and then the rule itself.
+    entries: Vec<&'a Entry>,
+    /// Accept and drop do; a return ends only its own chain.
+    ends_the_table: bool,
+}
+
+/// A leaf is often met on several paths, and each may let other ports through.
+struct Met {
+    rule: Arc<Rule>,
+    unreached: Vec<Mapping>,
+}
+
+struct Walk<'a> {
+    table: &'a Table,
+    hook: (Stage, i32),
+    path: Vec<&'a Entry>,
+    barriers: Vec<Barrier<'a>>,
+    /// By the rule's handle, the element's position and the ports that a jump lends it.
+    leaves: BTreeMap<(u64, usize, Option<Span>), Option<Met>>,
+    steps: usize,
+    listed: usize,
+    findings: Findings<'a>,
+}
+
+impl<'a> Walk<'a> {
+    fn chain(&mut self, chain: &'a str, ports: Span) -> io::Result<()> {
+        if self.path.len() > MAX_DEPTH {
+            return Err(io::Error::other(format!(
+                "chains are nested over {MAX_DEPTH} deep, which is the limit"
+            )));
+        }
+        let entries = self.table.entries(chain);
+        self.spend(entries.len() + SLOW_STEP + self.barriers.len())?;
+        let recognised = dialects::recognise(self.table.id.name, chain);
+        let depth = self.path.len();
+        for (index, entry) in entries.iter().enumerate() {
+            if let Some(ports) = entry.span.shared_with(ports) {
+                let jump = self.path.last().copied();
+                self.entry(
+                    Leaf { table: self.table, chain, index, entry, element: None, jump },
+                    recognised,
+                    ports,
+                )?;
+            }
+        }
+        self.barriers.retain(|barrier| barrier.ends_the_table || barrier.entries.len() <= depth);
+        Ok(())
+    }
+
+    fn entry(&mut self, at: Leaf<'a>, recognised: Option<(&Writer, Role)>, ports: Span) -> io::Result<()> {
+        self.spend(SLOW_STEP)?;
+        let entry = at.entry;
+        if entry.protocol().is_some_and(|number| Protocol::from_number(number).is_none()) {
+            return Ok(());
+        }
+        match (&entry.action, recognised) {
+            (Action::Jump(next) | Action::Goto(next), _) => {
+                if self.table.chains.contains_key(next) {
+                    // Elsewhere an unknown test is taken to let some packets through.
+                    match entry.unknown_clause().filter(|_| recognised.is_some()) {
+                        Some(name) => self.complain(&at, name),
+                        None => {
+                            self.path.push(entry);
+                            self.chain(next, ports)?;
+                            self.path.pop();
+                        }
+                    }
+                }
+                if matches!(entry.action, Action::Goto(_)) {
+                    self.bar(entry);
+                }
+            }
+            (Action::Return | Action::Stop, _) => self.bar(entry),
+            (Action::Continue, _) | (_, None) => {}
+            (Action::Unknown(name), _) => self.complain(&at, name),
+            (Action::Dnat(_), Some((writer, Role::Publishes))) => self.leaf(at, 0, writer)?,
+            (Action::DnatByMap { map, .. }, Some((writer, Role::Publishes))) => {
+                let elements: &'a [Option<Element>] = self.table.maps.get(map).map_or(&[None], Vec::as_slice);
+                for (position, element) in elements.iter().enumerate() {
+                    match element {
+                        Some(element) => {
+                            self.leaf(Leaf { element: Some(element), ..at }, position, writer)?
+                        }
+                        None => self.complain(&at, "an element of its map"),
+                    }
+                }
+            }
+            (_, Some((writer, _))) if (writer.is_plumbing)(entry) => {}
+            _ => self.complain(&at, "a DNAT in this chain"),
+        }
+        Ok(())
+    }
+
+    fn bar(&mut self, entry: &'a Entry) {
+        let entries = self.path.iter().copied().chain([entry]).collect();
+        self.barriers.push(Barrier { entries, ends_the_table: entry.action == Action::Stop });
+    }
+
+    fn leaf(&mut self, at: Leaf<'a>, position: usize, writer: &Writer) -> io::Result<()> {
+        let borrows_ports = at.element.is_none() && at.entry.span == Span::ALL;
+        let key = (at.entry.handle, position, at.jump.filter(|_| borrows_ports).map(|jump| jump.span));
+        let mut met = match self.leaves.remove(&key) {
+            Some(met) => met,
+            None => self.meet(&at, writer)?,
+        };
+        self.spend(SLOW_STEP)?;
+        if let Some(Met { rule, unreached }) = &mut met {
+            self.spend(unreached.len() * SLOW_STEP * (1 + self.barriers.len()))?;
+            let (stage, priority) = self.hook;
+            let reached: Vec<_> =
+                unreached.extract_if(.., |mapping| self.reaches(at.entry, mapping)).collect();
+            let route = |mapping| Route { mapping, stage, priority, leaf: at, rule: rule.clone() };
+            self.findings.routes.extend(reached.into_iter().map(route));
+            unreached.shrink_to_fit();
+        }
+        self.leaves.insert(key, met);
+        Ok(())
+    }
+
+    fn meet(&mut self, at: &Leaf<'a>, writer: &Writer) -> io::Result<Option<Met>> {
+        let unreached = leaf::mappings(at).inspect_err(|name| self.complain(at, name)).unwrap_or_default();
+        let (Some(first), Some(last)) = (unreached.first(), unreached.last()) else { return Ok(None) };
+        self.listed += unreached.len();
+        if self.listed > MAX_FORWARDS {
+            return Err(io::Error::other(format!(
+                "a table forwards over {MAX_FORWARDS} ports, which is the limit"
+            )));
+        }
+        let syntax = Syntax::for_entry(self.table.id, at.entry);
+        let rule = Rule {
+            dialect: writer.dialect,
+            owner: (writer.owner)(at),
+            ports: first.host.port()..=last.host.port(),
+            place: syntax.place(at.chain),
+            text: syntax.leaf_text(at),
+            delete_commands: vec![syntax.delete_command(at)],
+        };
+        Ok(Some(Met { rule: Arc::new(rule), unreached }))
+    }
+
+    fn reaches(&self, leaf: &Entry, mapping: &Mapping) -> bool {
+        let takes_all =
+            |barrier: &Barrier<'_>| barrier.entries.iter().all(|entry| share(entry, mapping) == Share::All);
+        self.path.iter().copied().chain([leaf]).all(|entry| share(entry, mapping) != Share::None)
+            && !self.barriers.iter().any(takes_all)
+    }
+
+    fn complain(&mut self, at: &Leaf<'_>, what: &str) {
+        let place = Syntax::for_table(self.table.id).place(at.chain);
+        let line =
+            format!("{place}, rule {}: portleak does not understand {}", at.index + 1, text::plain(what));
+        self.findings.unreadable.insert(line);
+    }
+
+    fn spend(&mut self, steps: usize) -> io::Result<()> {
+        self.steps = self.steps.saturating_add(steps);
+        if self.steps > MAX_STEPS {
+            return Err(io::Error::other(format!(
+                "following a table's jumps takes over {MAX_STEPS} steps, which is the limit"
+            )));
+        }
+        Ok(())
+    }
+}
