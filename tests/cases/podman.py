@@ -82,6 +82,8 @@ def podman_rootlessport_stopped() -> None:
 def ok_podman_healthy() -> None:
     """The commands that bound the ports have exited, and no engine runs."""
     podman, rootless, agent = Podman(), RootlessPodman(), Agent(grace=2, forward_grace=3)
+    run("systemctl", "start", "podman.socket")
+    defer(run, "systemctl", "stop", "podman.socket")
     manual, notes = podman.publish("manual", 8206), rootless.publish("notes", 8207)
     assert net.held_by(8206, "conmon") and net.held_by(8207, "pas")
     assert not succeeds("pgrep", "-f", "^podman run")
@@ -89,6 +91,7 @@ def ok_podman_healthy() -> None:
     agent.knows(8206, manual.id, "manual")
     agent.knows(8207, notes.id, "notes")
     assert not agent.json("scan")["blind_spots"]
+    assert not run("systemctl", "show", "-PInvocationID", "podman.service").out.strip(), "looking started it"
 
 
 @case(SYSTEMD)

@@ -8,6 +8,8 @@ from pathlib import Path
 from rig.engines import Container, web_server
 from rig.system import Json, defer, run, scratch
 
+SOCKET = "/run/containerd/containerd.sock"
+
 HOST_PROGRAMS = ("--mount", "type=bind,src=/usr,dst=/usr,options=rbind:ro")
 """Lends a task the guest's /usr. Its script has to begin with `ln -s usr/lib usr/lib64 /`."""
 
@@ -15,11 +17,12 @@ HOST_PROGRAMS = ("--mount", "type=bind,src=/usr,dst=/usr,options=rbind:ro")
 class Task:
     """A containerd container."""
 
-    def __init__(self, name: str, script: str, *flags: str, namespace: str = "default"):
+    def __init__(self, name: str, script: str, *flags: str, namespace: str = "default", address: str = ""):
         self.container = Container(secrets.token_hex(32), name)
         self.root = scratch()
-        self._ctr = ("ctr", "--namespace", namespace)
-        run("systemctl", "start", "containerd")
+        self._ctr = ("ctr", "--namespace", namespace, "--address", address or SOCKET)
+        if not address:
+            run("systemctl", "start", "containerd")
         run("tar", "-C", self.root, "-xf", "/opt/busybox.tar")
         options = ("-d", "--null-io", "--label", f"nerdctl/name={name}", *flags, "--rootfs")
         run(*self._ctr, "run", *options, self.root, self.container.id, "/bin/sh", "-c", script)

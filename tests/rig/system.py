@@ -21,11 +21,6 @@ _logs: list[Path] = []
 _case_began = time.monotonic()
 
 
-def require_guest() -> None:
-    if "portleak.guest=1" not in Path("/proc/cmdline").read_text().split():
-        raise SystemExit("this kills processes and rewrites the firewall; run it with `cargo xtask`")
-
-
 def begin_case() -> list[Callable[[], object]]:
     """Returns the list in which the new case's clean-up steps will gather."""
     global _case_began

@@ -1,8 +1,8 @@
 //! Everything that sets up, builds, tests and packages portleak: `cargo xtask --help`.
 
-#![allow(dead_code, reason = "some tasks that use these helpers are still to come")]
-
 mod agent;
+mod bench;
+mod demo;
 mod deploy;
 mod guest;
 mod image;
@@ -22,8 +22,12 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Leak a port with real Docker in a guest, and show portleak catching it
+    Demo(agent::Binary),
     /// Run the unit tests, and the end-to-end cases in guests
     Test(test::Args),
+    /// Measure what portleak costs, beside the tools that it replaces
+    Bench(agent::Binary),
     /// Check formatting, lints, types, licences and generated files
     Lint(lint::Args),
     /// Run a script of your own in a throwaway guest
@@ -32,21 +36,17 @@ enum Task {
     Image(image::Args),
     /// Generate the plain manifest and the dashboards, and check the chart, the alerts and the dashboards
     Deploy(deploy::Args),
-    /// Test the chart on a real Kubernetes node
-    Kubernetes(agent::Binary),
-    /// Test the Compose file on real Docker
-    Compose(agent::Binary),
 }
 
 fn main() -> ExitCode {
     let result = match Task::parse() {
+        Task::Demo(binary) => demo::run(binary),
         Task::Test(args) => test::run(args),
+        Task::Bench(binary) => bench::run(binary),
         Task::Lint(args) => lint::run(args),
         Task::Guest(args) => script::run(args),
         Task::Image(args) => image::run(args),
         Task::Deploy(args) => deploy::run(args),
-        Task::Kubernetes(binary) => kubernetes::run(&binary),
-        Task::Compose(binary) => deploy::compose::test(&binary),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -76,11 +76,12 @@ impl Guest {
         job.write_disk(&job_disk)?;
 
         let kernel = image.kernel(self.kernel);
-        // Five-level paging only slows emulation down.
+        // Five-level paging and vector instructions only slow emulation down, but a count of instructions
+        // should be that of a current CPU.
         let machine = match self.count_instructions {
             true => "-cpu max,la57=off -smp 1 -icount shift=0".to_owned(),
             false if kvm::works(&program, &kernel) => "-accel kvm -cpu host -smp 2".to_owned(),
-            false => format!("-cpu max,la57=off -smp {}", self.emulated_cpus),
+            false => format!("-cpu Nehalem -smp {}", self.emulated_cpus),
         };
         let drive = |id: &str, file: &Path| {
             let file = file.display().to_string().replace(',', ",,");
@@ -112,11 +113,13 @@ impl Guest {
                  SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1"
             }
         };
+        // The emulator translates a program anew for each address that it is loaded at.
+        let shortcuts = if self.count_instructions { "" } else { "norandmaps init_on_alloc=0" };
         // no_timer_check: on a busy machine the boot-time check of the timer interrupt fails, and panics.
         // portleak.guest is how the tests know that they may break things here.
         format!(
             "root=/dev/nvme0n1 rw rootwait console=ttyS0 quiet panic=-1 mitigations=off no_timer_check \
-             cryptomgr.notests portleak.guest=1 {init}"
+             cryptomgr.notests portleak.guest=1 {shortcuts} {init}"
         )
     }
 }

@@ -1,10 +1,10 @@
 //! The three ways to `cargo install` portleak, each from outside the checkout.
 
 use std::ffi::OsString;
+use std::num::NonZero;
 use std::path::Path;
-use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 
 use super::{Tally, catalog, pool};
 use crate::paths;
@@ -15,18 +15,17 @@ const PROOF: &str = "probes-alone-start-and-end-a-leak";
 
 type Source = fn(&Path) -> Result<Vec<OsString>>;
 
-pub fn run() -> Result<Tally> {
-    let outside = tempfile::Builder::new().prefix("portleak-install-").tempdir()?;
+pub fn run() -> Tally {
+    let outside = tempfile::Builder::new().prefix("portleak-install-").tempdir();
     let sources: [(&str, Source); 3] = [("path", from_path), ("git", from_git), ("archive", from_archive)];
     let mut tally = Tally::default();
     for (name, source) in sources {
-        let started = Instant::now();
-        let result = install_and_prove(outside.path(), name, source);
-        let verdict = if result.is_ok() { "ok  " } else { "FAIL" };
-        println!("{verdict}  install/from-{name} ({} s)", started.elapsed().as_secs());
-        tally += Tally::of(result.inspect_err(|error| println!("{error:#}")).is_ok());
+        tally += Tally::attempt(&format!("install/from-{name}"), || {
+            let outside = outside.as_ref().map_err(|error| anyhow!("no temporary directory: {error}"))?;
+            install_and_prove(outside.path(), name, source)
+        });
     }
-    Ok(tally)
+    tally
 }
 
 fn install_and_prove(outside: &Path, name: &str, source: Source) -> Result<()> {
@@ -44,7 +43,7 @@ fn install_and_prove(outside: &Path, name: &str, source: Source) -> Result<()> {
         .run_as_step(&format!("Installing from the {name}"))?;
     let mut cases = catalog::select(&catalog::read()?, PROOF, false);
     cases.truncate(1);
-    let tally = pool::run(cases, &root.join("bin/portleak"), std::num::NonZero::<usize>::MIN, false)?;
+    let tally = pool::run(cases, &root.join("bin/portleak"), NonZero::<usize>::MIN, false)?;
     ensure!(tally.passed == 1, "the installed binary does not work");
     Ok(())
 }

@@ -5,18 +5,30 @@ mod install;
 mod pool;
 mod unit;
 
+use std::fmt::Display;
 use std::num::NonZero;
 use std::ops::AddAssign;
+use std::time::Instant;
 
 use anyhow::{Result, ensure};
 
 use self::catalog::Case;
 use crate::agent::Binary;
+use crate::{deploy, kubernetes};
+
+type Suite = fn(&Binary) -> Tally;
+
+/// Tests that set up more than a guest, and take too long for CI.
+const SUITES: [(&str, Suite); 3] = [
+    ("install", |_| install::run()),
+    ("kubernetes", |binary| Tally::attempt("kubernetes", || kubernetes::run(binary))),
+    ("compose", |binary| Tally::attempt("compose", || deploy::compose::test(binary))),
+];
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Run only these: a case (docker-proxy-orphaned), a topic (docker-leaks), `guests`, `unit` or `install`.
-    /// Any other name picks unit tests.
+    /// Run only these: a case (docker-proxy-orphaned), a topic (docker-leaks), `guests`, `unit`, `install`,
+    /// `kubernetes` or `compose`. Any other name picks unit tests.
     names: Vec<String>,
     /// Run what CI leaves out: other kernels, cgroup layouts and Dockers, the slow cases, and installing
     #[arg(long)]
@@ -44,6 +56,14 @@ impl Tally {
     fn of(passed: bool) -> Self {
         Self { passed: passed.into(), failed: (!passed).into() }
     }
+
+    /// Runs one test, and prints its verdict.
+    fn attempt(name: &str, test: impl FnOnce() -> Result<()>) -> Self {
+        let started = Instant::now();
+        let result = test().inspect_err(|error| println!("{error:#}"));
+        println!("{}", verdict(result.is_ok(), name, started));
+        Self::of(result.is_ok())
+    }
 }
 
 impl AddAssign for Tally {
@@ -51,6 +71,10 @@ impl AddAssign for Tally {
         self.passed += other.passed;
         self.failed += other.failed;
     }
+}
+
+fn verdict(passed: bool, name: impl Display, started: Instant) -> String {
+    format!("{}  {name} ({} s)", if passed { "ok  " } else { "FAIL" }, started.elapsed().as_secs())
 }
 
 pub fn run(args: Args) -> Result<()> {
@@ -61,8 +85,12 @@ pub fn run(args: Args) -> Result<()> {
     };
     let catalog = catalog::read()?;
     let mut cases: Vec<Case> = Vec::new();
-    let mut unit_filters = Vec::new();
-    for name in names.iter().filter(|name| *name != "install") {
+    let (mut unit_filters, mut suites) = (Vec::new(), Vec::new());
+    for name in &names {
+        if let Some((_, suite)) = SUITES.iter().find(|(known, _)| known == name) {
+            suites.push(suite);
+            continue;
+        }
         match catalog::select(&catalog, name, args.wide) {
             selected if !selected.is_empty() => cases.extend(selected),
             _ if name == "unit" => unit_filters.push(""),
@@ -81,8 +109,8 @@ pub fn run(args: Args) -> Result<()> {
     if !cases.is_empty() {
         tally += pool::run(cases, &args.binary.path()?, args.jobs, args.verbose)?;
     }
-    if names.iter().any(|name| name == "install") {
-        tally += install::run()?;
+    for suite in suites {
+        tally += suite(&args.binary);
     }
     println!("{} passed, {} failed", tally.passed, tally.failed);
     ensure!(tally.failed == 0, "a test failed; `cargo xtask test NAME` runs it alone");

@@ -8,9 +8,10 @@ use std::{panic, thread};
 
 use anyhow::{Result, bail};
 
-use super::Tally;
 use super::catalog::{Case, Host};
+use super::{Tally, verdict};
 use crate::guest::{Guest, Image, Job, Running};
+use crate::paths;
 
 const TIME_TO_BOOT: Duration = Duration::from_secs(300);
 /// The guest enforces a case's own limit, and has this long to say why it failed.
@@ -64,8 +65,7 @@ impl Worker<'_> {
             } else if passed == Some(true) {
                 idle_guest = Some(guest);
             }
-            let verdict = if passed == Some(true) { "ok  " } else { "FAIL" };
-            print!("{verdict}  {case} ({} s)\n{log}", started.elapsed().as_secs());
+            print!("{}\n{log}", verdict(passed == Some(true), &case, started));
             tally += Tally::of(passed == Some(true));
         }
         Ok(tally)
@@ -81,7 +81,7 @@ impl Worker<'_> {
 
     fn boot(&self, host: Host) -> Result<Running> {
         let job = Job::python("rig serve", self.binary)?;
-        job.add("deploy", crate::paths::repo("deploy")).ok();
+        job.add("deploy", paths::repo("deploy"))?;
         if let Some(programs) = host.docker.programs()? {
             job.add("overlay", programs)?;
         }
