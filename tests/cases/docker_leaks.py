@@ -4,6 +4,7 @@ import signal
 from pathlib import Path
 
 from rig import net
+from rig.agent import holders_of
 from rig.catalog import OTHER_HOSTS, SYSTEMD, case
 from rig.engines import HOST_PROGRAMS, Docker, web_server
 from rig.judge import Leak, engine_agent
@@ -27,7 +28,7 @@ def docker_proxy_orphaned() -> None:
 
     leak = Leak(agent, "orphaned_proxy", 80, web, lambda: net.held_by(80, "docker-proxy"))
     found = leak.is_found()
-    assert {holder["pid"] for claim in found["claims"] for holder in claim["holders"]} == set(proxies)
+    assert holders_of(found) == net.holders(80)
     assert found["owner"]["runtime"] == "docker"
     assert "web" in agent.webhook.accepted[0]["text"]
     assert "web" in agent.log

@@ -3,7 +3,7 @@
 import os
 
 from rig import net
-from rig.agent import Agent
+from rig.agent import Agent, holders_of
 from rig.catalog import BARE, OTHER_KERNELS, case
 from rig.processes import Process, rename
 from rig.shaped import Leaky, Shaped
@@ -58,7 +58,7 @@ def probes_alone_start_and_end_a_leak() -> None:
     container.die()
     leak = agent.webhook.wait_for("firing", 8000, seconds=30)["leak"]
     assert leak["owner"]["id"] == container.id
-    assert leak["claims"][0]["holders"] == [{"pid": container.server.pid, "comm": "server"}]
+    assert holders_of(leak) == {container.server.pid: "server"}
     container.server.kill()
     assert agent.webhook.wait_for("resolved", 8000, seconds=30)["leak"]["id"] == leak["id"]
 

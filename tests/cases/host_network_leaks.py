@@ -5,6 +5,7 @@ import socket
 from pathlib import Path
 
 from rig import net
+from rig.agent import holders_of
 from rig.catalog import OTHER_HOSTS, SYSTEMD, case
 from rig.engines import Docker, web_server
 from rig.handover import Handover
@@ -48,7 +49,7 @@ def socket_passed_to_host() -> None:
     leak, keeper = socket_outlives("gateway", 8106, listen=True)
     assert net.holders(8106) == {keeper.pid: "keeper"}
     found = leak.is_found(cold="owner")
-    assert found["claims"][0]["holders"] == [{"pid": keeper.pid, "comm": "keeper"}]
+    assert holders_of(found) == {keeper.pid: "keeper"}
     assert "keeper" in str(leak.is_not_reclaimed())
     keeper.kill()
     leak.clears()

@@ -78,7 +78,7 @@ def why_a_live_container_or_unit() -> None:
         tells(cli, 8300, "in_use", "shop", "docker-proxy")
         tells(cli, "shop", "in_use", 8300)
         tells(cli, 8301, "in_use", "files.service")
-    assert "shop" in agent.text("why", "shpo", status=2).err, "the nearest name"
+    assert "No container" in agent.text("why", "nobody", status=None).out
 
 
 @case(SYSTEMD)

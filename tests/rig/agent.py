@@ -14,6 +14,10 @@ HTTP_PORT = 19642
 ALLOCATOR_SLACK_KIB = 3072
 
 
+def holders_of(leak: Json) -> dict[int, str]:
+    return {holder["pid"]: holder["comm"] for claim in leak["claims"] for holder in claim["holders"]}
+
+
 class Cli:
     """The commands, aimed at one state directory. Where no agent runs, they look for themselves."""
 

@@ -1,5 +1,6 @@
 """Container-shaped cgroups. To the kernel they are containers, and they start in milliseconds."""
 
+import ctypes
 import os
 import secrets
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from rig.processes import Action, Process, rename
 from rig.system import defer
 
 CGROUPS = Path("/sys/fs/cgroup")
+MS_REC, MS_PRIVATE, MNT_DETACH = 1 << 14, 1 << 18, 2
 
 
 class Shaped:
@@ -35,6 +37,7 @@ class Shaped:
             os.setns(os.pidfd_open(self._members[0].pid), namespaces)
         else:
             os.unshare(namespaces)
+            _make_root()
 
     def let_escape(self, process: Process) -> None:
         (CGROUPS / "cgroup.procs").write_text(str(process.pid))
@@ -45,6 +48,15 @@ class Shaped:
             self._members.pop().kill()
         if self.cgroup.exists():
             self.cgroup.rmdir()
+
+
+def _make_root() -> None:
+    """Gives the new mount namespace an empty root, as a runtime gives it the image."""
+    libc = ctypes.CDLL(None)
+    assert libc.mount(None, b"/", None, MS_REC | MS_PRIVATE, None) == 0
+    assert libc.mount(b"image", b"/mnt", b"tmpfs", 0, None) == 0
+    os.chdir("/mnt")
+    assert libc.pivot_root(b".", b".") == 0 and libc.umount2(b".", MNT_DETACH) == 0
 
 
 class Leaky(Shaped):
