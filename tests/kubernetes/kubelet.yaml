@@ -11,4 +11,5 @@ imageGCHighThresholdPercent: 100
 # The rest spares an emulated CPU.
 evictionHard: {memory.available: 1Mi}
 localStorageCapacityIsolation: false
+makeIPTablesUtilChains: false
 runtimeRequestTimeout: 10m

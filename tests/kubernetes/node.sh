@@ -6,7 +6,7 @@ PATH=/job/bin:$PATH
 address=10.0.2.15
 
 # daemon NAME COMMAND...
-daemon() { systemd-run --quiet --collect --unit "$1" --setenv=PATH "${@:2}"; }
+daemon() { systemd-run --quiet --collect --unit "$1" --setenv=PATH --setenv=GOGC=400 "${@:2}"; }
 
 # boot NAME KUBELET_PORT: joins the cluster, with no CNI configuration.
 boot() {
@@ -17,7 +17,8 @@ boot() {
   ip address add $address/24 dev "$link"
   ip link set "$link" up
   ip route add default via 10.0.2.2
-  sysctl -q net.ipv4.ip_forward=1
+  # With fixed addresses, QEMU translates each program once and not at every start.
+  sysctl -q net.ipv4.ip_forward=1 kernel.randomize_va_space=0
   rm -f /etc/cni/net.d/*
   install -D /job/containerd.toml /etc/containerd/config.toml
   systemctl start containerd
@@ -25,7 +26,8 @@ boot() {
   ctr -n k8s.io images import /job/image.tar
   # "external" makes kubelet keep the addresses that the test gave the Node.
   daemon kubelet /job/bin/kubelet --config /job/kubelet.yaml --kubeconfig /job/kubeconfig \
-    --hostname-override "$1" --port "$2" --node-ip $address --cloud-provider external
+    --hostname-override "$1" --port "$2" --node-ip $address --cloud-provider external \
+    --housekeeping-interval 60s
 }
 
 # The image of every test pod, and of the sandboxes.

@@ -59,7 +59,6 @@ impl Node {
                 .map(Into::into)
                 .into(),
             time_limit: Duration::from_secs(3600),
-            emulated_cpus: 2,
             ..Guest::default()
         };
         let mut node = Self { agent_port, guest: guest.start(&job)? };
