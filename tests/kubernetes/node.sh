@@ -10,7 +10,7 @@ daemon() { systemd-run --quiet --collect --unit "$1" --setenv=PATH --setenv=GOGC
 
 # boot NAME KUBELET_PORT: joins the cluster, with no CNI configuration.
 boot() {
-  modprobe -a virtio_net br_netfilter overlay
+  modprobe -a virtio_net br_netfilter nf_conntrack overlay
   udevadm settle
   local link
   link=$(basename /sys/class/net/e*)
