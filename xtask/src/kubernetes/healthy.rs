@@ -109,12 +109,15 @@ pub fn switch_off(cluster: &mut Cluster) -> Result<()> {
 struct Silence {
     since: Instant,
     notifications: usize,
+    /// How many leaks each agent pod had counted before.
+    counts: Vec<Value>,
 }
 
 impl Silence {
     fn begin(cluster: &Cluster) -> Result<Self> {
         cluster.monitoring.holds("sum(portleak_leaks) == 0")?;
-        Ok(Self { since: Instant::now(), notifications: leak_notifications(cluster).len() })
+        let counts = cluster.monitoring.holds("sum by (pod) (portleak_leaks_detected_total)")?;
+        Ok(Self { since: Instant::now(), notifications: leak_notifications(cluster).len(), counts })
     }
 
     fn end(self, cluster: &Cluster) -> Result<()> {
@@ -126,8 +129,13 @@ impl Silence {
             install::exec(cluster, "scan")
         })?;
         // The counter also shows a leak that came and went between two scrapes.
-        let window = self.since.elapsed().as_secs().max(30);
-        cluster.monitoring.holds(&format!("sum(increase(portleak_leaks_detected_total[{window}s])) == 0"))?;
+        let window = self.since.elapsed().as_secs() + 1;
+        let counts = format!("sum by (pod) (max_over_time(portleak_leaks_detected_total[{window}s]))");
+        for count in cluster.monitoring.holds(&counts)? {
+            let before = self.counts.iter().find(|before| before["metric"] == count["metric"]);
+            let before = before.map_or(json!("0"), |before| before["value"][1].clone());
+            ensure!(count["value"][1] == before, "a leak was counted: {count}, up from {before}");
+        }
         let new = leak_notifications(cluster).split_off(self.notifications);
         ensure!(new.is_empty(), "false alarms: {new:#?}");
         Ok(())
