@@ -52,6 +52,18 @@ pub struct NatReader {
     generation: Option<u32>,
     /// A commit changes the generation an instant before the rules, so only a second read is kept.
     settled: bool,
+    /// For each family, what the last read found of its legacy table.
+    legacy: [LegacyAge; 2],
+}
+
+/// The kernel does not show whether a legacy table is older than nf_tables' are, so the reader
+/// notes when it appears.
+#[derive(Clone, Copy, Default)]
+enum LegacyAge {
+    #[default]
+    NotLookedFor,
+    Absent,
+    After(u64),
 }
 
 impl NatReader {
@@ -61,33 +73,46 @@ impl NatReader {
             failure.get_or_insert(format!("cannot read {}: {}", backend.name(), explain(&error)));
         };
         if let Err(error) = retrying(|| self.refresh()) {
-            *self = Self::default();
+            self.forget_nftables();
             fail(Backend::Nftables, error);
         }
+        let newest = self.nftables.iter().map(|table| table.serial).max().unwrap_or(0);
         let mut legacy = Vec::new();
-        for family in Family::ALL {
+        for (family, age) in Family::ALL.into_iter().zip(&mut self.legacy) {
             match retrying(|| read_legacy(family)) {
-                Ok(summary) => legacy.extend(summary),
+                Ok(Some(mut table)) => {
+                    table.serial = match *age {
+                        LegacyAge::After(serial) => serial,
+                        LegacyAge::NotLookedFor if !modules::legacy_nat_is_newer() => 0,
+                        LegacyAge::NotLookedFor | LegacyAge::Absent => newest,
+                    };
+                    *age = LegacyAge::After(table.serial);
+                    legacy.push(table);
+                }
+                Ok(None) => *age = LegacyAge::Absent,
                 Err(error) => fail(Backend::Legacy, error),
             }
         }
-        let tables: Vec<&Summary> = self.nftables.iter().chain(&legacy).collect();
-        let rules = ranking::merge(&tables, modules::legacy_nat_is_newer);
+        let rules = ranking::merge(&self.nftables.iter().chain(&legacy).collect::<Vec<_>>());
         NatRules { failure: failure.or(rules.failure), ..rules }
     }
 
     fn refresh(&mut self) -> io::Result<()> {
         let Some(mut kernel) = Nftables::open()? else {
-            *self = Self::default();
+            self.forget_nftables();
             return Ok(());
         };
         let unchanged = self.generation == Some(kernel.generation);
         if !(unchanged && self.settled) {
             let tables = kernel.consistently(nftables::tables)?;
-            let nftables = tables.iter().map(Summary::of).collect::<io::Result<_>>()?;
-            *self = Self { nftables, generation: Some(kernel.generation), settled: unchanged };
+            self.nftables = tables.iter().map(Summary::of).collect::<io::Result<_>>()?;
+            (self.generation, self.settled) = (Some(kernel.generation), unchanged);
         }
         Ok(())
+    }
+
+    fn forget_nftables(&mut self) {
+        *self = Self { legacy: self.legacy, ..Self::default() };
     }
 }
 

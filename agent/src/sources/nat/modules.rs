@@ -33,8 +33,7 @@ fn may_be_built_in() -> bool {
     })
 }
 
-/// The kernel does not show which of the two hooked its NAT later. The order in which their modules
-/// were loaded is the nearest thing.
+/// A guess at which backend hooked its NAT later, from the order in which their modules were loaded.
 pub fn legacy_nat_is_newer() -> bool {
     let loaded = fs::read_to_string("/proc/modules").unwrap_or_default();
     let age = |module: &str| position(&loaded, module).unwrap_or(usize::MAX);

@@ -114,9 +114,6 @@ fn serves(entry: &Entry, protocol: Option<u8>, ports: Span) -> bool {
 fn ahead(at: &Leaf<'_>, doomed: &[Leaf<'_>], mapping: &Mapping) -> Option<Ahead> {
     let stays = |index: usize| !doomed.iter().any(|gone| gone.chain == at.chain && gone.index == index);
     let later = at.table.entries(at.chain).iter().enumerate().skip(at.index + 1);
-    let mut staying = later.filter(|(index, _)| stays(*index)).map(|(_, entry)| entry).peekable();
-    let next = staying.peek()?.handle;
-    staying
-        .any(|entry| share(entry, mapping) != Share::None)
-        .then_some(Ahead { position: at.index + 1, of: next })
+    let mut rivals = later.filter(|(index, entry)| stays(*index) && share(entry, mapping) != Share::None);
+    rivals.next().map(|(_, rival)| Ahead { position: at.index + 1, of: rival.handle })
 }

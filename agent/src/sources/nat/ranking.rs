@@ -13,7 +13,8 @@ const MAX_UNREADABLE: usize = 100;
 /// What is kept of a table.
 pub struct Summary {
     backend: Backend,
-    serial: u64,
+    /// A legacy table has that of the newest nf_tables table that is older than it.
+    pub serial: u64,
     /// In the table's own order, each with the stage and priority of the hook that leads to it.
     forwards: Vec<(Stage, i32, Forward)>,
     unreadable: Vec<String>,
@@ -35,13 +36,10 @@ impl Summary {
 }
 
 /// Of two hooks with one priority, the kernel runs the one that was added later first.
-pub fn merge(tables: &[&Summary], legacy_is_newer: impl FnOnce() -> bool) -> NatRules {
-    let publishes =
-        |backend: Backend| tables.iter().any(|table| table.backend == backend && !table.forwards.is_empty());
-    let legacy_is_newer = publishes(Backend::Legacy) && publishes(Backend::Nftables) && legacy_is_newer();
+pub fn merge(tables: &[&Summary]) -> NatRules {
     let mut order = Vec::new();
     for table in tables {
-        let recency = Reverse((legacy_is_newer == (table.backend == Backend::Legacy), table.serial));
+        let recency = Reverse((table.serial, table.backend == Backend::Legacy));
         order.extend(
             table.forwards.iter().map(|(stage, priority, forward)| ((*stage, *priority, recency), forward)),
         );

@@ -21,7 +21,7 @@ fn byte() -> impl Strategy<Value = u8> {
 /// offsets or handles of one forward's rules.
 fn exercise(table: &Table, pick: Index) -> Vec<u64> {
     let Ok(summary) = Summary::of(table) else { return Vec::new() };
-    let rules = merge(&[&summary], || false);
+    let rules = merge(&[&summary]);
     assert!(rules.forwards.iter().all(|forward| forward.rule.ports.contains(&forward.mapping.host.port())));
     if rules.forwards.is_empty() {
         return Vec::new();

@@ -13,7 +13,7 @@ use super::table::Table;
 
 fn read(tables: &[Table]) -> NatRules {
     let summaries: Vec<_> = tables.iter().map(|table| Summary::of(table).unwrap()).collect();
-    merge(&summaries.iter().collect::<Vec<_>>(), || false)
+    merge(&summaries.iter().collect::<Vec<_>>())
 }
 
 /// In order of rank.

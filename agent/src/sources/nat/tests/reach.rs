@@ -101,13 +101,13 @@ fn between_tables_priority_wins_and_then_the_newer() {
         Summary::of(&table).unwrap()
     };
     let tables = [
-        &publishing(1, Backend::Nftables, 2, -100),
-        &publishing(2, Backend::Nftables, 3, -100),
-        &publishing(3, Backend::Nftables, 1, -101),
-        &publishing(4, Backend::Legacy, 0, -100),
+        publishing(1, Backend::Nftables, 2, -100),
+        publishing(2, Backend::Nftables, 3, -100),
+        publishing(3, Backend::Nftables, 1, -101),
     ];
-    for (legacy_is_newer, expected) in [(false, [3, 2, 1, 4]), (true, [3, 4, 2, 1])] {
-        let forwards = merge(&tables, || legacy_is_newer).forwards;
+    for (legacy_serial, expected) in [(0, [3, 2, 1, 4]), (2, [3, 2, 4, 1]), (3, [3, 4, 2, 1])] {
+        let legacy = publishing(4, Backend::Legacy, legacy_serial, -100);
+        let forwards = merge(&tables.iter().chain([&legacy]).collect::<Vec<_>>()).forwards;
         assert_eq!(forwards.iter().map(|forward| forward.mapping.host.port()).collect::<Vec<_>>(), expected);
         assert!(forwards.iter().map(|forward| forward.rank).eq(0..4));
     }

@@ -11,8 +11,8 @@ docker import /opt/busybox.tar busybox
 docker run -d --name web -p 8001:80 -p 127.0.0.1:8002:53/udp -p 8003:90/sctp "${sleeper[@]}"
 
 podman import -q /opt/busybox.tar busybox
-podman network create --subnet 10.91.0.0/24 --subnet fd00:91::/64 native
-podman network create --subnet 10.92.0.0/24 --subnet fd00:92::/64 compat
+podman network create --disable-dns --subnet 10.91.0.0/24 --subnet fd00:91::/64 native
+podman network create --disable-dns --subnet 10.92.0.0/24 --subnet fd00:92::/64 compat
 NETAVARK_FW=nftables podman run -d --name native --network native \
   -p 8101:80 -p 127.0.0.1:8102-8103:90-91/udp "${sleeper[@]}"
 NETAVARK_FW=iptables podman run -d --name compat --network compat \
