@@ -2,6 +2,7 @@
 //!
 //! Data flows one way: [`sources`] observe, the ledger judges, outputs format.
 
+pub mod ledger;
 pub mod model;
 pub mod sources;
 pub mod text;

@@ -3,9 +3,10 @@
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Protocol {
     Tcp,
@@ -83,4 +84,90 @@ pub fn same_host_address(a: IpAddr, b: IpAddr) -> bool {
 pub fn addresses_overlap(a: IpAddr, b: IpAddr) -> bool {
     let (a, b) = (a.to_canonical(), b.to_canonical());
     a.is_ipv4() == b.is_ipv4() && (a == b || a.is_unspecified() || b.is_unspecified())
+}
+
+/// Whether a socket bound to `bound` may take `other`'s traffic. One on `::` can serve IPv4 too.
+pub fn socket_covers(bound: IpAddr, other: IpAddr) -> bool {
+    addresses_overlap(bound, other) || (bound.is_ipv6() && bound.is_unspecified())
+}
+
+/// A port as people write it: `80`, `:80`, `53/udp`, `0.0.0.0:80`, `[::]:80`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PortPattern {
+    pub number: u16,
+    pub protocol: Option<Protocol>,
+    pub address: Option<IpAddr>,
+}
+
+impl PortPattern {
+    pub fn ports(self) -> impl Iterator<Item = Port> {
+        let ports = Protocol::ALL.into_iter().map(move |protocol| Port { number: self.number, protocol });
+        ports.filter(move |port| self.matches(*port))
+    }
+
+    pub fn matches(self, port: Port) -> bool {
+        self.number == port.number && self.protocol.is_none_or(|protocol| protocol == port.protocol)
+    }
+}
+
+impl From<Port> for PortPattern {
+    fn from(port: Port) -> Self {
+        Self { number: port.number, protocol: Some(port.protocol), address: None }
+    }
+}
+
+impl std::str::FromStr for PortPattern {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let problem = |what: &str| format!("{what}; write a port like 80, 53/udp, 0.0.0.0:80 or [::]:80");
+        let (endpoint, protocol) = match text.trim().split_once('/') {
+            Some((endpoint, name)) => {
+                (endpoint, Some(Protocol::from_name(name).ok_or_else(|| problem("the protocol is not tcp or udp"))?))
+            }
+            None => (text.trim(), None),
+        };
+        let (host, number) = endpoint.rsplit_once(':').unwrap_or(("", endpoint));
+        let number = number.parse().ok().filter(|number| *number != 0);
+        let number = number.ok_or_else(|| problem("the port is not a number from 1 to 65535"))?;
+        let address = match host.trim_start_matches('[').trim_end_matches(']') {
+            "" | "*" => None,
+            host => Some(host.parse().map_err(|_| problem("what comes before the colon is not an IP address"))?),
+        };
+        Ok(Self { number, protocol, address })
+    }
+}
+
+impl fmt::Display for PortPattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.address {
+            Some(address) => write!(f, "{}", SocketAddr::new(address, self.number))?,
+            None => write!(f, "{}", self.number)?,
+        }
+        self.protocol.map_or(Ok(()), |protocol| write!(f, "/{protocol}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ports_are_read_as_people_write_them() {
+        let read = |text: &str| text.parse::<PortPattern>().map(|pattern| pattern.to_string());
+        for (text, meaning) in [
+            ("80", "80"),
+            (":80", "80"),
+            ("*:80", "80"),
+            ("53/UDP", "53/udp"),
+            ("0.0.0.0:80", "0.0.0.0:80"),
+            ("[::]:80/tcp", "[::]:80/tcp"),
+            (":::80", "[::]:80"),
+        ] {
+            assert_eq!(read(text).as_deref(), Ok(meaning));
+        }
+        for text in ["", "0", "65536", "80/sctp", "web:80", "-1"] {
+            assert!(read(text).unwrap_err().contains("write a port like"), "{text}");
+        }
+    }
 }

@@ -1,0 +1,241 @@
+//! One round of judging: whose each claim is, then whether its grace has run out.
+
+use std::collections::BTreeMap;
+
+use super::claim::{Claim, ClaimKey, Finding, Memory, Standing, Thing};
+use super::scene::Scene;
+use super::{Ledger, flows, mappings, sockets};
+use crate::model::{Change, ClaimType, Completeness, Snapshot, State, Time, source};
+
+/// Each stage may lean on what the earlier ones found on the same port.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Stage {
+    RuleOfLiveContainer,
+    Socket,
+    Rule,
+    DaemonSocket,
+    Flows,
+}
+
+fn stage(scene: &Scene, thing: &Thing) -> Stage {
+    match thing {
+        Thing::Forward(forward) if mappings::names_live_container(scene, forward) => Stage::RuleOfLiveContainer,
+        Thing::Forward(_) => Stage::Rule,
+        Thing::Socket(socket) if sockets::is_held_by_daemon(socket) => Stage::DaemonSocket,
+        Thing::Socket(_) => Stage::Socket,
+        Thing::Flows(_) => Stage::Flows,
+    }
+}
+
+fn lists_all(complete: Completeness, claim: ClaimType) -> bool {
+    match claim {
+        ClaimType::Socket => complete.sockets,
+        ClaimType::Forward => complete.forwards,
+        ClaimType::Conntrack => complete.flows,
+    }
+}
+
+impl Ledger {
+    /// Brings the claims up to a snapshot, and returns the leaked ones that it shows to be gone.
+    pub(super) fn replace_claims(&mut self, snapshot: Snapshot, changes: &mut Vec<Change>) -> Vec<Claim> {
+        let now = snapshot.started.time;
+        let mut previous = std::mem::take(&mut self.claims);
+        // Of two equal rules the first wins, so it is entered last.
+        let things = (snapshot.sockets.into_iter().map(Thing::Socket))
+            .chain(snapshot.forwards.into_iter().rev().map(Thing::Forward))
+            .chain(snapshot.flows.into_iter().map(Thing::Flows));
+        let things: BTreeMap<ClaimKey, Thing> = things.map(|thing| (thing.key(), thing)).collect();
+        let renew = |(key, thing): (ClaimKey, Thing)| {
+            let mut claim = match previous.remove(&key) {
+                // Without the processes, the holders that we knew are the better guess.
+                Some(known) if !snapshot.complete.processes => Claim { seen: now, ..known },
+                Some(known) => Claim { thing, seen: now, ..known },
+                None => Claim::new(thing, now),
+            };
+            claim.released_at = claim.released_at.filter(|at| *at >= now);
+            if let (Thing::Flows(entries), true) = (&claim.thing, snapshot.complete.processes) {
+                claim.pulse = Some(flows::take_pulse(claim.pulse, entries, now));
+            }
+            (key, claim)
+        };
+        self.claims = things.into_iter().map(renew).collect();
+
+        let mut departed = Vec::new();
+        for (key, mut claim) in previous {
+            let claim_type = claim.thing.claim_type();
+            let was_sought = claim_type != ClaimType::Conntrack || snapshot.flow_ports.contains(&key.port.number);
+            if !(lists_all(snapshot.complete, claim_type) && was_sought) {
+                // Only what concerns a container is worth keeping unseen, and that bounds the table.
+                if claim.is_of_a_container() && claim.finding.standing.run().is_some() || claim.is_leaked() {
+                    self.claims.insert(key, claim);
+                }
+                continue;
+            }
+            self.note_release(&claim, now, changes);
+            changes.extend(super::conflicts::count_binds(&mut claim, false));
+            if claim.is_leaked() {
+                departed.push(claim);
+            }
+        }
+        departed
+    }
+
+    fn note_release(&mut self, claim: &Claim, now: Time, changes: &mut Vec<Change>) {
+        let Some(key) = claim.finding.standing.run() else {
+            if let (Some(engine), State::Releasing) = (claim.finding.engine, claim.state) {
+                self.last_release.insert(engine, now);
+            }
+            return;
+        };
+        let Some(run) = self.runs.get_mut(key) else { return };
+        if let Some(mapping) = claim.mapping().filter(|_| claim.thing.claim_type() != ClaimType::Conntrack) {
+            run.remember(mapping);
+        }
+        if run.is_alive() || claim.is_leaked() {
+            return;
+        }
+        let released = claim.released_at.unwrap_or(now);
+        if let Some(engine) = claim.finding.engine {
+            let last = self.last_release.entry(engine).or_default();
+            *last = released.max(*last);
+        }
+        if let Some(died) = run.witnessed_death().filter(|_| claim.memory.owner == Some(key) || claim.pulse.is_some()) {
+            changes.push(Change::Released { claim: claim.thing.claim_type(), after: released.since(died) });
+        }
+    }
+
+    /// `ended` holds the claims that were leaked and are gone.
+    pub(super) fn settle(&mut self, mut ended: Vec<Claim>, now: Time, changes: &mut Vec<Change>) {
+        let findings = self.find_owners();
+        let mut claims = std::mem::take(&mut self.claims);
+        for (_, run) in self.runs.iter_mut() {
+            run.ports_held.clear();
+        }
+        self.schedule.deadline = None;
+        for (claim, found) in claims.values_mut().zip(findings) {
+            let before = claim.is_leaked().then(|| claim.clone());
+            if let Some((finding, memory)) = found {
+                claim.memory = memory;
+                self.accept(claim, finding, now);
+            }
+            self.advance(claim);
+            ended.extend(before.filter(|_| !claim.is_leaked()));
+            if let Some(run) = claim.finding.standing.run().and_then(|key| self.runs.get_mut(key)) {
+                run.ports_held.insert(claim.thing.port());
+            }
+        }
+        // A flow is a claim only while it leads to the dead.
+        claims.retain(|_, claim| claim.thing.claim_type() != ClaimType::Conntrack || claim.finding.standing.is_dead());
+        self.claims = claims;
+        self.update_leaks(ended, changes);
+        self.plan_poll();
+    }
+
+    /// For each claim in order: `None` if the last look gives no ground to judge it anew.
+    fn find_owners(&self) -> Vec<Option<(Finding, Memory)>> {
+        let mut findings = vec![None; self.claims.len()];
+        let now = self.look.started.time;
+        if !self.look.complete.processes {
+            for (found, claim) in findings.iter_mut().zip(self.claims.values()) {
+                if claim.first_seen == now {
+                    let reason = "not every process is visible";
+                    *found = Some((Finding::new(Standing::Unknown(reason.into()), reason), Memory::default()));
+                }
+            }
+            return findings;
+        }
+        let cri_answers = self.health.get(source::CRI).is_some_and(|health| health.failure.is_none());
+        let mut scene = Scene::new(&self.runs, &self.look.networks, cri_answers);
+        let mut order: Vec<_> = self.claims.values().enumerate().filter(|(_, claim)| claim.seen == now).collect();
+        order.sort_by_cached_key(|(_, claim)| stage(&scene, &claim.thing));
+        for (index, claim) in order {
+            let mut memory = claim.memory.clone();
+            let finding = match &claim.thing {
+                Thing::Socket(socket) => {
+                    let finding = sockets::judge(&scene, claim, socket);
+                    memory.made_in = memory.made_in.or_else(|| sockets::made_in(&scene, claim, socket, &finding));
+                    finding
+                }
+                Thing::Forward(forward) => mappings::judge_forward(&scene, claim, forward),
+                Thing::Flows(entries) => flows::judge(&scene, claim, entries),
+            };
+            if let Standing::Live(key) = finding.standing {
+                (memory.owner, memory.tie) = (Some(key), finding.tie);
+                memory.own_holders.clone_from(&finding.own_holders);
+            } else if memory.owner.is_some_and(|key| self.runs.is_alive(key)) && finding.standing.is_dead() {
+                memory.owner = None;
+            }
+            if finding.engine.is_some() || finding.target.is_some() {
+                scene.add_sibling(claim, &finding);
+            }
+            findings[index] = Some((finding, memory));
+        }
+        findings
+    }
+
+    fn accept(&mut self, claim: &mut Claim, mut finding: Finding, now: Time) {
+        // Names vanish with containers, so an owner that was once known stays known.
+        let known = claim.finding.standing.run().filter(|_| claim.finding.standing.is_dead());
+        finding.standing = match finding.standing {
+            Standing::Gone(owner) => {
+                let same = known.filter(|key| self.runs.get(*key).is_some_and(|run| run.owner.id == owner.id));
+                Standing::Dead(Some(same.unwrap_or_else(|| self.runs.dead(&owner, now))))
+            }
+            Standing::Dead(None) => Standing::Dead(known),
+            // Not knowing any more does not end a leak.
+            Standing::Unknown(_) if claim.is_leaked() => return,
+            standing => standing,
+        };
+        if !finding.standing.is_dead() {
+            claim.suspect_since = None;
+            claim.blocked_a_bind &= !claim.finding.standing.is_dead();
+        } else if claim.suspect_since.is_none() {
+            let owner = finding.standing.run().filter(|key| claim.finding.standing == Standing::Live(*key));
+            let died = owner.and_then(|key| self.runs.get(key)?.witnessed_death());
+            claim.suspect_since = Some(died.unwrap_or(now));
+        }
+        claim.finding = finding;
+    }
+
+    fn advance(&mut self, claim: &mut Claim) {
+        let owner = claim.finding.standing.run().and_then(|key| self.runs.get(key)).map(|run| &run.owner);
+        claim.ignored_by = self.policy.ignore.rule_for(claim.thing.port(), owner).filter(|_| !claim.is_live());
+        claim.state = match (&claim.finding.standing, self.deadline(claim)) {
+            _ if claim.ignored_by.is_some() => State::Healthy,
+            (Standing::Unknown(_), _) => State::Unknown,
+            (_, None) => State::Healthy,
+            _ if claim.is_leaked() => State::Leaked,
+            (_, Some(deadline)) if self.look.started.time < deadline => {
+                self.schedule.deadline = Some(self.schedule.deadline.map_or(deadline, |other| other.min(deadline)));
+                State::Releasing
+            }
+            _ if claim.finding.doubt.is_some() || !self.is_in_full_view(claim) => State::Unknown,
+            // A flow that nobody sends on any more expires by itself.
+            (_, Some(deadline))
+                if claim.pulse.is_some_and(|pulse| {
+                    pulse.refreshed_after.is_none_or(|after| after + self.policy.forward_grace / 2 < deadline)
+                }) =>
+            {
+                State::Releasing
+            }
+            _ => State::Leaked,
+        };
+    }
+
+    pub(super) fn is_in_full_view(&self, claim: &Claim) -> bool {
+        self.look.complete.processes
+            && lists_all(self.look.complete, claim.thing.claim_type())
+            && claim.seen == self.look.started.time
+    }
+
+    /// When the claim's grace ends, if its owner is dead.
+    pub(super) fn deadline(&self, claim: &Claim) -> Option<Time> {
+        let since = claim.suspect_since?;
+        let grace = self.policy.grace_for(claim.thing.claim_type());
+        let last_release = claim.finding.engine.and_then(|engine| self.last_release.get(&engine));
+        let still_releasing = last_release.map(|released| *released + grace);
+        let still_starting = claim.finding.launched.map(|launched| launched + self.policy.forward_grace);
+        let extended = still_releasing.max(still_starting).map(|until| until.min(since + self.policy.forward_grace));
+        extended.max(Some(since + grace))
+    }
+}

@@ -1,0 +1,142 @@
+//! What the ledger wants looked at, and when.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use super::Ledger;
+use super::claim::{Claim, Standing, Tie};
+use super::run::Run;
+use crate::model::{ClaimType, ContainerId, Port, Protocol, State, Time};
+
+/// A container's rules and sockets come and go in the seconds around its start and its end.
+const FOLLOW_UPS: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(6)];
+/// No probe sees a rule go, so a grace is watched by looking.
+const POLL: Duration = Duration::from_secs(2);
+/// A program that tries to bind in a loop gets no more looks than this.
+const BETWEEN_CONFLICT_LOOKS: Duration = Duration::from_secs(5);
+/// How long to press an engine about one run.
+const PATIENCE: Duration = Duration::from_secs(30);
+const MAX_IDS_ASKED: usize = 64;
+
+#[derive(Default)]
+pub(super) struct Schedule {
+    looks: BTreeSet<Time>,
+    last_conflict_look: Option<Time>,
+    /// The earliest end of a grace.
+    pub deadline: Option<Time>,
+}
+
+impl Schedule {
+    /// Asks for a look that begins after `now`. Of the times that have passed only the first and
+    /// the last matter: one says how long we have waited, the other what a look must come after.
+    pub fn look_at(&mut self, now: Time) {
+        if let Some(last) = self.looks.range(..=now).skip(1).last().copied() {
+            self.looks.remove(&last);
+        }
+        self.looks.insert(now);
+    }
+
+    pub fn follow_up(&mut self, time: Time) {
+        self.looks.extend(FOLLOW_UPS.map(|delay| Time((time + delay).0.next_multiple_of(1000))));
+    }
+
+    pub fn look_for_conflict(&mut self, now: Time) {
+        let next = match self.last_conflict_look {
+            Some(planned) if planned > now => return,
+            Some(last) => now.max(last + BETWEEN_CONFLICT_LOOKS),
+            None => now,
+        };
+        self.last_conflict_look = Some(next);
+        self.looks.insert(next);
+    }
+
+    pub fn looked(&mut self, started: Time) {
+        self.looks.retain(|time| *time > started);
+    }
+}
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Wants {
+    /// The processes whose exit is a death.
+    pub pids: BTreeSet<u32>,
+    /// The ports whose release matters.
+    pub ports: BTreeSet<Port>,
+    /// The UDP ports to search conntrack for.
+    pub flow_ports: BTreeSet<u16>,
+    /// Whether the engines could tell us something that we lack.
+    pub ask_engines: bool,
+    /// Containers to ask about even if they are not running.
+    pub ids: Vec<ContainerId>,
+}
+
+impl Ledger {
+    /// When a look would help. It may be put off a little, to serve several events at once.
+    pub fn next_look(&self) -> Option<Time> {
+        self.schedule.looks.first().copied()
+    }
+
+    /// When a grace ends. A look that begins then can start a leak.
+    pub fn next_deadline(&self) -> Option<Time> {
+        self.schedule.deadline
+    }
+
+    pub(super) fn plan_poll(&mut self) {
+        let now = self.look.started.time;
+        if self.claims.values().any(|claim| claim.state == State::Releasing || self.is_doubted(claim)) {
+            self.schedule.looks.insert(now + POLL);
+        }
+    }
+
+    /// Its container has processes, but its engine has once said that it is dead.
+    fn is_doubted(&self, claim: &Claim) -> bool {
+        let Standing::Live(key) = claim.finding.standing else { return false };
+        self.runs.get(key).and_then(|run| run.doubted).is_some_and(|since| self.look.started.time < since + PATIENCE)
+    }
+
+    /// The claims first seen by `seen_by` that have no verdict yet, with the earliest time for one.
+    pub fn undecided(&self, seen_by: Time) -> impl Iterator<Item = (Port, Time)> {
+        let now = self.look.started.time;
+        self.claims.values().filter_map(move |claim| {
+            let due = match claim.state {
+                _ if claim.ignored_by.is_some() => return None,
+                State::Releasing => self.deadline(claim).filter(|deadline| now < *deadline)?,
+                State::Healthy if self.is_doubted(claim) => now + POLL + self.policy.grace,
+                _ => return None,
+            };
+            (claim.first_seen <= seen_by).then(|| (claim.thing.port(), due))
+        })
+    }
+
+    pub fn wants(&self) -> Wants {
+        let now = self.look.started.time;
+        let mut wants = Wants::default();
+        let mut ids = BTreeSet::new();
+        for claim in self.claims.values().filter(|claim| claim.is_of_a_container()) {
+            let port = claim.thing.port();
+            let run = claim.finding.standing.run().and_then(|key| self.runs.get(key));
+            if claim.thing.claim_type() == ClaimType::Socket {
+                wants.ports.insert(port);
+            }
+            if claim.finding.standing.is_dead() && port.protocol == Protocol::Udp && claim.finding.target.is_some() {
+                wants.flow_ports.insert(port.number);
+            }
+            let is_unconfirmed = claim.finding.tie == Tie::Address && now < claim.first_seen + PATIENCE;
+            wants.ask_engines |= !claim.is_live() || is_unconfirmed || self.is_doubted(claim);
+            ids.extend(run.filter(|run| run.owner.name.is_none()).map(|run| &run.owner.id));
+        }
+        let is_new = |run: &Run| run.is_alive() && now < run.born + PATIENCE && !run.ever_listed_running;
+        let mut newcomers = Vec::new();
+        for (_, run) in self.runs.iter() {
+            wants.pids.extend(run.init.filter(|_| run.is_alive()).map(|init| init.pid));
+            if !run.is_alive() && !run.flows_checked {
+                wants.flow_ports.extend(run.udp_ports());
+            }
+            wants.ask_engines |= is_new(run);
+            if is_new(run) && run.owner.name.is_none() {
+                newcomers.push(&run.owner.id);
+            }
+        }
+        wants.ids = ids.into_iter().chain(newcomers.into_iter().rev()).take(MAX_IDS_ASKED).cloned().collect();
+        wants
+    }
+}

@@ -1,0 +1,173 @@
+//! Containers, as the kernel shows them and as their engines describe them.
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Port, ProcessKey, Protocol, Time};
+
+/// Usually 64 hex digits, but containerd lets its client choose.
+pub type ContainerId = Arc<str>;
+
+pub fn is_hex_id(text: &str) -> bool {
+    text.len() == 64 && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Runtime {
+    Docker,
+    Podman,
+    Containerd,
+    CriO,
+}
+
+impl fmt::Display for Runtime {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Docker => "Docker",
+            Self::Podman => "Podman",
+            Self::Containerd => "containerd",
+            Self::CriO => "CRI-O",
+        })
+    }
+}
+
+/// A container. What is not known about it is null.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Owner {
+    pub id: ContainerId,
+    pub name: Option<String>,
+    pub runtime: Option<Runtime>,
+    pub pod: Option<String>,
+    /// The pod's Kubernetes namespace.
+    pub namespace: Option<String>,
+}
+
+impl Owner {
+    pub fn new(id: ContainerId, runtime: Option<Runtime>) -> Self {
+        Self { id, runtime, ..Self::default() }
+    }
+
+    /// Takes from `other` whatever is still unknown.
+    pub fn fill_from(&mut self, other: &Self) {
+        self.runtime = self.runtime.or(other.runtime);
+        for (mine, theirs) in
+            [(&mut self.name, &other.name), (&mut self.pod, &other.pod), (&mut self.namespace, &other.namespace)]
+        {
+            if mine.is_none() {
+                mine.clone_from(theirs);
+            }
+        }
+    }
+
+    pub fn short_id(&self) -> &str {
+        if is_hex_id(&self.id) { &self.id[..12] } else { &self.id }
+    }
+
+    /// The shortest thing that people know it by.
+    pub fn label(&self) -> String {
+        match (&self.namespace, &self.pod, &self.name) {
+            (Some(namespace), Some(pod), _) => format!("{namespace}/{pod}"),
+            (_, _, Some(name)) => name.clone(),
+            _ => self.short_id().to_owned(),
+        }
+    }
+
+    /// Whether `word` is its name, its pod's, or the start of its id.
+    pub fn answers_to(&self, word: &str) -> bool {
+        const SHORTEST_PREFIX: usize = 4;
+        [&self.name, &self.pod].into_iter().flatten().any(|name| name == word)
+            || *self.id == *word
+            || (word.len() >= SHORTEST_PREFIX && is_hex_id(&self.id) && self.id.starts_with(word))
+            || (self.pod.is_some() && self.label() == word)
+    }
+}
+
+impl fmt::Display for Owner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", if self.pod.is_some() { "pod" } else { "container" }, self.label())
+    }
+}
+
+/// What a supervisor (a containerd shim or conmon) shows of a container's first process.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Init {
+    #[default]
+    Unknown,
+    Running(ProcessKey),
+    Exited,
+    /// It runs in a virtual machine, where only the supervisor sees it.
+    Hidden,
+}
+
+/// A container that has a process or a supervisor right now.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Sighting {
+    pub owner: Owner,
+    pub init: Init,
+    pub supervisor: Option<ProcessKey>,
+    /// The oldest live process in its cgroup.
+    pub oldest: Option<ProcessKey>,
+    /// Its network namespace, unless it shares the agent's.
+    pub netns: Option<u64>,
+    /// The user whose rootless engine runs it.
+    pub user: Option<u32>,
+    /// It runs inside another container, under an engine that the host does not know.
+    pub nested: bool,
+}
+
+/// A port mapping as an engine lists it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Published {
+    pub protocol: Protocol,
+    pub host: SocketAddr,
+    pub container_port: u16,
+}
+
+impl Published {
+    pub fn port(&self) -> Port {
+        Port { number: self.host.port(), protocol: self.protocol }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum EngineState {
+    Running,
+    /// Exited, or without a task.
+    Stopped,
+    /// On its way up or down, or the engine does not say.
+    #[default]
+    Unclear,
+}
+
+/// One container in an engine's answer.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Described {
+    pub owner: Owner,
+    pub state: EngineState,
+    /// `None` where the engine does not tell, which is not the same as no ports.
+    pub published: Option<Vec<Published>>,
+    pub addresses: Vec<IpAddr>,
+    /// A pod sandbox that may have no process of its own.
+    pub lives_without_process: bool,
+}
+
+/// One whole answer of one engine.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct EngineReport {
+    /// Tells this engine from others on the node, across its restarts.
+    pub engine: Arc<str>,
+    /// When the question was put.
+    pub asked: Time,
+    /// The user that a rootless engine runs as. It speaks only for that user's containers.
+    pub user: Option<u32>,
+    /// Whether a container that is missing from the answer is not running.
+    pub lists_all_running: bool,
+    /// Set if no other engine could have started a container of this runtime for this user.
+    pub sole_engine_of: Option<Runtime>,
+    pub containers: Vec<Described>,
+}

@@ -1,0 +1,63 @@
+//! What goes into the ledger, and what comes out.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use super::{ClaimType, EngineReport, Health, Leak, Owner, Port, Protocol, Snapshot, Time};
+
+#[derive(Clone, Debug)]
+pub enum Observation {
+    Snapshot(Box<Snapshot>),
+    Event(Event),
+    /// The probes dropped events, and anything may have happened.
+    EventsLost,
+    Report(EngineReport),
+    Health(Health),
+    /// An engine is no longer on the node.
+    SourceGone(String),
+}
+
+/// One thing that a probe saw.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Event {
+    pub time: Time,
+    pub happening: Happening,
+    pub pid: u32,
+    pub comm: String,
+    /// The container that the process is in, or that the cgroup is for.
+    pub container: Option<Owner>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Happening {
+    Socket { call: Call, protocol: Protocol, address: SocketAddr, errno: Option<i32> },
+    Exit,
+    CgroupFilled,
+    CgroupEmptied,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Call {
+    Bind,
+    Listen,
+    Release,
+}
+
+impl Event {
+    pub fn port(&self) -> Option<Port> {
+        match self.happening {
+            Happening::Socket { protocol, address, .. } => Some(Port { number: address.port(), protocol }),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Change {
+    Died { owner: Owner, ports: Vec<Port> },
+    LeakStarted(Box<Leak>),
+    LeakEnded(Box<Leak>),
+    /// A dead container's claim went away.
+    Released { claim: ClaimType, after: Duration },
+    BindsRefused { protocol: Protocol, by_leak: bool, count: u64 },
+}

@@ -1,0 +1,248 @@
+//! The ledger's answers. Their JSON is the public contract: fields are added, never changed.
+
+use std::net::{IpAddr, SocketAddr};
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Connection, Owner, Port, Protocol};
+
+pub const SCHEMA: u32 = 1;
+
+/// Declares an enum whose JSON name is also its name in metrics and tables.
+macro_rules! named_enum {
+    ($(#[$meta:meta])* $enum:ident { $($variant:ident = $name:literal,)+ }) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+        pub enum $enum {
+            $(#[serde(rename = $name)] $variant,)+
+        }
+
+        impl $enum {
+            pub const ALL: &[Self] = &[$(Self::$variant,)+];
+
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)+
+                }
+            }
+        }
+    };
+}
+
+named_enum! {
+    /// A leak's kind is the first of these that one of its claims has.
+    Kind {
+        OrphanedProxy = "orphaned_proxy",
+        SurvivingProcess = "surviving_process",
+        InheritedSocket = "inherited_socket",
+        StaleForward = "stale_forward",
+        StaleConntrack = "stale_conntrack",
+    }
+}
+
+named_enum! {
+    /// In the order in which an arriving packet meets them.
+    ClaimType {
+        Conntrack = "conntrack",
+        Forward = "forward",
+        Socket = "socket",
+    }
+}
+
+named_enum! {
+    /// The worst comes last.
+    State {
+        Healthy = "healthy",
+        Releasing = "releasing",
+        Unknown = "unknown",
+        Leaked = "leaked",
+    }
+}
+
+named_enum! {
+    Verdict {
+        Free = "free",
+        InUse = "in_use",
+        Releasing = "releasing",
+        Unknown = "unknown",
+        Leaked = "leaked",
+    }
+}
+
+named_enum! {
+    Activity {
+        Bind = "bind",
+        Listen = "listen",
+        Release = "release",
+        Exit = "exit",
+        Death = "death",
+        Leak = "leak",
+        Resolved = "resolved",
+        Lost = "lost",
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Holder {
+    pub pid: u32,
+    pub comm: String,
+    /// Its systemd service.
+    pub unit: Option<String>,
+}
+
+/// Something that takes a port.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ClaimReport {
+    pub protocol: Protocol,
+    pub port: u16,
+    pub state: State,
+    /// Why the state is unknown, or which rule has it ignored.
+    pub reason: Option<String>,
+    pub r#type: ClaimType,
+    pub address: IpAddr,
+    pub target: Option<SocketAddr>,
+    pub owner: Option<Owner>,
+    /// Null while the owner lives, and if it died before anyone looked.
+    pub owner_died: Option<String>,
+    pub holders: Vec<Holder>,
+    /// False for a TCP socket that is only bound; null for what is no TCP socket.
+    pub listening: Option<bool>,
+    /// Where a forward's rule is.
+    pub rule: Option<String>,
+    pub evidence: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Leak {
+    /// Stable while the leak lasts.
+    pub id: String,
+    pub kind: Kind,
+    pub protocol: Protocol,
+    pub port: u16,
+    /// When it was first judged leaked.
+    pub since: String,
+    pub owner: Option<Owner>,
+    pub blocking: bool,
+    pub misroutes_to: Option<Owner>,
+    pub claims: Vec<ClaimReport>,
+    pub remedy: Remedy,
+}
+
+impl Leak {
+    pub fn key(&self) -> Port {
+        Port { number: self.port, protocol: self.protocol }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Remedy {
+    pub summary: String,
+    /// Safe to paste into a root shell on the node.
+    pub commands: Vec<String>,
+    /// Whether `portleak reclaim` will do it.
+    pub reclaimable: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct BlindSpot {
+    pub source: String,
+    pub reason: String,
+}
+
+/// `portleak scan -o json`
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Scan {
+    pub schema: u32,
+    pub node: String,
+    pub leaks: Vec<Leak>,
+    pub unknown: Vec<ClaimReport>,
+    /// Claims of dead containers that are still within their grace.
+    pub releasing: Vec<ClaimReport>,
+    /// Claims that an ignore rule keeps from being judged.
+    pub ignored: Vec<ClaimReport>,
+    pub blind_spots: Vec<BlindSpot>,
+    /// Whether a leak could be missing from `leaks`.
+    pub blind: bool,
+    /// How many ports are taken.
+    pub ports_checked: usize,
+}
+
+/// `portleak ports -o json`
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Ports {
+    pub schema: u32,
+    pub node: String,
+    pub ports: Vec<ClaimReport>,
+    pub blind_spots: Vec<BlindSpot>,
+}
+
+/// `portleak why -o json`
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Story {
+    pub schema: u32,
+    pub node: String,
+    pub verdict: Verdict,
+    pub summary: String,
+    /// For each port, in the order in which an arriving packet meets them.
+    pub claims: Vec<ClaimReport>,
+    pub leaks: Vec<Leak>,
+    pub connections: Vec<Connection>,
+    pub conflicts: Vec<Conflict>,
+    pub recent_leaks: Vec<PastLeak>,
+    pub notes: Vec<String>,
+    pub blind_spots: Vec<BlindSpot>,
+    /// Whether a leak could be missing from `leaks`.
+    pub blind: bool,
+}
+
+/// Binds of one program that were refused with EADDRINUSE.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Conflict {
+    pub protocol: Protocol,
+    pub port: u16,
+    pub address: IpAddr,
+    /// The last of them.
+    pub time: String,
+    pub count: u64,
+    pub pid: u32,
+    pub comm: String,
+    pub container: Option<Owner>,
+    /// Null if what had the port was gone by the next look.
+    pub blocker: Option<Blocker>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Blocker {
+    pub holders: Vec<Holder>,
+    pub owner: Option<Owner>,
+    pub leak: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct PastLeak {
+    pub id: String,
+    pub kind: Kind,
+    pub protocol: Protocol,
+    pub port: u16,
+    pub owner: Option<Owner>,
+    pub since: String,
+    pub until: String,
+}
+
+/// One line of `portleak watch -o json`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct WatchLine {
+    pub schema: u32,
+    pub time: String,
+    pub event: Activity,
+    pub protocol: Option<Protocol>,
+    pub port: Option<u16>,
+    pub address: Option<IpAddr>,
+    pub pid: Option<u32>,
+    pub comm: Option<String>,
+    pub container: Option<Owner>,
+    /// Why a bind or a listen failed, such as `EADDRINUSE`.
+    pub error: Option<String>,
+    pub text: String,
+}
