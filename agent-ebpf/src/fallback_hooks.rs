@@ -23,10 +23,12 @@ const PORT: u32 = 44;
 fn bound(sock: Typed, address: [u32; 4], is_ipv6: bool) {
     // This hook cannot reach the socket's namespace, which is almost always its binder's.
     let task = current_task();
-    if task.follow(at!(task_nsproxy)).follow(at!(nsproxy_net)).read::<u32>(at!(net_inode)) != setting!(netns) {
+    if task.follow(at!(task_nsproxy)).follow(at!(nsproxy_net)).read::<u32>(at!(net_inode)) != setting!(netns)
+    {
         return;
     }
-    let Some(protocol) = port_protocol(sock.read::<u32>(TYPE) as u16, sock.read::<u32>(PROTOCOL) as u16) else {
+    let Some(protocol) = port_protocol(sock.read::<u32>(TYPE) as u16, sock.read::<u32>(PROTOCOL) as u16)
+    else {
         return;
     };
     let port = sock.read::<u32>(PORT) as u16;

@@ -9,7 +9,9 @@ use aya_ebpf::programs::{FEntryContext, FExitContext};
 use portleak_ebpf::{BIND, LISTEN, RELEASE};
 
 use crate::emit::{count, emit, everything_is_watched, port_is_watched, remember_binder, remember_origin};
-use crate::kernel::{AF_INET6, Address, TCP_CLOSE, TCP_LISTEN, Typed, at, port_protocol, read_endpoint, setting};
+use crate::kernel::{
+    AF_INET6, Address, TCP_CLOSE, TCP_LISTEN, Typed, at, port_protocol, read_endpoint, setting,
+};
 
 const ADDRESS_IN_USE: i32 = -98;
 

@@ -19,7 +19,7 @@ fn is_unprintable(character: char) -> bool {
 
 /// `text` on one line, with whatever a terminal would obey spelled out as an escape.
 pub fn plain(text: &str) -> Cow<'_, str> {
-    if !text.contains(is_unprintable) {
+    if text.bytes().all(|byte| matches!(byte, b' '..=b'~')) || !text.contains(is_unprintable) {
         return Cow::Borrowed(text);
     }
     let spell = |c: char| if is_unprintable(c) { c.escape_default().to_string() } else { c.to_string() };
@@ -42,6 +42,29 @@ pub fn shell_word(word: &str) -> Cow<'_, str> {
         _ => format!("\\{byte:03o}"),
     };
     Cow::Owned(format!("$'{}'", word.bytes().map(spell).collect::<String>()))
+}
+
+/// JSON in which nothing that a terminal obeys is left raw. serde_json escapes only the C0 controls.
+pub fn json_for_terminal(json: String) -> String {
+    let is_raw = |c: char| c != '\n' && is_unprintable(c);
+    if json.bytes().all(|byte| byte < 0x7f) {
+        return json;
+    }
+    json.chars().map(|c| if is_raw(c) { format!("\\u{:04x}", u32::from(c)) } else { c.to_string() }).collect()
+}
+
+/// The candidate that `word` is most likely a slip for.
+pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let scored = candidates.into_iter().map(|candidate| (strsim::jaro(word, candidate), candidate));
+    scored
+        .filter(|(score, _)| *score > 0.7)
+        .max_by(|a, b| a.0.total_cmp(&b.0))
+        .map(|(_, candidate)| candidate)
+}
+
+/// Failures are written "cause; next step".
+pub fn cause_and_fix(failure: &str) -> (&str, &str) {
+    failure.rsplit_once("; ").unwrap_or((failure, "run with --log-level debug, and see docs/limits.md"))
 }
 
 /// "1 port", "2 ports".

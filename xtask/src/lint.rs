@@ -7,8 +7,13 @@ use crate::{paths, tools};
 
 type Check = fn() -> Result<()>;
 
-const CHECKS: [(&str, Check); 4] =
-    [("rust", rust), ("licences", licences), ("shell", shell_scripts), ("python", python)];
+const CHECKS: [(&str, Check); 5] = [
+    ("rust", rust),
+    ("ebpf", crate::ebpf::lint),
+    ("licences", licences),
+    ("shell", shell_scripts),
+    ("python", python),
+];
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -4,6 +4,7 @@ mod agent;
 mod bench;
 mod demo;
 mod deploy;
+mod ebpf;
 mod guest;
 mod image;
 mod kubernetes;
@@ -30,6 +31,8 @@ enum Task {
     Bench(agent::Binary),
     /// Check formatting, lints, types, licences and generated files
     Lint(lint::Args),
+    /// Compile the kernel programs into the object that the agent embeds
+    Ebpf(ebpf::Args),
     /// Run a script of your own in a throwaway guest
     Guest(script::Args),
     /// Write the container image as an OCI archive, with no engine and no registry
@@ -44,6 +47,7 @@ fn main() -> ExitCode {
         Task::Test(args) => test::run(args),
         Task::Bench(binary) => bench::run(binary),
         Task::Lint(args) => lint::run(args),
+        Task::Ebpf(args) => ebpf::run(args),
         Task::Guest(args) => script::run(args),
         Task::Image(args) => image::run(args),
         Task::Deploy(args) => deploy::run(args),

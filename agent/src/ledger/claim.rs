@@ -9,8 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::run::RunKey;
 use crate::model::{
-    ClaimType, Flows, Forward, Kind, Mapping, Owner, Port, Process, ProcessKey, Runtime, Socket, State,
-    Time,
+    ClaimType, Flows, Forward, Kind, Mapping, Owner, Port, Process, ProcessKey, Runtime, Socket, State, Time,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -47,9 +46,10 @@ impl Thing {
     pub fn key(&self) -> ClaimKey {
         let identity = match self {
             Self::Socket(socket) => Identity::Socket(socket.address.ip(), socket.inode),
-            Self::Forward(Forward { mapping, rule, .. }) => {
-                Identity::Forward(*mapping, BuildHasherDefault::<DefaultHasher>::new().hash_one((&rule.place, &rule.text)))
-            }
+            Self::Forward(Forward { mapping, rule, .. }) => Identity::Forward(
+                *mapping,
+                BuildHasherDefault::<DefaultHasher>::new().hash_one((&rule.place, &rule.text)),
+            ),
             Self::Flows(flows) => Identity::Flows(flows.mapping),
         };
         ClaimKey { port: self.port(), identity }
@@ -242,7 +242,9 @@ impl Claim {
         let address = |claim: &Self| claim.finding.target.map(|target| target.ip());
         match (&self.finding.standing, &other.finding.standing) {
             (Standing::Dead(Some(mine)), Standing::Dead(Some(theirs))) => mine == theirs,
-            (Standing::Dead(_), Standing::Dead(_)) => address(self).is_some() && address(self) == address(other),
+            (Standing::Dead(_), Standing::Dead(_)) => {
+                address(self).is_some() && address(self) == address(other)
+            }
             _ => false,
         }
     }

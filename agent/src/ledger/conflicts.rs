@@ -38,7 +38,8 @@ impl Ledger {
         let (Some(port), Happening::Socket { address, .. }) = (event.port(), event.happening) else { return };
         let records = &mut self.conflicts.0;
         let known = records.iter().position(|record| {
-            (record.port, record.address, &record.comm, &record.container) == (port, address.ip(), &event.comm, &event.container)
+            (record.port, record.address, &record.comm, &record.container)
+                == (port, address.ip(), &event.comm, &event.container)
         });
         let mut record = known.and_then(|index| records.remove(index)).unwrap_or_else(|| Record {
             port,
@@ -92,8 +93,14 @@ impl Ledger {
             record.blocker = Some(self.describe_blocker(claim));
         }
         let claim = record.blocker.as_ref().and_then(|(key, _)| self.claims.get_mut(key));
-        let Some(claim) = claim.filter(|claim| claim.suspect_since.is_some_and(|since| since <= record.time || claim.first_seen >= record.time)) else {
-            return changes.push(Change::BindsRefused { protocol: record.port.protocol, by_leak: false, count });
+        let Some(claim) = claim.filter(|claim| {
+            claim.suspect_since.is_some_and(|since| since <= record.time || claim.first_seen >= record.time)
+        }) else {
+            return changes.push(Change::BindsRefused {
+                protocol: record.port.protocol,
+                by_leak: false,
+                count,
+            });
         };
         claim.blocked_a_bind = true;
         claim.uncounted_binds += count;
@@ -117,8 +124,12 @@ impl Ledger {
     }
 
     fn describe_blocker(&self, claim: &Claim) -> (ClaimKey, Blocker) {
-        let holders = claim.thing.holders().iter().take(8).map(|holder| super::views::holder(holder)).collect();
-        (claim.thing.key(), Blocker { holders, owner: self.owner_of(claim).cloned(), leak: claim.is_leaked() })
+        let holders =
+            claim.thing.holders().iter().take(8).map(|holder| super::views::holder(holder)).collect();
+        (
+            claim.thing.key(),
+            Blocker { holders, owner: self.owner_of(claim).cloned(), leak: claim.is_leaked() },
+        )
     }
 
     pub(super) fn conflicts_on(&self, is_wanted: impl Fn(Port, Option<&Owner>) -> bool) -> Vec<Conflict> {

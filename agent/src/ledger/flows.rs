@@ -26,11 +26,16 @@ pub fn judge(scene: &Scene, claim: &Claim, flows: &Flows) -> Finding {
         _ if claim.finding.standing.is_dead() => claim.finding.standing.clone(),
         Some(sibling) => sibling.standing.clone(),
         // Without a dead publisher, the flow is kube-proxy's or the administrator's.
-        None => scene.last_publisher(port, did_publish).map_or(Standing::Unowned, |key| Standing::Dead(Some(key))),
+        None => {
+            scene.last_publisher(port, did_publish).map_or(Standing::Unowned, |key| Standing::Dead(Some(key)))
+        }
     };
     let tenant = scene.tenants(target.ip()).next();
-    let which = tenant.map_or("which no container has".to_owned(), |(_, run)| format!("which now belongs to {}", run.owner));
-    let evidence = format!("conntrack pins {} to {target}, {which}", text::count(flows.entries as usize, "UDP flow"));
+    let which = tenant.map_or("which no container has".to_owned(), |(_, run)| {
+        format!("which now belongs to {}", run.owner)
+    });
+    let evidence =
+        format!("conntrack pins {} to {target}, {which}", text::count(flows.entries as usize, "UDP flow"));
     Finding {
         tie: Tie::Engine,
         kind: Some(Kind::StaleConntrack),

@@ -38,10 +38,16 @@ impl Runs {
         let is_running = described.state == EngineState::Running;
         if described.lives_without_process && is_running && self.has_room() {
             if self.of(id).all(|(_, run)| run.death.is_some() && run.witnessed_death().is_none()) {
-                self.add(Run { owner: described.owner.clone(), born: report.asked, processless: true, ..Run::default() });
+                self.add(Run {
+                    owner: described.owner.clone(),
+                    born: report.asked,
+                    processless: true,
+                    ..Run::default()
+                });
             }
         } else if self.of(id).next().is_none()
-            && described.published.as_ref().is_some_and(|ports| !ports.is_empty())
+            && (described.lives_without_process
+                || described.published.as_ref().is_some_and(|ports| !ports.is_empty()))
             && self.has_room()
         {
             // The kernel has no such container, but its ports may be found, and then need its name.
@@ -69,7 +75,8 @@ impl Runs {
             }
             if run.is_alive() || run.listing.is_none() {
                 if let Some(ports) = &described.published {
-                    run.listing = Some(Listing { asked: report.asked, ports: ports.iter().copied().collect() });
+                    run.listing =
+                        Some(Listing { asked: report.asked, ports: ports.iter().copied().collect() });
                     run.flows_checked = false;
                 }
                 if !described.addresses.is_empty() {
@@ -107,7 +114,8 @@ fn weigh(run: &mut Run, state: EngineState, asked: Time) -> bool {
         EngineState::Unclear => run.doubted = None,
         EngineState::Stopped if run.is_alive() => {
             let first = *run.doubted.get_or_insert(asked);
-            if asked >= first + BETWEEN_WITNESSES && (run.ever_listed_running || asked >= run.born + START_UP) {
+            if asked >= first + BETWEEN_WITNESSES && (run.ever_listed_running || asked >= run.born + START_UP)
+            {
                 run.death = Some(Death { at: asked, cause: Cause::Engine });
                 return true;
             }

@@ -67,7 +67,10 @@ impl Ledger {
         for port in leaked {
             let is_new = !self.leaks.contains_key(&port);
             let blocked = self.leaked_on(port).iter().any(|claim| claim.blocked_a_bind);
-            let leak = self.leaks.entry(port).or_insert(OpenLeak { since: self.look.started, blocked_a_bind: false });
+            let leak = self
+                .leaks
+                .entry(port)
+                .or_insert(OpenLeak { since: self.look.started, blocked_a_bind: false });
             leak.blocked_a_bind |= blocked;
             if is_new && let Some(report) = self.leak(port) {
                 changes.push(Change::LeakStarted(Box::new(report)));
@@ -126,14 +129,18 @@ impl Ledger {
         let leak = self.leaks.get(&port)?;
         let first = claims.first()?;
         // A rule that names nobody is still its proxy's container's.
-        let named = claims.iter().filter(|claim| claim.same_dead_owner(first)).find_map(|claim| self.owner_of(claim));
+        let named =
+            claims.iter().filter(|claim| claim.same_dead_owner(first)).find_map(|claim| self.owner_of(claim));
         let misrouted = claims.iter().find_map(|claim| self.runs.get(claim.finding.misroutes_to?));
         Some(LeakGauge {
             port,
             kind: claims.iter().filter_map(|claim| claim.finding.kind).min()?,
             since: leak.since,
             owner: self.owner_of(first).or(named),
-            holder: claims.iter().find_map(|claim| claim.thing.holders().first()).map(|holder| holder.comm.as_str()),
+            holder: claims
+                .iter()
+                .find_map(|claim| claim.thing.holders().first())
+                .map(|holder| holder.comm.as_str()),
             blocking: leak.blocked_a_bind
                 || claims.iter().any(|claim| claim.blocked_a_bind || self.shadowed_by(claim).is_some()),
             misroutes_to: misrouted.map(|run| &run.owner),
@@ -168,6 +175,8 @@ impl Ledger {
         if rivals().any(beats_it) {
             return None;
         }
-        rivals().filter(|claim| claim.thing.precedence() >= stale.thing.precedence()).min_by_key(|claim| claim.thing.precedence())
+        rivals()
+            .filter(|claim| claim.thing.precedence() >= stale.thing.precedence())
+            .min_by_key(|claim| claim.thing.precedence())
     }
 }

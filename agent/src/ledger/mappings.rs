@@ -62,12 +62,14 @@ fn found(standing: Standing, tie: Tie) -> Finding {
 
 fn owner_of(scene: &Scene, claim: &Claim, lead: &Lead) -> Finding {
     let (mapping, address) = (&lead.mapping, lead.mapping.target.ip());
-    let publisher = scene.publishers(mapping.port()).find(|(_, run)| run.is_alive() && run.publishes(mapping));
-    let adopter =
-        publisher.or_else(|| scene.tenants(address).find(|(key, run)| scene.shows_published(*key, run, mapping)));
+    let publisher =
+        scene.publishers(mapping.port()).find(|(_, run)| run.is_alive() && run.publishes(mapping));
+    let adopter = publisher
+        .or_else(|| scene.tenants(address).find(|(key, run)| scene.shows_published(*key, run, mapping)));
     if let Some((key, run)) = adopter {
         // A sibling that was itself placed by its address alone confirms nothing.
-        let disowned = publisher.is_none() && lead.mark.is_none() && run.is_listed_by(lead.maker, claim.first_seen);
+        let disowned =
+            publisher.is_none() && lead.mark.is_none() && run.is_listed_by(lead.maker, claim.first_seen);
         if !disowned {
             return found(Standing::Live(key), if publisher.is_some() { Tie::Engine } else { Tie::Address });
         }
@@ -92,7 +94,8 @@ fn owner_of(scene: &Scene, claim: &Claim, lead: &Lead) -> Finding {
 fn named_live(scene: &Scene, mark: &RuleOwner, mapping: &Mapping) -> Option<RunKey> {
     let target = mapping.target.ip();
     let (key, run) = scene.named_by(mark, mapping).into_iter().find(|(_, run)| run.is_alive())?;
-    let has_moved = !run.addresses.contains(&target) && run.addresses.iter().any(|own| own.is_ipv4() == target.is_ipv4());
+    let has_moved =
+        !run.addresses.contains(&target) && run.addresses.iter().any(|own| own.is_ipv4() == target.is_ipv4());
     (!has_moved).then_some(key)
 }
 
@@ -106,7 +109,9 @@ fn never_published(run: &Run, claim: &Claim, lead: &Lead) -> bool {
 /// that outlasts its containers, such as a Nomad allocation.
 fn heir(scene: &Scene, claim: &Claim, dead: &Run, lead: &Lead) -> Option<RunKey> {
     let outlasts = claim.memory.tie == Tie::Address && matches!(lead.mark, Some(RuleOwner::Text(_)));
-    let shared = |run: &Run| run.netns.is_some() && run.netns == dead.netns && (outlasts || Some(run.born) < dead.last_seen);
+    let shared = |run: &Run| {
+        run.netns.is_some() && run.netns == dead.netns && (outlasts || Some(run.born) < dead.last_seen)
+    };
     scene.tenants(lead.mapping.target.ip()).find(|(_, run)| shared(run)).map(|(key, _)| key)
 }
 
@@ -128,13 +133,18 @@ fn without_history(scene: &Scene, claim: &Claim, lead: &Lead) -> Finding {
     let survived = scene.former_tenants(address).find(|(_, run)| run.populated);
     let named = lead.mark.and_then(|mark| match (scene.named_by(mark, mapping).first(), mark) {
         (Some((_, run)), _) => Some(Standing::Gone(run.owner.clone())),
-        (None, RuleOwner::ContainerId(id)) => Some(Standing::Gone(Owner::new(id.as_str().into(), lead.maker))),
+        (None, RuleOwner::ContainerId(id)) => {
+            Some(Standing::Gone(Owner::new(id.as_str().into(), lead.maker)))
+        }
         (None, RuleOwner::Crio { .. }) => Some(Standing::Dead(None)),
         (None, RuleOwner::Text(_)) => None,
     });
-    let is_known_dead = claim.is_leaked() || claim.finding.standing.run().is_some_and(|key| {
-        scene.runs.get(key).is_some_and(|run| run.witnessed_death().is_some())
-    });
+    let is_known_dead = claim.is_leaked()
+        || claim
+            .finding
+            .standing
+            .run()
+            .is_some_and(|key| scene.runs.get(key).is_some_and(|run| run.witnessed_death().is_some()));
     if tenant.is_none() && survived.is_none() && scene.is_inhabited(address) && !is_known_dead {
         return found(Standing::Unowned, Tie::Address);
     }
@@ -142,7 +152,8 @@ fn without_history(scene: &Scene, claim: &Claim, lead: &Lead) -> Finding {
     // CRI-O's sandboxes have no process, so without its word a pod may be alive unseen.
     let may_be_crio = lead.maker.or(tenant.and_then(|(_, run)| run.owner.runtime)) == Some(Runtime::CriO);
     if may_be_crio && !scene.cri_answers {
-        let doubt = Some("CRI-O does not answer, and only it knows whether the pod is still there".to_owned());
+        let doubt =
+            Some("CRI-O does not answer, and only it knows whether the pod is still there".to_owned());
         return match tenant {
             Some((key, _)) => found(Standing::Live(key), Tie::Address),
             None => Finding { doubt, ..found(Standing::Dead(None), Tie::Engine) },
@@ -162,9 +173,12 @@ fn without_history(scene: &Scene, claim: &Claim, lead: &Lead) -> Finding {
             could_have(run) && (run.publishes(mapping) || run.past_mappings.contains(mapping))
         })
         .or_else(|| {
-            let just_died = |run: &Run| run.witnessed_death().is_some_and(|at| claim.first_seen <= at + JUST_DIED);
+            let just_died =
+                |run: &Run| run.witnessed_death().is_some_and(|at| claim.first_seen <= at + JUST_DIED);
             let fits = |run: &Run| could_have(run) && run.listing.is_none() && run.born <= claim.first_seen;
-            let recent = scene.former_tenants(address).filter(|(_, run)| fits(run) && (run.populated || just_died(run)));
+            let recent = scene
+                .former_tenants(address)
+                .filter(|(_, run)| fits(run) && (run.populated || just_died(run)));
             recent.last().map(|(key, _)| key).filter(|_| !claim.finding.standing.is_dead())
         });
     left_behind(scene, claim, lead, Standing::Dead(owner))

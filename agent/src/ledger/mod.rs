@@ -36,8 +36,8 @@ use self::run::RunKey;
 use self::runs::Runs;
 use self::wants::Schedule;
 use crate::model::{
-    Call, Change, Completeness, Event, Happening, Health, Moment, Network, Observation, PastLeak, Port, Runtime,
-    Snapshot, Time,
+    Call, Change, Completeness, Event, Happening, Health, Moment, Network, Observation, PastLeak, Port,
+    Runtime, Snapshot, Time,
 };
 
 /// What remains of the latest snapshot once its claims have been taken out.
@@ -157,7 +157,10 @@ impl Ledger {
     fn mourn(&mut self, died: impl IntoIterator<Item = RunKey>, now: Time, changes: &mut Vec<Change>) {
         for key in died {
             let Some(run) = self.runs.get(key) else { continue };
-            changes.push(Change::Died { owner: run.owner.clone(), ports: run.ports_held.iter().copied().collect() });
+            changes.push(Change::Died {
+                owner: run.owner.clone(),
+                ports: run.ports_held.iter().copied().collect(),
+            });
             self.schedule.look_at(now);
             self.schedule.follow_up(now);
         }

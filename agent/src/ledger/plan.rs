@@ -9,6 +9,9 @@ use crate::model::{
 };
 use crate::text::{count, shell_word};
 
+/// `reclaim` asks again after each step, and so gets to the rest.
+const MAX_PLANS: usize = 100;
+
 impl Ledger {
     /// The ports that a question is about.
     pub(super) fn ports_of(&self, subject: &Subject) -> BTreeSet<Port> {
@@ -19,19 +22,23 @@ impl Ledger {
     }
 
     pub(super) fn claims_of(&self, name: &str) -> impl Iterator<Item = &Claim> {
-        self.claims.values().filter(move |claim| self.owner_of(claim).is_some_and(|owner| owner.answers_to(name)))
+        self.claims
+            .values()
+            .filter(move |claim| self.owner_of(claim).is_some_and(|owner| owner.answers_to(name)))
     }
 
     /// One plan for each leaked port; if there is none, a refusal for each port that is taken.
     pub(super) fn plans(&self, subject: &Subject) -> Vec<Plan> {
+        let rank = |port: &Port| (self.leaks.contains_key(port), self.claims_on(*port).next().is_some());
         let ports = self.ports_of(subject);
-        let mut plans: Vec<Plan> = ports.into_iter().map(|port| self.plan(port, subject)).collect();
-        if plans.iter().any(|plan| plan.leaked) {
-            plans.retain(|plan| plan.leaked);
-        } else if plans.iter().any(|plan| !plan.others.is_empty()) {
-            plans.retain(|plan| !plan.others.is_empty());
-        }
-        plans
+        let worst = ports.iter().map(rank).max();
+        let most = if worst == Some((false, false)) { 1 } else { MAX_PLANS };
+        ports
+            .into_iter()
+            .filter(|port| Some(rank(port)) == worst)
+            .take(most)
+            .map(|port| self.plan(port, subject))
+            .collect()
     }
 
     fn plan(&self, port: Port, subject: &Subject) -> Plan {
@@ -39,7 +46,6 @@ impl Ledger {
         if let Subject::Container(name) = subject {
             leaked.retain(|claim| self.owner_of(claim).is_some_and(|owner| owner.answers_to(name)));
         }
-        let others = self.claims_on(port).filter(|claim| !leaked.iter().any(|own| std::ptr::eq(*own, *claim)));
         let refusal = match leaked.is_empty() {
             true => Some(self.refuse_non_leak(port)),
             false => self.refuse_unsafe(&leaked).or_else(|| self.refuse_collateral(&leaked)),
@@ -51,7 +57,6 @@ impl Ledger {
             steps: if refusal.is_none() { steps(&leaked) } else { Vec::new() },
             notes: if refusal.is_none() { self.notes(port, &leaked) } else { Vec::new() },
             refusal,
-            others: others.map(|claim| format!("{} ({})", claim.finding.evidence, claim.state.name())).collect(),
         }
     }
 
@@ -80,11 +85,16 @@ impl Ledger {
     /// What goes along with the port, and what the engine will still want done.
     fn notes(&self, port: Port, leaked: &[&Claim]) -> Vec<String> {
         let mut notes = Vec::new();
-        let also: BTreeSet<Port> = self.going_with(leaked).map(|claim| claim.thing.port()).filter(|other| *other != port).collect();
+        let also: BTreeSet<Port> =
+            self.going_with(leaked).map(|claim| claim.thing.port()).filter(|other| *other != port).collect();
         if !also.is_empty() {
             let first: Vec<String> = also.iter().take(4).map(Port::to_string).collect();
             let rest = if also.len() > first.len() { ", …" } else { "" };
-            notes.push(format!("The same steps touch {} of the dead container: {}{rest}.", count(also.len(), "other port"), first.join(", ")));
+            notes.push(format!(
+                "The same steps touch {} of the dead container: {}{rest}.",
+                count(also.len(), "other port"),
+                first.join(", ")
+            ));
         }
         notes.extend(self.reservation(leaked));
         notes
@@ -92,7 +102,8 @@ impl Ledger {
 
     /// The claims that share a holder or a rule with these.
     pub(super) fn going_with<'a>(&'a self, leaked: &'a [&Claim]) -> impl Iterator<Item = &'a Claim> {
-        let holders: BTreeSet<_> = leaked.iter().flat_map(|claim| claim.thing.holders()).map(|holder| holder.key).collect();
+        let holders: BTreeSet<_> =
+            leaked.iter().flat_map(|claim| claim.thing.holders()).map(|holder| holder.key).collect();
         self.claims.values().filter(move |other| match &other.thing {
             Thing::Socket(socket) => socket.holders.iter().any(|holder| holders.contains(&holder.key)),
             Thing::Forward(theirs) => leaked.iter().any(|claim| {
@@ -106,7 +117,9 @@ impl Ledger {
         let engine = leaked.iter().find_map(|claim| claim.finding.engine)?;
         let run = leaked.iter().find_map(|claim| self.runs.get(claim.finding.standing.run()?));
         // By id, because a new container may have the name by now; and never one that runs again.
-        let id = run.filter(|run| self.runs.live(&run.owner.id).is_none()).map(|run| shell_word(run.owner.short_id()));
+        let id = run
+            .filter(|run| self.runs.live(&run.owner.id).is_none())
+            .map(|run| shell_word(run.owner.short_id()));
         let is_silent = |source: &str| self.health.get(source).is_some_and(|health| health.failure.is_some());
         match (engine, id) {
             (Runtime::Docker, Some(id)) if run.is_some_and(|run| run.listed_running) => Some(format!(
@@ -142,14 +155,14 @@ fn steps(leaked: &[&Claim]) -> Vec<Step> {
             });
         }
     }
-    for holder in leaked.iter().flat_map(|claim| claim.thing.holders()) {
-        add(end_process(holder));
-    }
     // A rule's flows outlive it, whether or not a look has caught them yet.
     for claim in leaked.iter().filter(|claim| !matches!(claim.thing, Thing::Socket(_))) {
         if let Some(mapping) = claim.mapping().filter(|mapping| mapping.protocol == Protocol::Udp) {
             add(delete_flows(mapping));
         }
+    }
+    for holder in leaked.iter().flat_map(|claim| claim.thing.holders()) {
+        add(end_process(holder));
     }
     steps
 }
@@ -165,7 +178,8 @@ fn end_process(process: &Process) -> Step {
 fn delete_flows(mapping: Mapping) -> Step {
     let Mapping { host, target, .. } = mapping;
     let family = if target.is_ipv6() { " -f ipv6" } else { "" };
-    let only_to = if host.ip().is_unspecified() { String::new() } else { format!(" --orig-dst {}", host.ip()) };
+    let only_to =
+        if host.ip().is_unspecified() { String::new() } else { format!(" --orig-dst {}", host.ip()) };
     Step {
         operation: Operation::DeleteFlows(mapping),
         action: format!("delete the conntrack entries that pin {host} to {target}"),

@@ -53,7 +53,8 @@ fn matches_pattern(pattern: &str, text: &str) -> bool {
     let Some((head, tail)) = pattern.split_once('*') else { return pattern == text };
     let (middle, tail) = tail.rsplit_once('*').unwrap_or(("", tail));
     let rest = text.strip_prefix(head).and_then(|rest| rest.strip_suffix(tail));
-    rest.and_then(|rest| middle.split('*').try_fold(rest, |rest, part| Some(rest.split_once(part)?.1))).is_some()
+    rest.and_then(|rest| middle.split('*').try_fold(rest, |rest, part| Some(rest.split_once(part)?.1)))
+        .is_some()
 }
 
 #[cfg(test)]
@@ -62,7 +63,9 @@ mod tests {
 
     #[test]
     fn a_star_stands_for_any_text() {
-        for (pattern, text) in [("web", "web"), ("ci-*", "ci-7"), ("*", ""), ("a*b*c", "a-b-c"), ("*b*", "abc")] {
+        for (pattern, text) in
+            [("web", "web"), ("ci-*", "ci-7"), ("*", ""), ("a*b*c", "a-b-c"), ("*b*", "abc")]
+        {
             assert!(matches_pattern(pattern, text), "{pattern} {text}");
         }
         for (pattern, text) in [("web", "web2"), ("ab*bc", "abc"), ("a*x*c", "a-b-c")] {

@@ -12,7 +12,8 @@ fn refusal(reason: String, instead: &str, commands: Vec<String>, would_stop: Opt
 impl Ledger {
     pub(super) fn refuse_non_leak(&self, port: Port) -> Refusal {
         let why = vec![format!("portleak why {port}")];
-        let Some(claim) = self.claims_on(port).max_by_key(|claim| (claim.state, claim.is_of_a_container())) else {
+        let Some(claim) = self.claims_on(port).max_by_key(|claim| (claim.state, claim.is_of_a_container()))
+        else {
             let reason = match self.is_blind() {
                 true => "nothing that portleak can see takes it, but portleak cannot see everything",
                 false => "no socket or rule takes it, so there is nothing to reclaim",
@@ -21,30 +22,51 @@ impl Ledger {
         };
         let evidence = &claim.finding.evidence;
         match (claim.state, claim.ignored_by, &claim.finding.standing, claim.thing.holders().first()) {
-            (_, Some(setting), ..) => {
-                refusal(format!("the {setting} setting keeps it from being judged"), "Remove that setting", Vec::new(), None)
-            }
+            (_, Some(setting), ..) => refusal(
+                format!("the {setting} setting keeps it from being judged"),
+                "Remove that setting",
+                Vec::new(),
+                None,
+            ),
             (State::Releasing, ..) => {
                 let left = self.deadline(claim).map_or(0, |end| end.since(self.look.started.time).as_secs());
-                let reason = format!("its owner is dead, but it may yet be released: the grace has {left} s to go");
+                let reason =
+                    format!("its owner is dead, but it may yet be released: the grace has {left} s to go");
                 refusal(reason, "Wait, and try again", why, None)
             }
             (State::Unknown | State::Leaked, ..) => {
-                let reason = self.report_claim(claim).reason.unwrap_or_else(|| "it has another owner".to_owned());
-                refusal(format!("it is not a confirmed leak: {reason}"), "See what portleak cannot see", vec!["portleak doctor".into()], None)
+                let reason =
+                    self.report_claim(claim).reason.unwrap_or_else(|| "it has another owner".to_owned());
+                refusal(
+                    format!("it is not a confirmed leak: {reason}"),
+                    "See what portleak cannot see",
+                    vec!["portleak doctor".into()],
+                    None,
+                )
             }
             (_, _, Standing::Live(key), _) => {
                 let owner = self.runs.get(*key).map(|run| run.owner.clone()).unwrap_or_default();
                 let command = match (&owner.namespace, &owner.pod, owner.runtime) {
-                    (Some(namespace), Some(pod), _) => {
-                        Some(format!("kubectl delete pod --namespace={} -- {}", shell_word(namespace), shell_word(pod)))
+                    (Some(namespace), Some(pod), _) => Some(format!(
+                        "kubectl delete pod --namespace={} -- {}",
+                        shell_word(namespace),
+                        shell_word(pod)
+                    )),
+                    (.., Some(Runtime::Docker)) => {
+                        Some(format!("docker stop {}", shell_word(owner.short_id())))
                     }
-                    (.., Some(Runtime::Docker)) => Some(format!("docker stop {}", shell_word(owner.short_id()))),
-                    (.., Some(Runtime::Podman)) => Some(format!("podman stop {}", shell_word(owner.short_id()))),
+                    (.., Some(Runtime::Podman)) => {
+                        Some(format!("podman stop {}", shell_word(owner.short_id())))
+                    }
                     _ => None,
                 };
                 let reason = format!("it is no leak, because its owner is alive: {evidence}");
-                refusal(reason, "Use another port, or stop the owner", command.into_iter().collect(), Some(owner.to_string()))
+                refusal(
+                    reason,
+                    "Use another port, or stop the owner",
+                    command.into_iter().collect(),
+                    Some(owner.to_string()),
+                )
             }
             (.., Some(holder)) if holder.role != Role::ServiceManager => {
                 let (command, stops) = stop_command(holder, "stop");
@@ -59,7 +81,8 @@ impl Ledger {
     pub(super) fn refuse_unsafe(&self, leaked: &[&Claim]) -> Option<Refusal> {
         leaked.iter().find_map(|claim| match &claim.thing {
             Thing::Socket(socket) if socket.holders.is_empty() => Some(refusal(
-                "no process holds the socket: it is in flight in a Unix socket that nobody has read".to_owned(),
+                "no process holds the socket: it is in flight in a Unix socket that nobody has read"
+                    .to_owned(),
                 "Find the Unix socket with a queue, and restart its process",
                 vec!["ss -xap | awk '$3 > 0'".to_owned()],
                 Some("that process".to_owned()),
@@ -106,7 +129,8 @@ impl Ledger {
 
     /// Refuses to take away a process or a rule that something alive also depends on.
     pub(super) fn refuse_collateral(&self, leaked: &[&Claim]) -> Option<Refusal> {
-        let live = self.going_with(leaked).find(|claim| matches!(claim.finding.standing, Standing::Live(_)))?;
+        let live =
+            self.going_with(leaked).find(|claim| matches!(claim.finding.standing, Standing::Live(_)))?;
         let port = live.thing.port();
         Some(refusal(
             format!("the same process or rule also serves {port}: {}", live.finding.evidence),

@@ -132,7 +132,8 @@ impl Runs {
 
     /// Starts a run before any snapshot has it, so that its engine is asked for its name in time.
     pub fn take_filled(&mut self, owner: &Owner, time: Time) {
-        let is_known = |(_, run): (RunKey, &Run)| run.death.is_none_or(|death| death.at > time) || run.populated;
+        let is_known =
+            |(_, run): (RunKey, &Run)| run.death.is_none_or(|death| death.at > time) || run.populated;
         if self.has_room() && !self.of(&owner.id).any(is_known) {
             self.add(Run { owner: owner.clone(), born: time, ..Run::default() });
         }
@@ -153,7 +154,8 @@ impl Runs {
             .collect();
         turnover.died.extend(lost_init.into_iter().filter_map(|key| self.end(key, now)));
 
-        let addresses: HashMap<_, _> = snapshot.networks.iter().map(|net| (net.inode, &net.addresses)).collect();
+        let addresses: HashMap<_, _> =
+            snapshot.networks.iter().map(|net| (net.inode, &net.addresses)).collect();
         let mut sighted = HashSet::new();
         for sighting in &snapshot.containers {
             let Some(key) = self.run_for(sighting, now, &mut turnover) else { continue };
@@ -208,12 +210,16 @@ impl Runs {
             let is_another = looks_alive
                 && match (run.init, sighting.init, run.death) {
                     (Some(known), Init::Running(init), _) => known != init,
-                    (_, Init::Running(init), Some(death)) if death.cause == Cause::Engine => init.started > death.at,
+                    (_, Init::Running(init), Some(death)) if death.cause == Cause::Engine => {
+                        init.started > death.at
+                    }
                     (_, Init::Running(_), Some(_)) => true,
                     // Whatever is left in a dead run's cgroup survived it, until the cgroup empties.
                     (_, _, Some(death)) => death.cause != Cause::Engine && !run.populated,
                     (Some(_), _, None) => false,
-                    (None, _, None) => run.last_seen.is_some_and(|seen| born > seen && seen > run.born + START_UP),
+                    (None, _, None) => {
+                        run.last_seen.is_some_and(|seen| born > seen && seen > run.born + START_UP)
+                    }
                 };
             let has_ended = !looks_alive && run.init.is_none() && !run.processless;
             if is_another || has_ended {

@@ -65,7 +65,10 @@ impl<'a> Scene<'a> {
         scene
     }
 
-    fn resolve<'s>(&self, keys: Option<&'s Vec<RunKey>>) -> impl Iterator<Item = (RunKey, &'a Run)> + use<'a, 's> {
+    fn resolve<'s>(
+        &self,
+        keys: Option<&'s Vec<RunKey>>,
+    ) -> impl Iterator<Item = (RunKey, &'a Run)> + use<'a, 's> {
         let runs = self.runs;
         keys.into_iter().flatten().filter_map(move |key| Some((*key, runs.get(*key)?)))
     }
@@ -104,13 +107,16 @@ impl<'a> Scene<'a> {
     pub fn named_by(&self, mark: &RuleOwner, mapping: &Mapping) -> Vec<(RunKey, &'a Run)> {
         match mark {
             RuleOwner::ContainerId(id) | RuleOwner::Text(id) => self.runs.of(id).collect(),
-            RuleOwner::Crio { .. } => self.runs.iter().rev().filter(|(_, run)| mark.names(&run.owner.id, mapping)).collect(),
+            RuleOwner::Crio { .. } => {
+                self.runs.iter().rev().filter(|(_, run)| mark.names(&run.owner.id, mapping)).collect()
+            }
         }
     }
 
     /// The dead run that last published a mapping, if there is no doubt which that was.
     pub fn last_publisher(&self, port: Port, did_publish: impl Fn(&Run) -> bool) -> Option<RunKey> {
-        let mut dead: Vec<_> = self.publishers(port).filter(|(_, run)| !run.is_alive() && did_publish(run)).collect();
+        let mut dead: Vec<_> =
+            self.publishers(port).filter(|(_, run)| !run.is_alive() && did_publish(run)).collect();
         dead.sort_by_key(|(_, run)| run.witnessed_death());
         let (key, run) = dead.pop()?;
         (run.witnessed_death().is_some() || dead.is_empty()).then_some(key)
@@ -142,7 +148,9 @@ impl<'a> Scene<'a> {
     pub fn label(&self, standing: &Standing) -> String {
         match (standing, standing.run().and_then(|key| self.runs.get(key))) {
             (_, Some(run)) => run.owner.to_string(),
-            (Standing::Gone(owner), _) => self.runs.of(&owner.id).next().map_or(owner, |(_, run)| &run.owner).to_string(),
+            (Standing::Gone(owner), _) => {
+                self.runs.of(&owner.id).next().map_or(owner, |(_, run)| &run.owner).to_string()
+            }
             _ => "a container".to_owned(),
         }
     }

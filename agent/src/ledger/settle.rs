@@ -19,7 +19,9 @@ enum Stage {
 
 fn stage(scene: &Scene, thing: &Thing) -> Stage {
     match thing {
-        Thing::Forward(forward) if mappings::names_live_container(scene, forward) => Stage::RuleOfLiveContainer,
+        Thing::Forward(forward) if mappings::names_live_container(scene, forward) => {
+            Stage::RuleOfLiveContainer
+        }
         Thing::Forward(_) => Stage::Rule,
         Thing::Socket(socket) if sockets::is_held_by_daemon(socket) => Stage::DaemonSocket,
         Thing::Socket(_) => Stage::Socket,
@@ -63,7 +65,8 @@ impl Ledger {
         let mut departed = Vec::new();
         for (key, mut claim) in previous {
             let claim_type = claim.thing.claim_type();
-            let was_sought = claim_type != ClaimType::Conntrack || snapshot.flow_ports.contains(&key.port.number);
+            let was_sought =
+                claim_type != ClaimType::Conntrack || snapshot.flow_ports.contains(&key.port.number);
             if !(lists_all(snapshot.complete, claim_type) && was_sought) {
                 // Only what concerns a container is worth keeping unseen, and that bounds the table.
                 if claim.is_of_a_container() && claim.finding.standing.run().is_some() || claim.is_leaked() {
@@ -99,7 +102,9 @@ impl Ledger {
             let last = self.last_release.entry(engine).or_default();
             *last = released.max(*last);
         }
-        if let Some(died) = run.witnessed_death().filter(|_| claim.memory.owner == Some(key) || claim.pulse.is_some()) {
+        if let Some(died) =
+            run.witnessed_death().filter(|_| claim.memory.owner == Some(key) || claim.pulse.is_some())
+        {
             changes.push(Change::Released { claim: claim.thing.claim_type(), after: released.since(died) });
         }
     }
@@ -125,7 +130,9 @@ impl Ledger {
             }
         }
         // A flow is a claim only while it leads to the dead.
-        claims.retain(|_, claim| claim.thing.claim_type() != ClaimType::Conntrack || claim.finding.standing.is_dead());
+        claims.retain(|_, claim| {
+            claim.thing.claim_type() != ClaimType::Conntrack || claim.finding.standing.is_dead()
+        });
         self.claims = claims;
         self.update_leaks(ended, changes);
         self.plan_poll();
@@ -139,21 +146,24 @@ impl Ledger {
             for (found, claim) in findings.iter_mut().zip(self.claims.values()) {
                 if claim.first_seen == now {
                     let reason = "not every process is visible";
-                    *found = Some((Finding::new(Standing::Unknown(reason.into()), reason), Memory::default()));
+                    *found =
+                        Some((Finding::new(Standing::Unknown(reason.into()), reason), Memory::default()));
                 }
             }
             return findings;
         }
         let cri_answers = self.health.get(source::CRI).is_some_and(|health| health.failure.is_none());
         let mut scene = Scene::new(&self.runs, &self.look.networks, cri_answers);
-        let mut order: Vec<_> = self.claims.values().enumerate().filter(|(_, claim)| claim.seen == now).collect();
+        let mut order: Vec<_> =
+            self.claims.values().enumerate().filter(|(_, claim)| claim.seen == now).collect();
         order.sort_by_cached_key(|(_, claim)| stage(&scene, &claim.thing));
         for (index, claim) in order {
             let mut memory = claim.memory.clone();
             let finding = match &claim.thing {
                 Thing::Socket(socket) => {
                     let finding = sockets::judge(&scene, claim, socket);
-                    memory.made_in = memory.made_in.or_else(|| sockets::made_in(&scene, claim, socket, &finding));
+                    memory.made_in =
+                        memory.made_in.or_else(|| sockets::made_in(&scene, claim, socket, &finding));
                     finding
                 }
                 Thing::Forward(forward) => mappings::judge_forward(&scene, claim, forward),
@@ -178,7 +188,8 @@ impl Ledger {
         let known = claim.finding.standing.run().filter(|_| claim.finding.standing.is_dead());
         finding.standing = match finding.standing {
             Standing::Gone(owner) => {
-                let same = known.filter(|key| self.runs.get(*key).is_some_and(|run| run.owner.id == owner.id));
+                let same =
+                    known.filter(|key| self.runs.get(*key).is_some_and(|run| run.owner.id == owner.id));
                 Standing::Dead(Some(same.unwrap_or_else(|| self.runs.dead(&owner, now))))
             }
             Standing::Dead(None) => Standing::Dead(known),
@@ -186,6 +197,10 @@ impl Ledger {
             Standing::Unknown(_) if claim.is_leaked() => return,
             standing => standing,
         };
+        // Another owner gets a grace of its own.
+        if known.is_some() && finding.standing.run() != known {
+            (claim.suspect_since, claim.state) = (None, State::Releasing);
+        }
         if !finding.standing.is_dead() {
             claim.suspect_since = None;
             claim.blocked_a_bind &= !claim.finding.standing.is_dead();
@@ -199,14 +214,16 @@ impl Ledger {
 
     fn advance(&mut self, claim: &mut Claim) {
         let owner = claim.finding.standing.run().and_then(|key| self.runs.get(key)).map(|run| &run.owner);
-        claim.ignored_by = self.policy.ignore.rule_for(claim.thing.port(), owner).filter(|_| !claim.is_live());
+        claim.ignored_by =
+            self.policy.ignore.rule_for(claim.thing.port(), owner).filter(|_| !claim.is_live());
         claim.state = match (&claim.finding.standing, self.deadline(claim)) {
             _ if claim.ignored_by.is_some() => State::Healthy,
             (Standing::Unknown(_), _) => State::Unknown,
             (_, None) => State::Healthy,
             _ if claim.is_leaked() => State::Leaked,
             (_, Some(deadline)) if self.look.started.time < deadline => {
-                self.schedule.deadline = Some(self.schedule.deadline.map_or(deadline, |other| other.min(deadline)));
+                self.schedule.deadline =
+                    Some(self.schedule.deadline.map_or(deadline, |other| other.min(deadline)));
                 State::Releasing
             }
             _ if claim.finding.doubt.is_some() || !self.is_in_full_view(claim) => State::Unknown,
@@ -235,7 +252,8 @@ impl Ledger {
         let last_release = claim.finding.engine.and_then(|engine| self.last_release.get(&engine));
         let still_releasing = last_release.map(|released| *released + grace);
         let still_starting = claim.finding.launched.map(|launched| launched + self.policy.forward_grace);
-        let extended = still_releasing.max(still_starting).map(|until| until.min(since + self.policy.forward_grace));
+        let extended =
+            still_releasing.max(still_starting).map(|until| until.min(since + self.policy.forward_grace));
         extended.max(Some(since + grace))
     }
 }

@@ -11,13 +11,17 @@ use crate::model::{
 /// Daemons do not say for whom they hold a socket, so these are judged after the rules.
 pub fn is_held_by_daemon(socket: &Socket) -> bool {
     let roles = || socket.holders.iter().map(|holder| &holder.role);
-    roles().any(|role| matches!(role, Role::Daemon(_) | Role::PortDriver)) && !roles().any(|role| matches!(role, Role::Proxy(_)))
+    roles().any(|role| matches!(role, Role::Daemon(_) | Role::PortDriver))
+        && !roles().any(|role| matches!(role, Role::Proxy(_)))
 }
 
 pub fn judge(scene: &Scene, claim: &Claim, socket: &Socket) -> Finding {
     let has = |role: Role| socket.holders.iter().any(|holder| holder.role == role);
     if socket.origin == Origin::Kernel {
-        return Finding::new(Standing::Unowned, "the kernel itself has it, for a tunnel or an in-kernel server");
+        return Finding::new(
+            Standing::Unowned,
+            "the kernel itself has it, for a tunnel or an in-kernel server",
+        );
     }
     if has(Role::Observer) {
         return Finding::new(Standing::Unowned, "portleak serves its metrics here");
@@ -25,9 +29,15 @@ pub fn judge(scene: &Scene, claim: &Claim, socket: &Socket) -> Finding {
     let homes: Vec<(&Process, Standing)> =
         socket.holders.iter().filter_map(|holder| Some((&**holder, home(scene, claim, holder)?))).collect();
     let live = || homes.iter().filter(|(_, home)| !home.is_dead());
-    if let Some((holder, home)) = live().find(|(_, home)| home.run() == claim.memory.owner).or_else(|| live().next()) {
-        let own_holders = homes.iter().filter(|(_, other)| other == home).map(|(holder, _)| holder.key).collect();
-        return Finding { own_holders, ..Finding::new(home.clone(), format!("{holder} of {} holds it", scene.label(home))) };
+    if let Some((holder, home)) =
+        live().find(|(_, home)| home.run() == claim.memory.owner).or_else(|| live().next())
+    {
+        let own_holders =
+            homes.iter().filter(|(_, other)| other == home).map(|(holder, _)| holder.key).collect();
+        return Finding {
+            own_holders,
+            ..Finding::new(home.clone(), format!("{holder} of {} holds it", scene.label(home)))
+        };
     }
     let maker = maker(scene, claim, socket);
     if homes.is_empty() && maker.is_none() && claim.memory.tie == Tie::Workload && has(Role::ServiceManager) {
@@ -37,19 +47,29 @@ pub fn judge(scene: &Scene, claim: &Claim, socket: &Socket) -> Finding {
         return finding;
     }
     let Some(standing) = homes.first().map(|(_, home)| home.clone()).or(maker) else {
-        return Finding::new(Standing::Unowned, match socket.holders.first() {
-            Some(_) => "a process outside any container holds it",
-            None => "no process holds it: it is the kernel's, or in flight in a Unix socket",
-        });
+        return Finding::new(
+            Standing::Unowned,
+            match socket.holders.first() {
+                Some(_) => "a process outside any container holds it",
+                None => "no process holds it: it is the kernel's, or in flight in a Unix socket",
+            },
+        );
     };
     // With a container's root and namespaces and no live container, a process has escaped from one.
     let is_own = |holder: &Process| holder.isolated || homes.iter().any(|(own, _)| own.key == holder.key);
-    let survivors: Vec<&Process> = socket.holders.iter().map(|holder| &**holder).filter(|holder| is_own(holder)).collect();
+    let survivors: Vec<&Process> =
+        socket.holders.iter().map(|holder| &**holder).filter(|holder| is_own(holder)).collect();
     let owner = scene.label(&standing);
     let (kind, evidence) = match (survivors.first(), socket.holders.first()) {
-        (Some(survivor), _) if standing.is_dead() => (Kind::SurvivingProcess, format!("{survivor} outlived {owner}")),
-        (_, Some(holder)) => (Kind::InheritedSocket, format!("{holder} holds a socket that was made in {owner}")),
-        (_, None) => (Kind::InheritedSocket, format!("a socket made in {owner} is in flight in a Unix socket")),
+        (Some(survivor), _) if standing.is_dead() => {
+            (Kind::SurvivingProcess, format!("{survivor} outlived {owner}"))
+        }
+        (_, Some(holder)) => {
+            (Kind::InheritedSocket, format!("{holder} holds a socket that was made in {owner}"))
+        }
+        (_, None) => {
+            (Kind::InheritedSocket, format!("a socket made in {owner} is in flight in a Unix socket"))
+        }
     };
     let own_holders = survivors.iter().map(|survivor| survivor.key).collect();
     Finding { kind: Some(kind), own_holders, ..Finding::new(standing, evidence) }
@@ -58,7 +78,8 @@ pub fn judge(scene: &Scene, claim: &Claim, socket: &Socket) -> Finding {
 /// The container that a holder is, or was, a process of.
 fn home(scene: &Scene, claim: &Claim, holder: &Process) -> Option<Standing> {
     let memory = &claim.memory;
-    let remembered = memory.owner.filter(|_| memory.tie == Tie::Workload && memory.own_holders.contains(&holder.key));
+    let remembered =
+        memory.owner.filter(|_| memory.tie == Tie::Workload && memory.own_holders.contains(&holder.key));
     let Some(id) = holder.container.as_ref().or(holder.mounts_of.as_ref()) else {
         return remembered.map(|key| scene.standing_of(key));
     };
@@ -66,9 +87,13 @@ fn home(scene: &Scene, claim: &Claim, holder: &Process) -> Option<Standing> {
     let same_container = remembered.filter(|key| scene.runs.get(*key).is_some_and(|run| run.owner.id == *id));
     Some(match (scene.runs.live(id), same_container) {
         (Some((_, run)), Some(earlier)) if is_younger(run) => scene.standing_of(earlier),
-        (Some((_, run)), None) if is_younger(run) && holder.container.is_none() => Standing::Gone(run.owner.clone()),
+        (Some((_, run)), None) if is_younger(run) && holder.container.is_none() => {
+            Standing::Gone(run.owner.clone())
+        }
         // A pod's containers all have the sandbox's mounts.
-        (Some(_), None) if holder.container.is_none() && remembered.is_some() => scene.standing_of(remembered?),
+        (Some(_), None) if holder.container.is_none() && remembered.is_some() => {
+            scene.standing_of(remembered?)
+        }
         (Some((key, _)), _) => Standing::Live(key),
         (None, Some(key)) => Standing::Dead(Some(key)),
         (None, None) => Standing::Gone(Owner::new(id.clone(), None)),
@@ -95,7 +120,9 @@ pub fn made_in(scene: &Scene, claim: &Claim, socket: &Socket, finding: &Finding)
             scene.runs.live(id).filter(|(_, run)| run.born <= claim.first_seen).map(|(key, _)| key)
         }
         // Where the kernel does not say, a socket that only the container had when we met it is its own.
-        (Origin::Unknown, Standing::Live(key)) if finding.tie == Tie::Workload && claim.first_seen == claim.seen => {
+        (Origin::Unknown, Standing::Live(key))
+            if finding.tie == Tie::Workload && claim.first_seen == claim.seen =>
+        {
             (finding.own_holders.len() == socket.holders.len()).then_some(*key)
         }
         _ => None,
@@ -118,8 +145,10 @@ fn held_for_engine(scene: &Scene, claim: &Claim, socket: &Socket) -> Option<Find
         return Some(Finding { own_holders, ..finding });
     }
 
-    let daemon = socket.holders.iter().find(|holder| matches!(holder.role, Role::Daemon(_) | Role::PortDriver));
-    let engine = daemon.and_then(|daemon| if let Role::Daemon(runtime) = daemon.role { Some(runtime) } else { None });
+    let daemon =
+        socket.holders.iter().find(|holder| matches!(holder.role, Role::Daemon(_) | Role::PortDriver));
+    let engine =
+        daemon.and_then(|daemon| if let Role::Daemon(runtime) = daemon.role { Some(runtime) } else { None });
     let by_port = daemon.and_then(|_| published_through(scene, socket, engine));
     let standing = match (by_port, remembered) {
         (Some(live @ Standing::Live(_)), _) => live,
@@ -135,10 +164,15 @@ fn held_for_engine(scene: &Scene, claim: &Claim, socket: &Socket) -> Option<Find
     let owner = scene.label(&standing);
     let (kind, evidence) = match (daemon.or(former.first().copied()), socket.holders.first()) {
         (Some(holder), _) => (Kind::OrphanedProxy, format!("{holder} holds it for {owner}")),
-        (None, Some(holder)) => (Kind::InheritedSocket, format!("{holder} holds a socket that was opened for {owner}")),
-        (None, None) => (Kind::InheritedSocket, format!("a socket opened for {owner} is in flight in a Unix socket")),
+        (None, Some(holder)) => {
+            (Kind::InheritedSocket, format!("{holder} holds a socket that was opened for {owner}"))
+        }
+        (None, None) => {
+            (Kind::InheritedSocket, format!("a socket opened for {owner} is in flight in a Unix socket"))
+        }
     };
-    let rule = scene.siblings(socket.port()).iter().find(|sibling| sibling.standing == standing && daemon.is_some());
+    let rule =
+        scene.siblings(socket.port()).iter().find(|sibling| sibling.standing == standing && daemon.is_some());
     Some(Finding {
         tie: Tie::Engine,
         kind: Some(kind),
@@ -166,7 +200,9 @@ fn published_through(scene: &Scene, socket: &Socket, engine: Option<Runtime>) ->
             && same_host_address(sibling.address, address)
     });
     let rule = rules.min_by_key(|rule| rule.standing.is_dead()).map(|rule| rule.standing.clone());
-    rule.or_else(|| Some(Standing::Dead(Some(scene.last_publisher(port, |run| run.listed_running && publishes(run))?))))
+    rule.or_else(|| {
+        Some(Standing::Dead(Some(scene.last_publisher(port, |run| run.listed_running && publishes(run))?)))
+    })
 }
 
 fn judge_proxy(scene: &Scene, claim: &Claim, socket: &Socket, holder: &Process, proxy: &Proxy) -> Finding {
@@ -183,15 +219,18 @@ fn judge_proxy(scene: &Scene, claim: &Claim, socket: &Socket, holder: &Process, 
     let standing = match &proxy.serves {
         Serves::Target(target) => {
             let mapping = Mapping { protocol: socket.protocol, host: socket.address, target: *target };
-            let lead = Lead { mapping, maker: Some(proxy.runtime), mark: None, made: Some(holder.key.started) };
+            let lead =
+                Lead { mapping, maker: Some(proxy.runtime), mark: None, made: Some(holder.key.started) };
             let finding = mappings::follow(scene, claim, &lead, &holder.to_string());
             return common(Finding { own_holders: vec![holder.key], ..finding });
         }
         Serves::Container { id, supervisor } => {
-            let is_this_run = |run: &Run| supervisor.is_none() || run.supervisor.is_none() || run.supervisor == *supervisor;
+            let is_this_run =
+                |run: &Run| supervisor.is_none() || run.supervisor.is_none() || run.supervisor == *supervisor;
             let serving = scene.runs.live(id).filter(|(_, run)| is_this_run(run));
             // A supervisor may have inherited another container's socket by accident.
-            let is_foreign = remembered.and_then(|key| scene.runs.get(key)).is_some_and(|run| run.owner.id != *id);
+            let is_foreign =
+                remembered.and_then(|key| scene.runs.get(key)).is_some_and(|run| run.owner.id != *id);
             is_own = !(is_foreign && serving.is_some());
             match (serving, from_memory) {
                 (Some((key, _)), _) if !is_foreign => Standing::Live(key),

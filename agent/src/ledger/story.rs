@@ -3,8 +3,8 @@
 use super::Ledger;
 use super::claim::{Claim, Standing, Thing};
 use crate::model::{
-    Connection, Leak, Owner, Port, Protocol, Role, Runtime, SCHEMA, State, Story, Subject, Verdict, socket_covers,
-    source,
+    Connection, Leak, Owner, Port, Protocol, Role, Runtime, SCHEMA, State, Story, Subject, Verdict,
+    socket_covers, source,
 };
 use crate::text::{count, shell_word};
 
@@ -27,10 +27,13 @@ impl Ledger {
             .filter_map(|port| self.leak(port))
             .collect();
         // The connections that a server has accepted are not what takes its port.
-        let is_served = |protocol: Protocol| claims.iter().any(|claim| {
-            matches!(&claim.thing, Thing::Socket(socket) if socket.protocol == protocol)
-        });
-        let connections: Vec<Connection> = connections.iter().filter(|connection| !is_served(connection.protocol)).cloned().collect();
+        let is_served = |protocol: Protocol| {
+            claims
+                .iter()
+                .any(|claim| matches!(&claim.thing, Thing::Socket(socket) if socket.protocol == protocol))
+        };
+        let connections: Vec<Connection> =
+            connections.iter().filter(|connection| !is_served(connection.protocol)).cloned().collect();
 
         let worst = claims.iter().copied().rev().max_by_key(|claim| (claim.state, claim.is_of_a_container()));
         let verdict = match worst.map(|claim| claim.state) {
@@ -48,11 +51,17 @@ impl Ledger {
             (_, None, Some(claim)) => self.summarise_claim(claim),
             (Subject::Port(pattern), None, None) => match summarise_connections(&connections) {
                 Some(what) => format!("Port {pattern} is no leak: {what}."),
-                None if self.is_blind() => format!("Nothing in sight takes port {pattern}, but not all is in sight."),
-                None => format!("Port {pattern} is free: no socket, rule or connection takes it."),
+                None if self.is_blind() => {
+                    format!("Nothing in sight takes port {pattern}, but not all is in sight.")
+                }
+                None => format!(
+                    "Port {pattern} is free: nothing takes it, neither a socket nor a rule nor a connection."
+                ),
             },
         };
-        let past = self.past_leaks.iter().filter(|past| is_about(Port { number: past.port, protocol: past.protocol }, past.owner.as_ref()));
+        let past = self.past_leaks.iter().filter(|past| {
+            is_about(Port { number: past.port, protocol: past.protocol }, past.owner.as_ref())
+        });
         Story {
             schema: SCHEMA,
             node: self.node.clone(),
@@ -78,10 +87,17 @@ impl Ledger {
                 format!("Port {port} is being released: {owner} has died, and the grace has {left} s to go.")
             }
             (State::Unknown, ..) => {
-                format!("Port {port} cannot be judged: {}.", self.report_claim(claim).reason.unwrap_or_default())
+                format!(
+                    "Port {port} cannot be judged: {}.",
+                    self.report_claim(claim).reason.unwrap_or_default()
+                )
             }
-            _ if claim.ignored_by.is_some() => format!("Port {port} is taken, and an ignore rule keeps it from being judged."),
-            (_, Standing::Live(_), _) => format!("Port {port} is in use by {owner}, which is alive. This is no leak."),
+            _ if claim.ignored_by.is_some() => {
+                format!("Port {port} is taken, and an ignore rule keeps it from being judged.")
+            }
+            (_, Standing::Live(_), _) => {
+                format!("Port {port} is in use by {owner}, which is alive. This is no leak.")
+            }
             (_, _, Some(holder)) if holder.role != Role::ServiceManager => {
                 let unit = holder.unit.as_ref().map(|unit| format!(" of {unit}")).unwrap_or_default();
                 format!("Port {port} is in use by {holder}{unit}. This is no leak.")
@@ -93,7 +109,7 @@ impl Ledger {
     fn summarise_container(&self, name: &str, leaks: &[Leak], claims: &[&Claim]) -> String {
         let runs = || self.runs.iter().rev().map(|(_, run)| run).filter(|run| run.owner.answers_to(name));
         let Some(run) = runs().find(|run| run.is_alive()).or_else(|| runs().next()) else {
-            return format!("No container that portleak knows of is called {name}, and no port is held in that name.");
+            return format!("No container is called {name}.");
         };
         let life = if run.is_alive() { "alive" } else { "dead" };
         let mut ports: Vec<Port> = claims.iter().map(|claim| claim.thing.port()).collect();
@@ -101,7 +117,9 @@ impl Ledger {
         match (leaks, ports.len()) {
             ([leak], _) => summarise_leak(leak),
             ([], 0) => format!("The {} is {life} and takes no port.", run.owner),
-            ([], taken) => format!("The {} is {life} and takes {}. None is leaked.", run.owner, count(taken, "port")),
+            ([], taken) => {
+                format!("The {} is {life} and takes {}. None is leaked.", run.owner, count(taken, "port"))
+            }
             (leaks, _) => format!("{} of {} are leaked.", count(leaks.len(), "port"), run.owner),
         }
     }
@@ -111,14 +129,21 @@ impl Ledger {
         for claim in claims.iter().filter(|claim| !claim.is_live()) {
             if let Some(live) = self.shadowed_by(claim) {
                 let loser = self.owner_of(live).map_or("the live holder".to_owned(), Owner::to_string);
-                notes.push(format!("The stale {} wins: it takes traffic that is meant for {loser}.", claim.thing.claim_type().name()));
+                notes.push(format!(
+                    "The stale {} wins: it takes traffic that is meant for {loser}.",
+                    claim.thing.claim_type().name()
+                ));
             }
         }
         let has = |is_it: fn(&Claim) -> bool| claims.iter().any(|claim| is_it(claim));
-        if has(|claim| matches!(&claim.thing, Thing::Socket(socket) if socket.protocol == Protocol::Tcp && !socket.listening)) {
+        if has(
+            |claim| matches!(&claim.thing, Thing::Socket(socket) if socket.protocol == Protocol::Tcp && !socket.listening),
+        ) {
             notes.push("The socket is only bound, and not listening: ss -l and netstat do not show it, but other binds fail.".to_owned());
         }
-        if has(|claim| claim.is_live() && claim.thing.holders().iter().any(|holder| holder.role == Role::ServiceManager)) {
+        if has(|claim| {
+            claim.is_live() && claim.thing.holders().iter().any(|holder| holder.role == Role::ServiceManager)
+        }) {
             notes.push("To see which socket unit has it: systemctl list-sockets".to_owned());
         }
         let leaked: Vec<&Claim> = claims.iter().copied().filter(|claim| claim.is_leaked()).collect();
@@ -130,7 +155,9 @@ impl Ledger {
                 pattern.number
             ));
         } else if !connections.is_empty() {
-            notes.push("A server that sets SO_REUSEADDR, as the last one must have too, can bind it now.".to_owned());
+            notes.push(
+                "A server that sets SO_REUSEADDR, as the last one must have too, can bind it now.".to_owned(),
+            );
         }
         if claims.is_empty() && connections.is_empty() {
             notes.extend(self.docker_reservation(pattern.ports().collect()));
@@ -149,7 +176,7 @@ impl Ledger {
         });
         match believer {
             Some(run) => Some(format!(
-                "Docker still counts the port as taken by {}, which is dead. To drop that: docker rm -f {}",
+                "Docker says \"port is already allocated\" because it counts it as {}'s, which is dead. To drop that: docker rm -f {}",
                 run.owner,
                 shell_word(run.owner.short_id())
             )),
@@ -170,7 +197,11 @@ fn summarise_leak(leak: &Leak) -> String {
 
 fn summarise_connections(connections: &[Connection]) -> Option<String> {
     if let Some(open) = connections.iter().find(|connection| connection.seconds_left.is_none()) {
-        let holder = open.holders.first().map(|holder| format!(" of {} {}", holder.comm, holder.pid)).unwrap_or_default();
+        let holder = open
+            .holders
+            .first()
+            .map(|holder| format!(" of {} {}", holder.comm, holder.pid))
+            .unwrap_or_default();
         return Some(format!("a connection{holder} to {} has it as its source port", open.peer));
     }
     let longest = connections.iter().filter_map(|connection| connection.seconds_left).max()?;

@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use super::Ledger;
 use super::claim::{Claim, Standing, Thing};
 use crate::model::{
-    Answer, BlindSpot, ClaimReport, Health, Holder, Owner, Port, Ports, Process, Protocol, Query, SCHEMA, Scan, State,
-    source,
+    Answer, BlindSpot, ClaimReport, Health, Holder, Owner, Port, Ports, Process, Protocol, Query, SCHEMA,
+    Scan, State, Subject, source,
 };
+use crate::text;
 
 pub(super) fn holder(process: &Process) -> Holder {
     Holder { pid: process.key.pid, comm: process.comm.clone(), unit: process.unit.clone() }
@@ -24,6 +25,14 @@ impl Ledger {
                 ports: self.claims.values().map(|claim| self.report_claim(claim)).collect(),
                 blind_spots: self.blind_spots(),
             }),
+            Query::Why { subject: Subject::Container(name), .. }
+                if !self.runs.iter().any(|(_, run)| run.owner.answers_to(name)) =>
+            {
+                let names = self.runs.iter().flat_map(|(_, run)| [&run.owner.name, &run.owner.pod]).flatten();
+                Answer::NoSuchContainer {
+                    nearest: text::nearest(name, names.map(String::as_str)).map(str::to_owned),
+                }
+            }
             Query::Why { subject, connections } => Answer::Why(self.story(subject, connections)),
             Query::Plan(subject) => Answer::Plans { node, plans: self.plans(subject) },
             Query::Health => Answer::Health { node, sources: self.sources().cloned().collect() },
@@ -32,7 +41,11 @@ impl Ledger {
 
     pub fn scan(&self) -> Scan {
         let list = |is_wanted: fn(&Claim) -> bool| -> Vec<ClaimReport> {
-            self.claims.values().filter(|claim| is_wanted(claim)).map(|claim| self.report_claim(claim)).collect()
+            self.claims
+                .values()
+                .filter(|claim| is_wanted(claim))
+                .map(|claim| self.report_claim(claim))
+                .collect()
         };
         let unknown = list(|claim| claim.state == State::Unknown);
         Scan {
@@ -73,7 +86,9 @@ impl Ledger {
 
     /// The container that a port's sockets are held for.
     pub fn owner_of_port(&self, port: Port) -> Option<&Owner> {
-        self.claims_on(port).filter(|claim| matches!(claim.thing, Thing::Socket(_))).find_map(|claim| self.owner_of(claim))
+        self.claims_on(port)
+            .filter(|claim| matches!(claim.thing, Thing::Socket(_)))
+            .find_map(|claim| self.owner_of(claim))
     }
 
     pub(super) fn owner_of(&self, claim: &Claim) -> Option<&Owner> {
@@ -113,7 +128,9 @@ impl Ledger {
             _ => None,
         };
         let (listening, rule, target) = match &claim.thing {
-            Thing::Socket(socket) => ((port.protocol == Protocol::Tcp).then_some(socket.listening), None, finding.target),
+            Thing::Socket(socket) => {
+                ((port.protocol == Protocol::Tcp).then_some(socket.listening), None, finding.target)
+            }
             Thing::Forward(forward) => (None, Some(forward.rule.place.clone()), Some(forward.mapping.target)),
             Thing::Flows(flows) => (None, None, Some(flows.mapping.target)),
         };
@@ -126,7 +143,9 @@ impl Ledger {
             address: claim.thing.address(),
             target,
             owner: run.map(|run| run.owner.clone()),
-            owner_died: run.and_then(|run| run.witnessed_death()).map(|at| self.look.started.at(at).rfc3339()),
+            owner_died: run
+                .and_then(|run| run.witnessed_death())
+                .map(|at| self.look.started.at(at).rfc3339()),
             holders: claim.thing.holders().iter().map(|process| holder(process)).collect(),
             listening,
             rule,

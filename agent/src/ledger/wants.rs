@@ -61,8 +61,6 @@ pub struct Wants {
     pub pids: BTreeSet<u32>,
     /// The ports whose release matters.
     pub ports: BTreeSet<Port>,
-    /// The UDP ports to search conntrack for.
-    pub flow_ports: BTreeSet<u16>,
     /// Whether the engines could tell us something that we lack.
     pub ask_engines: bool,
     /// Containers to ask about even if they are not running.
@@ -90,7 +88,10 @@ impl Ledger {
     /// Its container has processes, but its engine has once said that it is dead.
     fn is_doubted(&self, claim: &Claim) -> bool {
         let Standing::Live(key) = claim.finding.standing else { return false };
-        self.runs.get(key).and_then(|run| run.doubted).is_some_and(|since| self.look.started.time < since + PATIENCE)
+        self.runs
+            .get(key)
+            .and_then(|run| run.doubted)
+            .is_some_and(|since| self.look.started.time < since + PATIENCE)
     }
 
     /// The claims first seen by `seen_by` that have no verdict yet, with the earliest time for one.
@@ -107,6 +108,17 @@ impl Ledger {
         })
     }
 
+    /// The UDP ports to search conntrack for.
+    pub fn flow_ports(&self) -> BTreeSet<u16> {
+        let claimed =
+            self.claims.values().filter(|claim| claim.finding.standing.is_dead()).filter_map(Claim::mapping);
+        let claimed =
+            claimed.filter(|mapping| mapping.protocol == Protocol::Udp).map(|mapping| mapping.host.port());
+        let unchecked =
+            self.runs.iter().map(|(_, run)| run).filter(|run| !run.is_alive() && !run.flows_checked);
+        claimed.chain(unchecked.flat_map(Run::udp_ports)).collect()
+    }
+
     pub fn wants(&self) -> Wants {
         let now = self.look.started.time;
         let mut wants = Wants::default();
@@ -117,9 +129,6 @@ impl Ledger {
             if claim.thing.claim_type() == ClaimType::Socket {
                 wants.ports.insert(port);
             }
-            if claim.finding.standing.is_dead() && port.protocol == Protocol::Udp && claim.finding.target.is_some() {
-                wants.flow_ports.insert(port.number);
-            }
             let is_unconfirmed = claim.finding.tie == Tie::Address && now < claim.first_seen + PATIENCE;
             wants.ask_engines |= !claim.is_live() || is_unconfirmed || self.is_doubted(claim);
             ids.extend(run.filter(|run| run.owner.name.is_none()).map(|run| &run.owner.id));
@@ -128,9 +137,6 @@ impl Ledger {
         let mut newcomers = Vec::new();
         for (_, run) in self.runs.iter() {
             wants.pids.extend(run.init.filter(|_| run.is_alive()).map(|init| init.pid));
-            if !run.is_alive() && !run.flows_checked {
-                wants.flow_ports.extend(run.udp_ports());
-            }
             wants.ask_engines |= is_new(run);
             if is_new(run) && run.owner.name.is_none() {
                 newcomers.push(&run.owner.id);

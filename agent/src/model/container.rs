@@ -55,9 +55,11 @@ impl Owner {
     /// Takes from `other` whatever is still unknown.
     pub fn fill_from(&mut self, other: &Self) {
         self.runtime = self.runtime.or(other.runtime);
-        for (mine, theirs) in
-            [(&mut self.name, &other.name), (&mut self.pod, &other.pod), (&mut self.namespace, &other.namespace)]
-        {
+        for (mine, theirs) in [
+            (&mut self.name, &other.name),
+            (&mut self.pod, &other.pod),
+            (&mut self.namespace, &other.namespace),
+        ] {
             if mine.is_none() {
                 mine.clone_from(theirs);
             }

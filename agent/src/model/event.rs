@@ -54,10 +54,20 @@ impl Event {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Change {
-    Died { owner: Owner, ports: Vec<Port> },
+    Died {
+        owner: Owner,
+        ports: Vec<Port>,
+    },
     LeakStarted(Box<Leak>),
     LeakEnded(Box<Leak>),
     /// A dead container's claim went away.
-    Released { claim: ClaimType, after: Duration },
-    BindsRefused { protocol: Protocol, by_leak: bool, count: u64 },
+    Released {
+        claim: ClaimType,
+        after: Duration,
+    },
+    BindsRefused {
+        protocol: Protocol,
+        by_leak: bool,
+        count: u64,
+    },
 }

@@ -122,9 +122,10 @@ impl std::str::FromStr for PortPattern {
     fn from_str(text: &str) -> Result<Self, String> {
         let problem = |what: &str| format!("{what}; write a port like 80, 53/udp, 0.0.0.0:80 or [::]:80");
         let (endpoint, protocol) = match text.trim().split_once('/') {
-            Some((endpoint, name)) => {
-                (endpoint, Some(Protocol::from_name(name).ok_or_else(|| problem("the protocol is not tcp or udp"))?))
-            }
+            Some((endpoint, name)) => (
+                endpoint,
+                Some(Protocol::from_name(name).ok_or_else(|| problem("the protocol is not tcp or udp"))?),
+            ),
             None => (text.trim(), None),
         };
         let (host, number) = endpoint.rsplit_once(':').unwrap_or(("", endpoint));
@@ -132,7 +133,9 @@ impl std::str::FromStr for PortPattern {
         let number = number.ok_or_else(|| problem("the port is not a number from 1 to 65535"))?;
         let address = match host.trim_start_matches('[').trim_end_matches(']') {
             "" | "*" => None,
-            host => Some(host.parse().map_err(|_| problem("what comes before the colon is not an IP address"))?),
+            host => {
+                Some(host.parse().map_err(|_| problem("what comes before the colon is not an IP address"))?)
+            }
         };
         Ok(Self { number, protocol, address })
     }

@@ -23,6 +23,7 @@ pub enum Answer {
     Scan(Scan),
     Ports(Ports),
     Why(Story),
+    NoSuchContainer { nearest: Option<String> },
     Plans { node: String, plans: Vec<Plan> },
     Health { node: String, sources: Vec<Health> },
 }
@@ -54,8 +55,6 @@ pub struct Plan {
     pub steps: Vec<Step>,
     pub refusal: Option<Refusal>,
     pub notes: Vec<String>,
-    /// What else takes the port, one line each.
-    pub others: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,0 +1,100 @@
+//! `portleak scan`
+
+use anyhow::Result;
+
+use super::Exit;
+use super::args::Format;
+use super::judge::{Judge, mismatch};
+use super::ports::{held_by, owner_label};
+use super::screen::{self, Screen, Tone};
+use super::why::show_fix;
+use crate::model::{Answer, ClaimReport, Leak, Query, Scan};
+use crate::settings::Settings;
+use crate::text::count;
+
+/// With more leaks than this, the table stands alone.
+const MAX_EXPLAINED: usize = 3;
+const MAX_LISTED: usize = 10;
+
+pub fn run(settings: &Settings, format: Format) -> Result<Exit> {
+    let Answer::Scan(scan) = Judge::new(settings).ask(&Query::Scan)? else { return Err(mismatch()) };
+    match format {
+        Format::Json => screen::print_json(&scan)?,
+        Format::Text => show(&scan)?,
+    }
+    Ok(Exit::of_search(!scan.leaks.is_empty(), scan.blind))
+}
+
+fn show(scan: &Scan) -> Result<()> {
+    let (mut screen, node) = (Screen::new(), &scan.node);
+    match (scan.leaks.len(), scan.blind) {
+        (0, false) => screen.paragraph(
+            Tone::Good,
+            &format!("No leaks on {node}, among {} taken.", count(scan.ports_checked, "port")),
+        ),
+        (0, true) => screen.paragraph(
+            Tone::Warning,
+            &format!("Cannot tell whether a port is leaked on {node}: not everything could be seen."),
+        ),
+        (leaks, _) => {
+            screen.paragraph(Tone::Bad, &format!("{} on {node}", count(leaks, "leaked port")));
+            screen.blank();
+            screen.table(
+                ["PORT", "KIND", "DEAD OWNER", "HELD BY", "FOR", "HARM"],
+                scan.leaks.iter().map(row).collect(),
+            );
+        }
+    }
+    if scan.leaks.len() > MAX_EXPLAINED {
+        screen.blank();
+        screen.field("Next", "portleak why PORT tells a port's story, and portleak reclaim PORT frees it");
+    }
+    for leak in scan.leaks.iter().filter(|_| scan.leaks.len() <= MAX_EXPLAINED) {
+        screen.blank();
+        let mut evidence: Vec<&str> = leak.claims.iter().map(|claim| claim.evidence.as_str()).collect();
+        evidence.dedup();
+        for (index, line) in evidence.into_iter().take(MAX_LISTED).enumerate() {
+            screen.field(&if index == 0 { leak.key().to_string() } else { String::new() }, line);
+        }
+        show_fix(&mut screen, leak, false);
+    }
+    let lists = [("Unknown", &scan.unknown), ("Releasing", &scan.releasing), ("Ignored", &scan.ignored)];
+    if !scan.blind_spots.is_empty() || lists.iter().any(|(_, claims)| !claims.is_empty()) {
+        screen.blank();
+    }
+    for (label, claims) in lists {
+        show_claims(&mut screen, label, claims);
+    }
+    screen.blind_spots(&scan.blind_spots);
+    screen.flush().map(drop)
+}
+
+fn row(leak: &Leak) -> (Tone, [String; 6]) {
+    let misroutes = leak.misroutes_to.as_ref().map(|container| format!("misroutes to {}", container.label()));
+    let harm: Vec<String> =
+        leak.blocking.then(|| "blocking".to_owned()).into_iter().chain(misroutes).collect();
+    let cells = [
+        leak.key().to_string(),
+        leak.kind.name().to_owned(),
+        leak.owner.as_ref().map_or("(never seen)".to_owned(), |_| owner_label(leak.owner.as_ref())),
+        leak.claims.first().map(held_by).unwrap_or_default(),
+        screen::age(&leak.since),
+        if harm.is_empty() { "-".to_owned() } else { harm.join(", ") },
+    ];
+    (Tone::Plain, cells)
+}
+
+fn show_claims(screen: &mut Screen, label: &str, claims: &[ClaimReport]) {
+    let mut lines: Vec<String> = (claims.iter())
+        .map(|claim| {
+            format!("{}/{}: {}", claim.port, claim.protocol, claim.reason.as_ref().unwrap_or(&claim.evidence))
+        })
+        .collect();
+    lines.dedup();
+    for line in lines.iter().take(MAX_LISTED) {
+        screen.field(label, line);
+    }
+    if lines.len() > MAX_LISTED {
+        screen.field(label, &format!("and {} more; portleak ports lists them all", lines.len() - MAX_LISTED));
+    }
+}

@@ -1,0 +1,229 @@
+//! Text for people. Everything that goes through here is made plain, and fitted to 100 columns.
+
+use std::io::{self, IsTerminal, Write};
+use std::time::SystemTime;
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
+
+use crate::model::{BlindSpot, State};
+use crate::text;
+
+const WIDTH: usize = 100;
+const LABEL_WIDTH: usize = 11;
+const GAP: usize = 2;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tone {
+    Plain,
+    Strong,
+    Good,
+    Warning,
+    Bad,
+}
+
+impl From<State> for Tone {
+    fn from(state: State) -> Self {
+        match state {
+            State::Healthy => Self::Plain,
+            State::Releasing | State::Unknown => Self::Warning,
+            State::Leaked => Self::Bad,
+        }
+    }
+}
+
+/// Says whether the reader is still there. One that has gone, such as `head`, is no error.
+pub fn try_print(text: &str) -> Result<bool> {
+    let mut stdout = io::stdout().lock();
+    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        result => result.map(|()| true).context("cannot write the output"),
+    }
+}
+
+pub fn print(text: &str) -> Result<()> {
+    try_print(text).map(drop)
+}
+
+pub fn print_json(value: &impl Serialize) -> Result<()> {
+    print(&(text::json_for_terminal(serde_json::to_string_pretty(value)?) + "\n"))
+}
+
+/// A line on standard error.
+pub fn remark(line: &str) {
+    let _ = writeln!(io::stderr(), "{}", text::plain(line));
+}
+
+/// `3m 5s ago`
+pub fn ago(rfc3339: &str) -> String {
+    format!("{} ago", age(rfc3339))
+}
+
+pub fn age(rfc3339: &str) -> String {
+    let then = humantime::parse_rfc3339(rfc3339).ok();
+    match then.and_then(|then| SystemTime::now().duration_since(then).ok()).map_or(0, |age| age.as_secs()) {
+        seconds @ ..60 => format!("{seconds}s"),
+        seconds @ ..3600 => format!("{}m {}s", seconds / 60, seconds % 60),
+        seconds @ ..86_400 => format!("{}h {}m", seconds / 3600, seconds % 3600 / 60),
+        seconds => format!("{}d {}h", seconds / 86_400, seconds % 86_400 / 3600),
+    }
+}
+
+fn width(text: &str) -> usize {
+    if text.is_ascii() { text.len() } else { text.width() }
+}
+
+/// The longest start of `text` that fits.
+fn head(text: &str, room: usize) -> &str {
+    let mut used = 0;
+    let end = text.char_indices().find(|(_, character)| {
+        used += character.width().unwrap_or(0);
+        used > room
+    });
+    &text[..end.map_or(text.len(), |(index, _)| index)]
+}
+
+fn wrap(text: &str, room: usize) -> Vec<&str> {
+    let (mut lines, mut rest) = (Vec::new(), text);
+    while width(rest) > room {
+        let end = head(rest, room + 1).rfind(' ').filter(|end| *end > 0).unwrap_or(head(rest, room).len());
+        lines.push(&rest[..end]);
+        rest = rest[end..].trim_start_matches(' ');
+    }
+    lines.push(rest);
+    lines
+}
+
+pub struct Screen {
+    text: String,
+    has_colour: bool,
+}
+
+impl Screen {
+    pub fn new() -> Self {
+        let is_unwanted = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
+        let is_dumb = std::env::var_os("TERM").is_some_and(|term| term == "dumb");
+        Self { text: String::new(), has_colour: io::stdout().is_terminal() && !is_unwanted && !is_dumb }
+    }
+
+    /// Prints what has been added since the last time, and says whether the reader is still there.
+    pub fn flush(&mut self) -> Result<bool> {
+        try_print(&std::mem::take(&mut self.text))
+    }
+
+    fn paint(&mut self, tone: Tone, plain: &str) {
+        let code = match tone {
+            _ if !self.has_colour => return self.text.push_str(plain),
+            Tone::Plain => return self.text.push_str(plain),
+            Tone::Strong => "1",
+            Tone::Good => "32",
+            Tone::Warning => "33",
+            Tone::Bad => "1;31",
+        };
+        self.text.extend(["\x1b[", code, "m", plain, "\x1b[0m"]);
+    }
+
+    fn pad(&mut self, columns: usize) {
+        self.text.extend(std::iter::repeat_n(' ', columns));
+    }
+
+    pub fn blank(&mut self) {
+        self.text.push('\n');
+    }
+
+    /// One line of any length, for streams.
+    pub fn line(&mut self, parts: &[(Tone, &str)]) {
+        for (tone, part) in parts {
+            self.paint(*tone, &text::plain(part));
+        }
+        self.blank();
+    }
+
+    pub fn paragraph(&mut self, tone: Tone, paragraph: &str) {
+        for line in wrap(&text::plain(paragraph), WIDTH) {
+            self.paint(tone, line);
+            self.blank();
+        }
+    }
+
+    pub fn field(&mut self, label: &str, value: &str) {
+        self.hanging(&[(Tone::Strong, label, LABEL_WIDTH)], value);
+    }
+
+    /// Fixed columns, and then text that wraps under itself.
+    pub fn hanging(&mut self, columns: &[(Tone, &str, usize)], value: &str) {
+        let indent: usize = columns.iter().map(|(.., room)| room).sum();
+        for (tone, label, room) in columns {
+            self.paint(*tone, label);
+            self.pad(room.saturating_sub(width(label)));
+        }
+        for (index, line) in wrap(&text::plain(value), WIDTH - indent).into_iter().enumerate() {
+            self.pad(if index == 0 { 0 } else { indent });
+            self.text.extend([line, "\n"]);
+        }
+    }
+
+    /// Never wrapped, so that it can be pasted.
+    pub fn command(&mut self, command: &str) {
+        self.pad(LABEL_WIDTH + GAP);
+        self.line(&[(Tone::Plain, command)]);
+    }
+
+    pub fn blind_spots(&mut self, spots: &[BlindSpot]) {
+        // One cause often blinds several sources.
+        for same in spots.chunk_by(|a, b| a.reason == b.reason) {
+            let sources: Vec<&str> = same.iter().map(|spot| spot.source.as_str()).collect();
+            self.hanging(
+                &[(Tone::Warning, "Blind spot", LABEL_WIDTH)],
+                &format!("{}: {}", sources.join(", "), same[0].reason),
+            );
+        }
+    }
+
+    /// If it is too wide, the widest columns are cut.
+    pub fn table<const N: usize>(&mut self, header: [&str; N], mut rows: Vec<(Tone, [String; N])>) {
+        let mut widths = header.map(width);
+        for (cell, room) in rows.iter_mut().flat_map(|(_, row)| row.iter_mut().zip(0..)) {
+            if let std::borrow::Cow::Owned(plain) = text::plain(cell) {
+                *cell = plain;
+            }
+            widths[room] = widths[room].max(width(cell));
+        }
+        while widths.iter().sum::<usize>() + GAP * (N - 1) > WIDTH
+            && let Some(widest) = widths.iter_mut().max()
+        {
+            *widest -= 1;
+        }
+        for (tone, row) in [(Tone::Strong, header.map(str::to_owned))].into_iter().chain(rows) {
+            for (index, (cell, room)) in row.iter().zip(widths).enumerate() {
+                let cut = (width(cell) > room).then(|| format!("{}…", head(cell, room - 1)));
+                let cell = cut.as_ref().unwrap_or(cell);
+                self.paint(tone, cell);
+                self.pad(if index + 1 < N { room - width(cell) + GAP } else { 0 });
+            }
+            self.blank();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::fuzz::config())]
+        #[test]
+        fn any_name_stays_plain_and_within_the_width(name in "[a-z \n\x1b\u{202e}é世]{0,300}") {
+            let mut screen = Screen { text: String::new(), has_colour: false };
+            screen.paragraph(Tone::Bad, &name);
+            screen.field("Owner", &name);
+            screen.table(["A", "B", "C"], vec![(Tone::Plain, [name.clone(), "80".into(), name.clone()])]);
+            for line in screen.text.lines() {
+                prop_assert!(line.width() <= WIDTH && text::plain(line) == line, "{line:?}");
+            }
+        }
+    }
+}

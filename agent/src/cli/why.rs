@@ -1,0 +1,219 @@
+//! `portleak why`
+
+use std::net::SocketAddr;
+
+use anyhow::{Result, bail};
+
+use super::Exit;
+use super::args::Format;
+use super::judge::{Judge, mismatch};
+use super::screen::{self, Screen, Tone, ago};
+use crate::model::{
+    Answer, ClaimReport, ClaimType, Conflict, Holder, Leak, Owner, Query, State, Story, Subject, Verdict,
+};
+use crate::settings::Settings;
+use crate::sources::census;
+use crate::text::count;
+
+/// It is meant to fit one screen. The JSON has everything.
+const MAX_CLAIMS: usize = 8;
+const MAX_OF_A_KIND: usize = 3;
+
+pub fn run(settings: &Settings, subject: Subject, format: Format) -> Result<Exit> {
+    let connections = match &subject {
+        Subject::Port(pattern) => census::connections(*pattern).unwrap_or_else(|error| {
+            screen::remark(&format!("cannot list the port's connections: {error}"));
+            Vec::new()
+        }),
+        Subject::Container(_) => Vec::new(),
+    };
+    let story = match Judge::new(settings).ask(&Query::Why { subject: subject.clone(), connections })? {
+        Answer::Why(story) => story,
+        Answer::NoSuchContainer { nearest: Some(nearest) } => {
+            bail!("portleak knows of no {subject}; the nearest is {nearest}")
+        }
+        Answer::NoSuchContainer { nearest: None } => {
+            bail!("portleak knows of no {subject}; give a port, or see the owners in `portleak ports`")
+        }
+        _ => return Err(mismatch()),
+    };
+    match format {
+        Format::Json => screen::print_json(&story)?,
+        Format::Text => show(&story)?,
+    }
+    Ok(Exit::of_search(story.verdict == Verdict::Leaked, story.blind))
+}
+
+fn show(story: &Story) -> Result<()> {
+    let mut screen = Screen::new();
+    let tone = match story.verdict {
+        Verdict::Leaked => Tone::Bad,
+        Verdict::Releasing | Verdict::Unknown => Tone::Warning,
+        Verdict::InUse => Tone::Strong,
+        Verdict::Free => Tone::Good,
+    };
+    screen.paragraph(tone, &story.summary);
+    screen.blank();
+    show_owners(&mut screen, &story.claims);
+    show_claims(&mut screen, &story.claims);
+    for leak in story.leaks.iter().take(MAX_OF_A_KIND) {
+        if let Some(container) = &leak.misroutes_to {
+            screen.field(
+                "Misroutes",
+                &format!("traffic for {} reaches {container}, which never published it", leak.key()),
+            );
+        }
+    }
+    for connection in story.connections.iter().take(MAX_OF_A_KIND) {
+        let rest = connection
+            .seconds_left
+            .map_or(format!("held by {}", holders(&connection.holders)), |left| format!("{left} s left"));
+        screen.field(
+            "Connection",
+            &format!("{} to {}, {}, {rest}", connection.local, connection.peer, connection.state),
+        );
+    }
+    for conflict in story.conflicts.iter().take(MAX_OF_A_KIND) {
+        screen.field("Refused", &refused(conflict));
+    }
+    for past in story.recent_leaks.iter().take(MAX_OF_A_KIND) {
+        let owner = past.owner.as_ref().map(|owner| format!(" by {owner}")).unwrap_or_default();
+        screen.field(
+            "Earlier",
+            &format!(
+                "{}/{} was leaked{owner} ({}), and cleared {}",
+                past.port,
+                past.protocol,
+                past.kind.name(),
+                ago(&past.until)
+            ),
+        );
+    }
+    for leak in story.leaks.iter().take(MAX_OF_A_KIND) {
+        show_fix(&mut screen, leak, story.leaks.len() == 1);
+    }
+    for note in story.notes.iter().take(MAX_OF_A_KIND) {
+        screen.field("Note", note);
+    }
+    screen.blind_spots(&story.blind_spots);
+    screen.flush().map(drop)
+}
+
+fn show_owners(screen: &mut Screen, claims: &[ClaimReport]) {
+    let mut lines: Vec<String> = Vec::new();
+    for claim in claims {
+        let Some(owner) = &claim.owner else { continue };
+        let life = match &claim.owner_died {
+            Some(time) => format!("died {}, at {time}", ago(time)),
+            None if claim.state == State::Healthy && claim.reason.is_none() => "alive".to_owned(),
+            None => "died before portleak looked".to_owned(),
+        };
+        let line = format!("{}, {life}", identify(owner));
+        if !lines.contains(&line) {
+            lines.push(line);
+        }
+    }
+    for line in lines.iter().take(MAX_OF_A_KIND) {
+        screen.field("Owner", line);
+    }
+}
+
+fn identify(owner: &Owner) -> String {
+    let inner = owner
+        .name
+        .as_ref()
+        .filter(|name| owner.pod.as_ref().is_some_and(|pod| pod != *name))
+        .map(|name| format!("container {name}"));
+    let id = (owner.label() != owner.short_id()).then(|| owner.short_id().to_owned());
+    let details: Vec<String> =
+        [inner, owner.runtime.map(|runtime| runtime.to_string()), id].into_iter().flatten().collect();
+    if details.is_empty() { owner.to_string() } else { format!("{owner} ({})", details.join(", ")) }
+}
+
+fn show_claims(screen: &mut Screen, claims: &[ClaimReport]) {
+    for (index, claim) in claims.iter().enumerate().take(MAX_CLAIMS) {
+        let label = match claim.r#type {
+            ClaimType::Socket => "Socket",
+            ClaimType::Forward => "Rule",
+            ClaimType::Conntrack => "Flows",
+        };
+        let is_rival = |other: &&ClaimReport| {
+            (other.port, other.protocol) == (claim.port, claim.protocol)
+                && crate::model::addresses_overlap(other.address, claim.address)
+        };
+        let wins = claim.r#type != ClaimType::Socket
+            && !claims[..index].iter().any(|other| is_rival(&other))
+            && claims.iter().filter(is_rival).count() > 1;
+        let is_named = |holder: &Holder| claim.evidence.contains(&format!("{} {}", holder.comm, holder.pid));
+        let held = match claim.holders.iter().all(is_named) {
+            true => String::new(),
+            false => format!("; held by {}", holders(&claim.holders)),
+        };
+        let endpoint = SocketAddr::new(claim.address, claim.port);
+        let place = if wins { ", and gets the traffic first" } else { "" };
+        screen.field(
+            label,
+            &format!(
+                "{endpoint}/{} is {}{place}: {}{held}",
+                claim.protocol,
+                claim.state.name(),
+                claim.evidence
+            ),
+        );
+    }
+    if claims.len() > MAX_CLAIMS {
+        screen.field(
+            "",
+            &format!("and {}; -o json has them all", count(claims.len() - MAX_CLAIMS, "more claim")),
+        );
+    }
+}
+
+fn holders(holders: &[Holder]) -> String {
+    let one = |holder: &Holder| {
+        format!(
+            "{} {}{}",
+            holder.comm,
+            holder.pid,
+            holder.unit.as_ref().map(|unit| format!(" ({unit})")).unwrap_or_default()
+        )
+    };
+    let shown: Vec<String> = holders.iter().take(MAX_OF_A_KIND).map(one).collect();
+    match holders.len() - shown.len() {
+        _ if shown.is_empty() => "no process".to_owned(),
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}
+
+fn refused(conflict: &Conflict) -> String {
+    let container =
+        conflict.container.as_ref().map(|container| format!(" of {container}")).unwrap_or_default();
+    let times = if conflict.count == 1 { String::new() } else { format!("{} times, last ", conflict.count) };
+    let blocker = match &conflict.blocker {
+        Some(blocker) if blocker.leak => "the leak had it".to_owned(),
+        Some(blocker) => format!("{} had it", holders(&blocker.holders)),
+        None => "a connection had it, or a socket that has gone".to_owned(),
+    };
+    let endpoint = SocketAddr::new(conflict.address, conflict.port);
+    format!(
+        "{} {}{container} failed to bind {endpoint} {times}{}: {blocker}",
+        conflict.comm,
+        conflict.pid,
+        ago(&conflict.time)
+    )
+}
+
+pub fn show_fix(screen: &mut Screen, leak: &Leak, also_by_hand: bool) {
+    screen.field("Fix", &format!("{}:", leak.remedy.summary));
+    if leak.remedy.reclaimable {
+        screen.command(&format!("portleak reclaim {} --yes", leak.key()));
+        if !also_by_hand {
+            return;
+        }
+        screen.field("By hand", "The same, without the checks that reclaim makes before each step:");
+    }
+    for command in &leak.remedy.commands {
+        screen.command(command);
+    }
+}

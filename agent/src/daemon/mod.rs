@@ -1,0 +1,100 @@
+//! `portleak run`: starts the sources and the outputs, and waits on all of them in one loop.
+
+mod agent;
+mod memory;
+mod pace;
+mod questions;
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use rustix::thread::CapabilitySet;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
+
+use self::agent::Agent;
+use crate::outputs::state::StateDirectory;
+use crate::outputs::{control, http};
+use crate::settings::Settings;
+use crate::sources::census::Census;
+use crate::sources::clock;
+use crate::sources::observer::Observer;
+use crate::sources::probes::{self, Probes};
+
+/// At the end, how long a call that is out may take. One that is cut off is sent again after a restart.
+const LAST_CALLS: Duration = Duration::from_secs(2);
+
+pub fn run(settings: Settings) -> Result<()> {
+    let may_inspect =
+        rustix::thread::capabilities(None).is_ok_and(|own| own.effective.contains(CapabilitySet::SYS_PTRACE));
+    ensure!(
+        rustix::process::geteuid().is_root() || may_inspect,
+        "the agent needs root, to load its probes and to see every process; start it with sudo"
+    );
+    memory::tune();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(4).build();
+    let runtime = runtime.context("cannot start the event loop")?;
+    let result = runtime.block_on(serve(settings));
+    // The kernel detaches every probe when the process ends, and a stuck read must not delay that.
+    runtime.shutdown_background();
+    result
+}
+
+async fn serve(settings: Settings) -> Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut directory = StateDirectory::at(&settings.state_dir);
+    directory.lock()?;
+    let http_listener = http::bind(settings.listen)?;
+    let attached = probes::attach(&settings.disabled_hooks);
+    let (control_listener, socket_path) = (control::bind(&directory)?, directory.socket_path());
+    log::info!(
+        "portleak {} watches {}, with metrics on {}",
+        control::VERSION,
+        settings.node_name,
+        http_listener.local_addr()?
+    );
+
+    // SAFETY: `Probes` owns its ring buffer's descriptor, and never closes or replaces it.
+    let register = |probes| unsafe { AsyncFd::register_with_interest(probes, Interest::READABLE) };
+    let probes = attached.probes.map(register).transpose().map_err(std::io::Error::from)?;
+    let observer = Observer::start(move || Census::new(attached.iterators), &settings.engines)?;
+    let mut agent = Agent::new(settings, directory, observer, probes, attached.health)?;
+    let ((page_sender, mut pages), (command_sender, mut commands)) = (mpsc::channel(64), mpsc::channel(64));
+    tokio::spawn(http::serve(http_listener, page_sender));
+    tokio::spawn(control::serve(control_listener, command_sender));
+
+    loop {
+        let idle = agent.do_what_is_due().since(clock::now());
+        tokio::select! {
+            _ = terminate.recv() => break,
+            _ = interrupt.recv() => break,
+            observations = agent.observer.next() => agent.take_observations(observations),
+            () = has_events(&mut agent.probes), if !agent.has_more_events => agent.take_events(),
+            () = tokio::task::yield_now(), if agent.has_more_events => agent.take_events(),
+            has_changed = agent.webhooks.attempt() => agent.note_attempt(has_changed),
+            Some(request) = pages.recv() => agent.serve_page(request),
+            Some(command) = commands.recv() => agent.take_command(command),
+            () = tokio::time::sleep(idle) => {}
+        }
+    }
+
+    let _ = std::fs::remove_file(socket_path);
+    let last_calls = async {
+        while agent.webhooks.expects_answer() {
+            agent.webhooks.attempt().await;
+        }
+    };
+    let _ = tokio::time::timeout(LAST_CALLS, last_calls).await;
+    agent.save();
+    log::info!("portleak has stopped");
+    Ok(())
+}
+
+async fn has_events(probes: &mut Option<AsyncFd<Probes>>) {
+    match probes {
+        Some(probes) if let Ok(mut ready) = probes.readable().await => ready.clear_ready(),
+        _ => std::future::pending().await,
+    }
+}

@@ -1,0 +1,353 @@
+//! `/metrics`. Gauges are read from the ledger at each scrape, so a series cannot outlive its leak.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, MetricEncoder, prometheus_text};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::metrics::counter::ConstCounter;
+use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::metrics::histogram::Histogram;
+use prometheus_client::registry::Registry;
+pub use prometheus_text::CONTENT_TYPE;
+
+use super::webhook::Tally;
+use crate::ledger::{LeakGauge, Ledger, Policy};
+use crate::model::{Change, ClaimType, Kind, Protocol, State};
+use crate::sources::probes::{Counts, EVENT_NAMES};
+use crate::sources::usage::Usage;
+use crate::text;
+
+/// Leaks past this many have no series of their own. `portleak_leaks` still counts them.
+const MAX_LEAKS_WITH_SERIES: usize = 200;
+const RELEASE_BUCKETS: [f64; 11] = [0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 30.0, 60.0, 120.0];
+
+/// What only adds up.
+pub struct Counters {
+    detected: BTreeMap<Kind, u64>,
+    refused_binds: BTreeMap<(Protocol, bool), u64>,
+    releases: BTreeMap<ClaimType, Histogram>,
+}
+
+impl Default for Counters {
+    fn default() -> Self {
+        Self {
+            detected: Kind::ALL.iter().map(|kind| (*kind, 0)).collect(),
+            refused_binds: Protocol::ALL
+                .into_iter()
+                .flat_map(|protocol| [true, false].map(|by_leak| ((protocol, by_leak), 0)))
+                .collect(),
+            releases: ClaimType::ALL.iter().map(|claim| (*claim, Histogram::new(RELEASE_BUCKETS))).collect(),
+        }
+    }
+}
+
+impl Counters {
+    pub fn count(&mut self, change: &Change) {
+        match change {
+            Change::LeakStarted(leak) => *self.detected.entry(leak.kind).or_default() += 1,
+            Change::BindsRefused { protocol, by_leak, count } => {
+                *self.refused_binds.entry((*protocol, *by_leak)).or_default() += count
+            }
+            Change::Released { claim, after } => self
+                .releases
+                .get(claim)
+                .into_iter()
+                .for_each(|histogram| histogram.observe(after.as_secs_f64())),
+            Change::Died { .. } | Change::LeakEnded(_) => {}
+        }
+    }
+}
+
+/// Everything that a scrape shows.
+pub struct Scrape<'a> {
+    pub ledger: &'a Ledger,
+    pub policy: &'a Policy,
+    pub counters: &'a Counters,
+    pub events: Counts,
+    pub webhooks: Tally,
+    pub last_look_took: Duration,
+    pub usage: Usage,
+    pub version: &'a str,
+}
+
+type Labels = Vec<(&'static str, String)>;
+
+#[derive(Debug)]
+enum Value {
+    Count(u64),
+    Seconds(f64),
+    Histogram(Histogram),
+}
+
+#[derive(Debug)]
+struct Family {
+    name: &'static str,
+    help: &'static str,
+    kind: MetricType,
+    series: Vec<(Labels, Value)>,
+}
+
+#[derive(Debug, Default)]
+struct Families(Vec<Family>);
+
+fn label(name: &'static str, value: &str) -> Labels {
+    vec![(name, value.to_owned())]
+}
+
+fn count(number: usize) -> Value {
+    Value::Count(number as u64)
+}
+
+/// The format escapes quotes, backslashes and newlines, and would pass any other control through.
+fn untrusted(name: Option<&str>) -> String {
+    name.unwrap_or_default().split('\n').map(text::plain).collect::<Vec<_>>().join("\n")
+}
+
+impl Families {
+    fn add(
+        &mut self,
+        kind: MetricType,
+        name: &'static str,
+        help: &'static str,
+        series: impl IntoIterator<Item = (Labels, Value)>,
+    ) {
+        self.0.push(Family { name, help, kind, series: series.into_iter().collect() });
+    }
+}
+
+impl Scrape<'_> {
+    pub fn render(&self) -> String {
+        let mut families = Families::default();
+        self.leaks(&mut families);
+        self.ports(&mut families);
+        self.agent(&mut families);
+        let mut registry = Registry::default();
+        registry.register_collector(Box::new(families));
+        let mut text = String::new();
+        // Writing to a string does not fail.
+        let _ = prometheus_text::encode(&mut text, &registry);
+        text
+    }
+
+    fn leaks(&self, out: &mut Families) {
+        use MetricType::{Counter, Gauge};
+        let mut leaks: Vec<LeakGauge> = self.ledger.leak_gauges().collect();
+        let by_kind = Kind::ALL.iter().map(|kind| {
+            (label("kind", kind.name()), count(leaks.iter().filter(|leak| leak.kind == *kind).count()))
+        });
+        out.add(Gauge, "portleak_leaks", "Ports that are leaked now.", by_kind);
+        let detected = self
+            .counters
+            .detected
+            .iter()
+            .map(|(kind, total)| (label("kind", kind.name()), Value::Count(*total)));
+        out.add(Counter, "portleak_leaks_detected", "Leaks found, by their kind at the start.", detected);
+
+        // Those that do harm keep their series, and then the oldest, so that no alert comes and goes.
+        leaks.sort_by_key(|leak| {
+            (!(leak.blocking || leak.misroutes_to.is_some()), leak.since.time, leak.port)
+        });
+        let beyond = leaks.len().saturating_sub(MAX_LEAKS_WITH_SERIES);
+        leaks.truncate(MAX_LEAKS_WITH_SERIES);
+        out.add(
+            Gauge,
+            "portleak_leaks_without_series",
+            "Leaks beyond the cap on series for single leaks.",
+            [(Vec::new(), count(beyond))],
+        );
+        let port = |leak: &LeakGauge| {
+            vec![("protocol", leak.port.protocol.to_string()), ("port", leak.port.number.to_string())]
+        };
+        let each = |value: fn(&LeakGauge) -> u64| {
+            leaks.iter().map(move |leak| (port(leak), Value::Count(value(leak))))
+        };
+        out.add(
+            Gauge,
+            "portleak_leak_start_timestamp_seconds",
+            "When the port was first judged leaked.",
+            each(|leak| leak.since.unix_millis / 1000),
+        );
+        out.add(
+            Gauge,
+            "portleak_leak_blocking",
+            "1 if a bind has failed on the leak or it shadows a live claim.",
+            each(|leak| leak.blocking.into()),
+        );
+        out.add(
+            Gauge,
+            "portleak_leak_misrouting",
+            "1 if the leak's target now belongs to another container.",
+            each(|leak| leak.misroutes_to.is_some().into()),
+        );
+        let info = leaks.iter().map(|leak| {
+            let details = [
+                ("kind", Some(leak.kind.name())),
+                (
+                    "owner_container",
+                    leak.owner.map(|owner| owner.name.as_deref().unwrap_or(owner.short_id())),
+                ),
+                ("owner_pod", leak.owner.and_then(|owner| owner.pod.as_deref())),
+                ("owner_namespace", leak.owner.and_then(|owner| owner.namespace.as_deref())),
+                ("holder", leak.holder),
+            ];
+            (
+                port(leak).into_iter().chain(details.map(|(name, value)| (name, untrusted(value)))).collect(),
+                Value::Count(1),
+            )
+        });
+        out.add(Gauge, "portleak_leak_info", "The leak's kind, dead owner and holder.", info);
+    }
+
+    fn ports(&self, out: &mut Families) {
+        let states = self.ledger.port_states();
+        let ports = Protocol::ALL
+            .into_iter()
+            .flat_map(|protocol| State::ALL.iter().map(move |state| (protocol, *state)))
+            .map(|(protocol, state)| {
+                let taken =
+                    states.iter().filter(|(port, own)| (port.protocol, **own) == (protocol, state)).count();
+                ([label("protocol", protocol.name()), label("state", state.name())].concat(), count(taken))
+            });
+        out.add(
+            MetricType::Gauge,
+            "portleak_ports",
+            "Ports that are taken, by the worst state among their claims.",
+            ports,
+        );
+        let refused = self.counters.refused_binds.iter().map(|((protocol, by_leak), total)| {
+            (
+                [
+                    label("protocol", protocol.name()),
+                    label("blocker", if *by_leak { "leak" } else { "live" }),
+                ]
+                .concat(),
+                Value::Count(*total),
+            )
+        });
+        out.add(
+            MetricType::Counter,
+            "portleak_bind_conflicts",
+            "Binds refused with EADDRINUSE, by what had the port.",
+            refused,
+        );
+        let releases =
+            self.counters.releases.iter().map(|(claim, histogram)| {
+                (label("claim", claim.name()), Value::Histogram(histogram.clone()))
+            });
+        out.add(
+            MetricType::Histogram,
+            "portleak_port_release_seconds",
+            "Time from a container's death to the release of a claim that did not leak.",
+            releases,
+        );
+        let graces = ClaimType::ALL.iter().map(|claim| {
+            (label("claim", claim.name()), Value::Seconds(self.policy.grace_for(*claim).as_secs_f64()))
+        });
+        out.add(
+            MetricType::Gauge,
+            "portleak_grace_seconds",
+            "How long a claim may outlive its owner.",
+            graces,
+        );
+    }
+
+    fn agent(&self, out: &mut Families) {
+        use MetricType::{Counter, Gauge};
+        let by_event = |totals: [u64; 4]| {
+            EVENT_NAMES
+                .into_iter()
+                .zip(totals)
+                .map(|(name, total)| (label("event", name), Value::Count(total)))
+        };
+        out.add(Counter, "portleak_events", "Events that the probes have seen.", by_event(self.events.seen));
+        out.add(
+            Counter,
+            "portleak_events_lost",
+            "Events that did not fit the ring buffer or a map.",
+            by_event(self.events.lost),
+        );
+        let sources = || self.ledger.sources().map(|health| (label("source", &health.source), health));
+        let up = sources().map(|(labels, health)| (labels, Value::Count(health.failure.is_none().into())));
+        out.add(Gauge, "portleak_source_up", "1 if the source works.", up);
+        let unreadable = sources()
+            .filter(|(_, health)| !health.source.starts_with("probe_"))
+            .map(|(labels, health)| (labels, count(health.unreadable.len())));
+        out.add(
+            Gauge,
+            "portleak_unreadable",
+            "Rules, cgroups or files that the source met and could not read.",
+            unreadable,
+        );
+        let Tally { delivered, failed, dropped } = self.webhooks;
+        let calls = [("delivered", delivered), ("failed", failed), ("dropped", dropped)]
+            .map(|(result, total)| (label("result", result), Value::Count(total)));
+        out.add(
+            Counter,
+            "portleak_webhook_calls",
+            "Webhook calls delivered, attempts failed and calls dropped.",
+            calls,
+        );
+        out.add(
+            Gauge,
+            "portleak_build_info",
+            "The agent's version.",
+            [(label("version", self.version), Value::Count(1))],
+        );
+        for (kind, name, help, value) in [
+            (
+                Gauge,
+                "portleak_census_duration_seconds",
+                "How long the last look took.",
+                Value::Seconds(self.last_look_took.as_secs_f64()),
+            ),
+            (
+                Counter,
+                "process_cpu_seconds",
+                "CPU time that the agent has used.",
+                Value::Seconds(self.usage.cpu.as_secs_f64()),
+            ),
+            (
+                Gauge,
+                "process_resident_memory_bytes",
+                "The agent's resident memory.",
+                Value::Count(self.usage.resident_bytes),
+            ),
+            (
+                Gauge,
+                "process_start_time_seconds",
+                "When the agent started.",
+                Value::Count(self.usage.started_unix),
+            ),
+        ] {
+            out.add(kind, name, help, [(Vec::new(), value)]);
+        }
+    }
+}
+
+impl Collector for Families {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        for family in self.0.iter().filter(|family| !family.series.is_empty()) {
+            let mut metric = encoder.encode_descriptor(family.name, family.help, None, family.kind)?;
+            let encode = |value: &Value, series: MetricEncoder| match (value, family.kind) {
+                (Value::Count(count), MetricType::Counter) => ConstCounter::new(*count).encode(series),
+                (Value::Seconds(seconds), MetricType::Counter) => ConstCounter::new(*seconds).encode(series),
+                (Value::Count(count), _) => ConstGauge::new(*count as i64).encode(series),
+                (Value::Seconds(seconds), _) => ConstGauge::new(*seconds).encode(series),
+                (Value::Histogram(histogram), _) => histogram.encode(series),
+            };
+            if let [(labels, value)] = &family.series[..]
+                && labels.is_empty()
+            {
+                encode(value, metric)?;
+                continue;
+            }
+            for (labels, value) in &family.series {
+                encode(value, metric.encode_family(labels)?)?;
+            }
+        }
+        Ok(())
+    }
+}

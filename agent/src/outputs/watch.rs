@@ -1,0 +1,186 @@
+//! The lines of `portleak watch`. Each reader has a queue, and a full queue drops lines and says so.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::mpsc;
+
+use crate::ledger::Ledger;
+use crate::model::{Activity, Call, Change, Event, Happening, Owner, Port, PortPattern, SCHEMA, WatchLine};
+use crate::sources::clock;
+
+const MAX_QUEUED_LINES: usize = 1024;
+
+/// A line must be about one of the ports, if any are given, and one of the containers.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Filter {
+    pub ports: Vec<PortPattern>,
+    pub containers: Vec<String>,
+}
+
+pub struct Subscriber {
+    filter: Filter,
+    lines: mpsc::Sender<WatchLine>,
+    dropped: Arc<AtomicU64>,
+}
+
+pub struct Feed {
+    lines: mpsc::Receiver<WatchLine>,
+    dropped: Arc<AtomicU64>,
+}
+
+pub fn subscription(filter: Filter) -> (Subscriber, Feed) {
+    let ((sender, receiver), dropped) = (mpsc::channel(MAX_QUEUED_LINES), Arc::<AtomicU64>::default());
+    (Subscriber { filter, lines: sender, dropped: dropped.clone() }, Feed { lines: receiver, dropped })
+}
+
+impl Feed {
+    pub async fn next(&mut self) -> Option<WatchLine> {
+        match if self.lines.is_empty() { self.dropped.swap(0, Ordering::Relaxed) } else { 0 } {
+            0 => self.lines.recv().await,
+            dropped => Some(line(
+                Activity::Lost,
+                None,
+                format!("{dropped} events came faster than they were read, and were dropped"),
+            )),
+        }
+    }
+}
+
+fn line(event: Activity, port: Option<Port>, text: String) -> WatchLine {
+    WatchLine {
+        schema: SCHEMA,
+        time: clock::moment().rfc3339(),
+        event,
+        protocol: port.map(|port| port.protocol),
+        port: port.map(|port| port.number),
+        address: None,
+        pid: None,
+        comm: None,
+        container: None,
+        error: None,
+        text,
+    }
+}
+
+fn errno_name(errno: i32) -> String {
+    match errno {
+        libc::EADDRINUSE => "EADDRINUSE".to_owned(),
+        libc::EADDRNOTAVAIL => "EADDRNOTAVAIL".to_owned(),
+        libc::EACCES => "EACCES".to_owned(),
+        libc::EINVAL => "EINVAL".to_owned(),
+        libc::EPERM => "EPERM".to_owned(),
+        other => format!("errno {other}"),
+    }
+}
+
+#[derive(Default)]
+pub struct Watchers(Vec<Subscriber>);
+
+impl Watchers {
+    pub fn add(&mut self, subscriber: Subscriber) {
+        self.0.push(subscriber);
+    }
+
+    pub fn forget_departed(&mut self) {
+        self.0.retain(|subscriber| !subscriber.lines.is_closed());
+    }
+
+    pub fn want_everything(&self) -> bool {
+        self.0.iter().any(|subscriber| subscriber.filter.ports.is_empty())
+    }
+
+    pub fn wanted_ports(&self) -> impl Iterator<Item = Port> {
+        self.0.iter().flat_map(|subscriber| &subscriber.filter.ports).flat_map(|pattern| pattern.ports())
+    }
+
+    fn publish(&self, line: &WatchLine, ports: &[Port]) {
+        for Subscriber { filter, lines, dropped } in &self.0 {
+            let on_port = filter.ports.is_empty()
+                || filter.ports.iter().any(|pattern| ports.iter().any(|port| pattern.matches(*port)));
+            let is_named = |owner: &Owner| filter.containers.iter().any(|name| owner.answers_to(name));
+            let is_wanted =
+                on_port && (filter.containers.is_empty() || line.container.as_ref().is_some_and(is_named));
+            if (is_wanted || line.event == Activity::Lost) && lines.try_send(line.clone()).is_err() {
+                dropped.fetch_add(1, Ordering::Relaxed);
+            }
+        }
+    }
+
+    pub fn tell_loss(&self, events: u64) {
+        self.publish(&line(Activity::Lost, None, format!("the kernel had no room for {events} events")), &[]);
+    }
+
+    pub fn tell_event(&self, event: &Event, ledger: &Ledger) {
+        if self.0.is_empty() {
+            return;
+        }
+        let process = format!("{} {}", event.comm, event.pid);
+        let mut container = event.container.as_ref().map(|container| ledger.identify(container));
+        let (activity, address, error, text) = match event.happening {
+            Happening::CgroupFilled | Happening::CgroupEmptied => return,
+            Happening::Exit => (Activity::Exit, None, None, process),
+            Happening::Socket { call, protocol, address, errno } => {
+                let activity = match call {
+                    Call::Bind => Activity::Bind,
+                    Call::Listen => Activity::Listen,
+                    Call::Release => {
+                        container = container.or_else(|| ledger.owner_of_port(event.port()?).cloned());
+                        Activity::Release
+                    }
+                };
+                let error = errno.map(errno_name);
+                let failure = error.as_ref().map(|error| format!(" fails with {error}")).unwrap_or_default();
+                (activity, Some(address.ip()), error, format!("{address}/{protocol} by {process}{failure}"))
+            }
+        };
+        let text = container.as_ref().map_or(text.clone(), |container| format!("{text} ({container})"));
+        let time = clock::moment().at(event.time).rfc3339();
+        let (pid, comm) = (Some(event.pid).filter(|pid| *pid != 0), Some(event.comm.clone()));
+        self.publish(
+            &WatchLine { time, address, pid, comm, container, error, ..line(activity, event.port(), text) },
+            event.port().as_slice(),
+        );
+    }
+
+    pub fn tell_change(&self, change: &Change) {
+        match change {
+            _ if self.0.is_empty() => {}
+            Change::Died { owner, ports } => {
+                let shown: Vec<String> = ports.iter().take(4).map(Port::to_string).collect();
+                let had = if ports.is_empty() {
+                    String::new()
+                } else {
+                    format!(", which had {}", shown.join(", "))
+                };
+                let more = if ports.len() > shown.len() {
+                    format!(" and {} more", ports.len() - shown.len())
+                } else {
+                    String::new()
+                };
+                self.publish(
+                    &WatchLine {
+                        container: Some(owner.clone()),
+                        ..line(Activity::Death, None, format!("{owner}{had}{more}"))
+                    },
+                    ports,
+                );
+            }
+            Change::LeakStarted(leak) | Change::LeakEnded(leak) => {
+                let activity = if matches!(change, Change::LeakStarted(_)) {
+                    Activity::Leak
+                } else {
+                    Activity::Resolved
+                };
+                let owner = leak.owner.as_ref().map(|owner| format!(" ({owner})")).unwrap_or_default();
+                let text = format!("{} {}{owner}", leak.key(), leak.kind.name());
+                self.publish(
+                    &WatchLine { container: leak.owner.clone(), ..line(activity, Some(leak.key()), text) },
+                    &[leak.key()],
+                );
+            }
+            Change::Released { .. } | Change::BindsRefused { .. } => {}
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! The config file, as people really save it.
+
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Result, anyhow, bail, ensure};
+use toml::de::{DeTable, DeValue};
+
+use super::{Default, Given, KEYS};
+use crate::text;
+
+const MAX_BYTES: u64 = 1 << 20;
+
+pub(super) fn read(path: &Path) -> Result<BTreeMap<&'static str, Given>> {
+    let mut bytes = Vec::new();
+    std::fs::File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes)).map_err(
+        |error| {
+            let next = if error.kind() == std::io::ErrorKind::PermissionDenied {
+                "run as root"
+            } else {
+                "check --config"
+            };
+            anyhow!("cannot read the config file {}: {error}; {next}", path.display())
+        },
+    )?;
+    ensure!(
+        bytes.len() as u64 <= MAX_BYTES,
+        "{} is over 1 MiB, so it is no config file; check --config",
+        path.display()
+    );
+    parse(&bytes, &path.display().to_string())
+}
+
+pub(super) fn parse(bytes: &[u8], origin: &str) -> Result<BTreeMap<&'static str, Given>> {
+    let text = decode(bytes).map_err(|problem| anyhow!("{origin}{problem}; save it as UTF-8"))?;
+    let line_of = |offset: usize| 1 + text.bytes().take(offset).filter(|byte| *byte == b'\n').count();
+    let table = DeTable::parse(&text).map_err(|error| {
+        let line = line_of(error.span().map_or(0, |span| span.start));
+        let hint = hint(text.lines().nth(line - 1).unwrap_or_default());
+        anyhow!("{origin}, line {line}: {}; {hint}", error.message().trim_end())
+    })?;
+    let mut entries: Vec<_> = table.get_ref().iter().collect();
+    entries.sort_by_key(|(key, _)| key.span().start);
+    let mut given = BTreeMap::new();
+    for (name, value) in entries {
+        let line = line_of(name.span().start);
+        let place = format!("{origin}, line {line}");
+        let normal = name.get_ref().trim().to_lowercase().replace('-', "_");
+        let Some((key, default)) = KEYS.into_iter().find(|(key, _)| *key == normal) else {
+            let name = text::name(name.get_ref().as_bytes());
+            match text::nearest(&normal, KEYS.map(|(key, _)| key)) {
+                _ if matches!(value.get_ref(), DeValue::Table(_)) => {
+                    bail!("{place}: the file has no sections; take out `{name}`")
+                }
+                Some(nearest) => bail!("{place}: there is no key `{name}`; the nearest is `{nearest}`"),
+                None => bail!("{place}: there is no key `{name}`; `portleak run --check` lists them all"),
+            }
+        };
+        let values = match (value.get_ref(), default) {
+            (DeValue::Array(items), Default::List) => {
+                items.iter().map(|item| scalar(item.get_ref())).collect()
+            }
+            (one, _) => scalar(one).map(|one| vec![one]),
+        };
+        let wanted =
+            if matches!(default, Default::List) { "a list of texts in quotes" } else { "one text in quotes" };
+        let values =
+            values.ok_or_else(|| anyhow!("{place}: `{key}` has the wrong type; give it {wanted}"))?;
+        if let Some(Given { line: Some(first), .. }) =
+            given.insert(key, Given { values, origin: origin.to_owned(), line: Some(line) })
+        {
+            bail!("{place}: `{key}` is already set in line {first}; keep one of the two");
+        }
+    }
+    Ok(given)
+}
+
+fn scalar(value: &DeValue) -> Option<String> {
+    match value {
+        DeValue::String(text) => Some(text.to_string()),
+        DeValue::Integer(number) => Some(number.to_string()),
+        DeValue::Boolean(switch) => Some(switch.to_string()),
+        _ => None,
+    }
+}
+
+/// Windows editors add a byte-order mark, and PowerShell writes UTF-16.
+fn decode(bytes: &[u8]) -> Result<String, String> {
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        let units: Vec<u16> = rest.as_chunks().0.iter().copied().map(unit).collect();
+        String::from_utf16(&units).map_err(|_| " is damaged UTF-16".to_owned())
+    };
+    let text = match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
+        _ => String::from_utf8(bytes.to_vec()).map_err(|error| {
+            let line =
+                1 + bytes[..error.utf8_error().valid_up_to()].iter().filter(|byte| **byte == b'\n').count();
+            format!(", line {line}: it is not UTF-8")
+        })?,
+    };
+    if text.contains('\0') {
+        return Err(" has NUL bytes, as UTF-16 or a binary file does".to_owned());
+    }
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+fn hint(line: &str) -> String {
+    match line.split('#').next().unwrap_or_default().chars().find(|character| !character.is_ascii()) {
+        Some('“' | '”' | '‘' | '’') => "use straight quotes in place of the curly ones".to_owned(),
+        Some(odd) if odd.is_whitespace() || text::plain(&odd.to_string()) != odd.to_string() => {
+            format!("take out the invisible character U+{:04X}", u32::from(odd))
+        }
+        _ => "write each setting once, as in grace = \"10s\"".to_owned(),
+    }
+}

@@ -1,0 +1,214 @@
+//! Settings: a flag beats a variable, which beats the file, which beats the default.
+
+mod file;
+#[cfg(test)]
+mod tests;
+mod values;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Write;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail, ensure};
+pub use values::WebhookUrl;
+
+use crate::ledger::{Ignore, Policy};
+use crate::sources::engines::Api;
+use crate::sources::probes::Hook;
+use crate::text;
+
+const DEFAULT_FILE: &str = "/etc/portleak/config.toml";
+const MAX_LIST: usize = 1000;
+const MAX_WEBHOOKS: usize = 8;
+
+#[derive(Clone, Copy)]
+enum Default {
+    One(&'static str),
+    List,
+}
+
+/// Each is a key of the file, a flag with dashes, and a variable in capitals after `PORTLEAK_`.
+const KEYS: [(&str, Default); 14] = [
+    ("listen", Default::One("127.0.0.1:19642")),
+    ("grace", Default::One("10s")),
+    ("forward_grace", Default::One("60s")),
+    ("interval", Default::One("15s")),
+    ("state_dir", Default::One("/run/portleak")),
+    ("node_name", Default::One("")),
+    ("webhook", Default::List),
+    ("engine", Default::List),
+    ("ignore_port", Default::List),
+    ("ignore_container", Default::List),
+    ("ignore_namespace", Default::List),
+    ("disable_hooks", Default::List),
+    ("log_level", Default::One("info")),
+    ("reclaim", Default::One("enabled")),
+];
+
+/// A setting's text, and where it came from.
+#[derive(Clone, Debug)]
+struct Given {
+    values: Vec<String>,
+    origin: String,
+    /// In the file.
+    line: Option<usize>,
+}
+
+#[derive(Debug)]
+pub struct Settings {
+    pub listen: SocketAddr,
+    pub policy: Policy,
+    pub interval: Duration,
+    pub state_dir: PathBuf,
+    pub node_name: String,
+    pub webhooks: Vec<WebhookUrl>,
+    pub engines: Vec<(Api, String)>,
+    pub disabled_hooks: BTreeSet<Hook>,
+    pub log_level: log::LevelFilter,
+    pub may_reclaim: bool,
+    given: Layers,
+}
+
+#[derive(Debug)]
+struct Layers(BTreeMap<&'static str, Given>);
+
+impl Layers {
+    fn list<T>(&self, key: &str, parse: impl Fn(&str) -> Result<T, String>) -> Result<Vec<T>> {
+        let Some(given) = self.0.get(key) else { return Ok(Vec::new()) };
+        let place =
+            given.line.map_or(given.origin.clone(), |line| format!("{}, line {line}: {key}", given.origin));
+        ensure!(given.values.len() <= MAX_LIST, "{place}: there are more than {MAX_LIST} values; give fewer");
+        given
+            .values
+            .iter()
+            .map(|value| parse(value.trim()).map_err(|problem| anyhow!("{place}: {problem}")))
+            .collect()
+    }
+
+    fn one<T>(&self, key: &str, parse: impl Fn(&str) -> Result<T, String>) -> Result<T> {
+        self.list(key, parse)?.pop().ok_or_else(|| anyhow!("{key} has no value; give it one"))
+    }
+}
+
+impl Settings {
+    /// `flags` has the values of each key that was given on the command line.
+    pub fn load(config: Option<&Path>, flags: Vec<(&'static str, Vec<String>)>) -> Result<Self> {
+        let mut variables = BTreeMap::new();
+        for (name, value) in std::env::vars_os() {
+            if let Some(name) = name.to_str().filter(|name| name.starts_with("PORTLEAK_")) {
+                let value =
+                    value.into_string().map_err(|_| anyhow!("{name} is not UTF-8 text; set it again"))?;
+                variables.insert(name.to_owned(), value);
+            }
+        }
+        let named =
+            config.or(variables.get("PORTLEAK_CONFIG").filter(|path| !path.is_empty()).map(Path::new));
+        let path = named.or(Some(Path::new(DEFAULT_FILE)).filter(|path| path.exists()));
+        Self::resolve(path.map(file::read).transpose()?.unwrap_or_default(), &variables, flags)
+    }
+
+    fn resolve(
+        mut given: BTreeMap<&'static str, Given>,
+        variables: &BTreeMap<String, String>,
+        flags: Vec<(&'static str, Vec<String>)>,
+    ) -> Result<Self> {
+        for (key, default) in KEYS {
+            let name = format!("PORTLEAK_{}", key.to_uppercase());
+            if let Some(value) = variables.get(&name).filter(|value| !value.trim().is_empty()) {
+                let values =
+                    if matches!(default, Default::List) { split(key, value) } else { vec![value.clone()] };
+                given.insert(key, Given { values, origin: name, line: None });
+            } else if !given.contains_key(key) {
+                let values =
+                    if let Default::One(value) = default { vec![value.to_owned()] } else { Vec::new() };
+                given.insert(key, Given { values, origin: "default".to_owned(), line: None });
+            }
+        }
+        // Kubernetes sets variables such as PORTLEAK_PORT itself, so only a near miss is a mistake.
+        for name in variables.keys() {
+            let key = name["PORTLEAK_".len()..].to_lowercase();
+            if let Some((meant, _)) =
+                KEYS.iter().find(|(known, _)| strsim::damerau_levenshtein(known, &key) == 1)
+            {
+                bail!("there is no variable {name}; the nearest is PORTLEAK_{}", meant.to_uppercase());
+            }
+        }
+        for (key, values) in flags.into_iter().filter(|(_, values)| !values.is_empty()) {
+            given.insert(key, Given { values, origin: format!("--{}", key.replace('_', "-")), line: None });
+        }
+
+        let given = Layers(given);
+        let settings = Self {
+            listen: given.one("listen", values::listen)?,
+            policy: Policy {
+                grace: given.one("grace", values::grace)?,
+                forward_grace: given.one("forward_grace", values::grace)?,
+                ignore: Ignore {
+                    ports: given.list("ignore_port", values::port_range)?,
+                    containers: given.list("ignore_container", values::pattern)?,
+                    namespaces: given.list("ignore_namespace", values::pattern)?,
+                },
+            },
+            interval: given.one("interval", values::interval)?,
+            state_dir: given.one("state_dir", values::directory)?,
+            node_name: given.one("node_name", |name| Ok(values::node_name(name)))?,
+            webhooks: given.list("webhook", values::webhook)?,
+            engines: given.list("engine", values::engine)?,
+            disabled_hooks: given.list("disable_hooks", values::hook)?.into_iter().collect(),
+            log_level: given.one("log_level", values::log_level)?,
+            may_reclaim: given.one("reclaim", values::switch)?,
+            given,
+        };
+        ensure!(
+            settings.webhooks.len() <= MAX_WEBHOOKS,
+            "there are more than {MAX_WEBHOOKS} webhooks; give fewer"
+        );
+        Ok(settings)
+    }
+
+    /// The settings in force as a config file, each with its origin. Webhooks lose their secret part.
+    pub fn describe(&self) -> String {
+        let duration = |duration: Duration| vec![values::spell_duration(duration)];
+        let mut out = String::new();
+        for (key, default) in KEYS {
+            let Some(given) = self.given.0.get(key) else { continue };
+            let trimmed = given.values.iter().map(|value| value.trim().to_owned());
+            let values: Vec<String> = match key {
+                "listen" => vec![self.listen.to_string()],
+                "grace" => duration(self.policy.grace),
+                "forward_grace" => duration(self.policy.forward_grace),
+                "interval" => duration(self.interval),
+                "node_name" => vec![self.node_name.clone()],
+                "webhook" => self.webhooks.iter().map(WebhookUrl::to_string).collect(),
+                "ignore_port" | "disable_hooks" | "log_level" | "reclaim" => {
+                    trimmed.map(|value| value.to_lowercase()).collect()
+                }
+                _ => trimmed.collect(),
+            };
+            let quoted: Vec<String> =
+                values.iter().map(|value| serde_json::Value::from(value.as_str()).to_string()).collect();
+            let value = if matches!(default, Default::List) {
+                format!("[{}]", quoted.join(", "))
+            } else {
+                quoted.concat()
+            };
+            let origin = if given.line.is_some() { "config file" } else { &given.origin };
+            let _ = writeln!(out, "{:<48} # {origin}", text::plain(&format!("{key} = {value}")));
+        }
+        out
+    }
+}
+
+/// A URL may have commas of its own, so a list of them is split only where the next one begins.
+fn split(key: &str, list: &str) -> Vec<String> {
+    let mut values: Vec<String> = Vec::new();
+    for part in list.split(',').filter(|part| !part.trim().is_empty()) {
+        match values.last_mut() {
+            Some(url) if key == "webhook" && !part.contains("://") => *url = format!("{url},{part}"),
+            _ => values.push(part.to_owned()),
+        }
+    }
+    values
+}

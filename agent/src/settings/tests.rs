@@ -1,0 +1,101 @@
+use proptest::prelude::*;
+
+use super::*;
+
+const CLEAN: &str =
+    "grace = \"90s\"\nignore_port = [80, \"53/udp\"]\nwebhook = \"https://u:p@hooks.example/secret\"\n";
+
+fn from_file(bytes: &[u8]) -> Result<Settings> {
+    Settings::resolve(file::parse(bytes, "f.toml")?, &BTreeMap::new(), Vec::new())
+}
+
+fn from_variable(name: &str, value: &str) -> Result<Settings> {
+    Settings::resolve(BTreeMap::new(), &[(name.to_owned(), value.to_owned())].into(), Vec::new())
+}
+
+#[test]
+fn a_flag_beats_a_variable_which_beats_the_file() {
+    let file = file::parse(b"grace = '1s'\nforward_grace = '2s'\ninterval = '3s'", "f.toml").unwrap();
+    let variables = [("PORTLEAK_GRACE", "4s"), ("PORTLEAK_FORWARD_GRACE", "5s")]
+        .map(|(name, value)| (name.into(), value.into()));
+    let settings = Settings::resolve(file, &variables.into(), vec![("grace", vec!["6s".into()])]).unwrap();
+    let seconds = [settings.policy.grace, settings.policy.forward_grace, settings.interval]
+        .map(|duration| duration.as_secs());
+    assert_eq!(seconds, [6, 5, 3]);
+}
+
+#[test]
+fn a_file_reads_the_same_however_it_was_saved() {
+    let expected = from_file(CLEAN.as_bytes()).unwrap().describe();
+    let utf16 = [0xfeff].into_iter().chain(CLEAN.encode_utf16()).flat_map(u16::to_le_bytes).collect();
+    let texts = [
+        CLEAN.replace('\n', "\r\n"),
+        CLEAN.replace('\n', "\r"),
+        format!("\u{feff}{CLEAN}"),
+        CLEAN.replace('\n', " \t\n\n  ").replace("\"90s\"", "\" 1M 30S \""),
+        CLEAN.replace("ignore_port", "Ignore-Port").replace("udp", "UDP").replace("https", "HTTPS"),
+    ];
+    for bytes in texts.map(String::into_bytes).into_iter().chain([utf16]) {
+        assert_eq!(from_file(&bytes).unwrap().describe(), expected);
+    }
+}
+
+#[test]
+fn a_mistake_is_named_with_its_line_and_the_nearest_right_thing() {
+    for (text, message) in [
+        ("\n\nintervall = '5s'", "f.toml, line 3: there is no key `intervall`; the nearest is `interval`"),
+        (
+            "\ngrace = '5 minuts'",
+            "f.toml, line 2: grace: \"5 minuts\" is not a duration; the nearest is \"5m\"",
+        ),
+        ("grace = 10", "f.toml, line 1: grace: \"10\" is not a duration; the nearest is \"10s\""),
+        (
+            "grace = '1s'\nGrace = '2s'",
+            "f.toml, line 2: `grace` is already set in line 1; keep one of the two",
+        ),
+        ("[portleak]\ngrace = '1s'", "f.toml, line 1: the file has no sections; take out `portleak`"),
+        ("grace = ['1s']", "f.toml, line 1: `grace` has the wrong type; give it one text in quotes"),
+        ("\ngrace = “1s”", "use straight quotes in place of the curly ones"),
+        ("grace\u{a0}= '1s'", "take out the invisible character U+00A0"),
+        ("interval = '0s'", "is out of range; give from 100ms to 24h"),
+    ] {
+        let error = from_file(text.as_bytes()).unwrap_err().to_string();
+        assert!(error.ends_with(message), "{error}");
+    }
+}
+
+#[test]
+fn a_webhooks_secret_is_never_shown() {
+    let described = from_file(CLEAN.as_bytes()).unwrap().describe();
+    assert!(described.contains("[\"https://hooks.example/...\"]"), "{described}");
+    for url in ["ftp://u:secret@host/secret", "host/secret", "http://host:99999/secret", "http:///secret"] {
+        assert!(!from_variable("PORTLEAK_WEBHOOK", url).unwrap_err().to_string().contains("secret"), "{url}");
+    }
+}
+
+#[test]
+fn variables_hold_lists_and_either_family_in_brackets() {
+    let webhooks = from_variable("PORTLEAK_WEBHOOK", "http://a/?to=x,y, http://b/").unwrap().webhooks;
+    assert_eq!(
+        webhooks.iter().map(|url| url.with_secret().to_string()).collect::<Vec<_>>(),
+        ["http://a/?to=x,y", "http://b/"]
+    );
+    assert_eq!(from_variable("PORTLEAK_LISTEN", "[10.0.0.1]:9").unwrap().listen.to_string(), "10.0.0.1:9");
+    assert!(from_variable("PORTLEAK_PORT", "tcp://10.96.0.9:19642").is_ok());
+    assert!(
+        from_variable("PORTLEAK_WEBHOOKS", "http://a/")
+            .unwrap_err()
+            .to_string()
+            .ends_with("PORTLEAK_WEBHOOK")
+    );
+}
+
+proptest! {
+    #![proptest_config(crate::fuzz::config())]
+    #[test]
+    fn a_damaged_file_is_read_or_named(bytes in crate::fuzz::damaged(CLEAN)) {
+        if let Err(error) = from_file(&bytes) {
+            prop_assert!(error.to_string().starts_with("f.toml"), "{error}");
+        }
+    }
+}

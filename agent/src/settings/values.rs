@@ -1,0 +1,199 @@
+//! One parser for each kind of value, wherever it was given. An error says how to write it.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::ValueEnum;
+
+use crate::model::Protocol;
+use crate::sources::engines::Api;
+use crate::sources::probes::Hook;
+use crate::text;
+
+const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+
+fn quote(value: &str) -> String {
+    format!("\"{}\"", text::name(value.as_bytes()))
+}
+
+pub fn listen(value: &str) -> Result<SocketAddr, String> {
+    let parse = || {
+        let (host, port) = value.rsplit_once(':')?;
+        // A chart cannot know the family of the node's address, so it puts either in brackets.
+        let address: IpAddr = match host.trim_start_matches('[').trim_end_matches(']') {
+            "" => Ipv4Addr::UNSPECIFIED.into(),
+            name if name.eq_ignore_ascii_case("localhost") => Ipv4Addr::LOCALHOST.into(),
+            address => address.parse().ok()?,
+        };
+        Some(SocketAddr::new(address, port.parse().ok()?))
+    };
+    parse().ok_or_else(|| {
+        format!(
+            "{} is not an IP address and a port; write it like 127.0.0.1:19642 or [::]:19642",
+            quote(value)
+        )
+    })
+}
+
+fn duration(value: &str, shortest: Duration) -> Result<Duration, String> {
+    // In capitals, M would be months.
+    let lower = value.to_lowercase();
+    match humantime::parse_duration(&lower) {
+        Ok(duration) if (shortest..=DAY).contains(&duration) => Ok(duration),
+        Ok(_) => {
+            Err(format!("{} is out of range; give from {} to 24h", quote(value), spell_duration(shortest)))
+        }
+        Err(_) => {
+            let (number, unit) =
+                lower.split_at(lower.find(|c: char| !c.is_ascii_digit()).unwrap_or(lower.len()));
+            let units = [("seconds", "s"), ("minutes", "m"), ("hours", "h"), ("millis", "ms")];
+            let meant = text::nearest(unit.trim(), units.map(|(long, _)| long));
+            let unit = units.iter().find(|(long, _)| Some(*long) == meant).map_or("s", |(_, short)| short);
+            let advice = match number.len() {
+                1..=5 => format!("the nearest is \"{number}{unit}\""),
+                _ => "write it like \"10s\", \"2m\" or \"500ms\"".to_owned(),
+            };
+            Err(format!("{} is not a duration; {advice}", quote(value)))
+        }
+    }
+}
+
+pub fn grace(value: &str) -> Result<Duration, String> {
+    duration(value, Duration::ZERO)
+}
+
+pub fn interval(value: &str) -> Result<Duration, String> {
+    duration(value, Duration::from_millis(100))
+}
+
+pub fn spell_duration(duration: Duration) -> String {
+    match duration.subsec_millis() {
+        0 => format!("{}s", duration.as_secs()),
+        _ => format!("{}ms", duration.as_millis()),
+    }
+}
+
+pub fn directory(value: &str) -> Result<PathBuf, String> {
+    if value.is_empty() {
+        Err("it is empty; give a directory, such as /run/portleak".to_owned())
+    } else {
+        Ok(value.into())
+    }
+}
+
+pub fn node_name(value: &str) -> String {
+    if value.is_empty() {
+        text::name(rustix::system::uname().nodename().to_bytes())
+    } else {
+        text::name(value.as_bytes())
+    }
+}
+
+pub fn port_range(value: &str) -> Result<(RangeInclusive<u16>, Option<Protocol>), String> {
+    let parse = || {
+        let (numbers, protocol) = match value.split_once('/') {
+            Some((numbers, protocol)) => (numbers, Some(Protocol::from_name(protocol.trim())?)),
+            None => (value, None),
+        };
+        let (first, last) = numbers.split_once('-').unwrap_or((numbers, numbers));
+        let range = first.trim().parse().ok()?..=last.trim().parse().ok()?;
+        (!range.is_empty() && *range.start() > 0).then_some((range, protocol))
+    };
+    parse().ok_or_else(|| {
+        format!("{} is not a port from 1 to 65535; write it like 80, 53/udp or 8000-8099/tcp", quote(value))
+    })
+}
+
+pub fn pattern(value: &str) -> Result<String, String> {
+    if value.is_empty() {
+        Err("a name is empty; give one, or a pattern such as ci-*".to_owned())
+    } else {
+        Ok(value.to_owned())
+    }
+}
+
+/// Its path and its user part are often a secret, so it is shown without them.
+#[derive(Clone, PartialEq, Eq)]
+pub struct WebhookUrl(hyper::Uri);
+
+impl WebhookUrl {
+    pub fn with_secret(&self) -> &hyper::Uri {
+        &self.0
+    }
+}
+
+impl fmt::Display for WebhookUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let host = self.0.authority().and_then(|authority| authority.as_str().rsplit('@').next());
+        let rest =
+            if self.0.path_and_query().is_some_and(|rest| rest.as_str().len() > 1) { "..." } else { "" };
+        write!(f, "{}://{}/{rest}", self.0.scheme_str().unwrap_or_default(), host.unwrap_or_default())
+    }
+}
+
+impl fmt::Debug for WebhookUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+pub fn webhook(value: &str) -> Result<WebhookUrl, String> {
+    let has_good_port = |url: &hyper::Uri| {
+        let authority = url.authority().map_or("", |authority| authority.as_str());
+        url.port_u16().is_some() || url.host().is_some_and(|host| authority.ends_with(host))
+    };
+    let url = value.parse::<hyper::Uri>().ok().filter(|url| {
+        matches!(url.scheme_str(), Some("http" | "https"))
+            && url.host().is_some_and(|host| !host.is_empty())
+            && has_good_port(url)
+    });
+    url.map(WebhookUrl).ok_or_else(|| {
+        let start: String = value.split_inclusive('/').take(if value.contains("://") { 3 } else { 1 }).collect();
+        let start = start.rsplit('@').next().unwrap_or_default();
+        format!("the URL that begins {} is not an http or https URL; write it like https://hooks.example.com/path", quote(start))
+    })
+}
+
+pub fn engine(value: &str) -> Result<(Api, String), String> {
+    let parse = || {
+        let (kind, path) = value.split_once('=')?;
+        let api = [Api::Docker, Api::Containerd, Api::Cri]
+            .into_iter()
+            .find(|api| api.source().eq_ignore_ascii_case(kind.trim()))?;
+        let path = path.trim().trim_start_matches("unix://");
+        path.starts_with('/').then(|| (api, path.to_owned()))
+    };
+    parse().ok_or_else(|| {
+        format!(
+            "{} names no engine; write docker=, containerd= or cri= and then the socket's absolute path",
+            quote(value)
+        )
+    })
+}
+
+pub fn hook(value: &str) -> Result<Hook, String> {
+    Hook::from_str(value, true).map_err(|_| {
+        let names: Vec<String> = Hook::value_variants()
+            .iter()
+            .filter_map(|hook| Some(hook.to_possible_value()?.get_name().to_owned()))
+            .collect();
+        format!("there is no hook {}; choose from {}", quote(value), names.join(", "))
+    })
+}
+
+pub fn log_level(value: &str) -> Result<log::LevelFilter, String> {
+    value
+        .parse()
+        .map_err(|_| format!("there is no level {}; choose from error, warn, info, debug", quote(value)))
+}
+
+pub fn switch(value: &str) -> Result<bool, String> {
+    match value.to_lowercase().as_str() {
+        "enabled" | "true" => Ok(true),
+        "disabled" | "false" => Ok(false),
+        _ => Err(format!("{} is no choice; write enabled or disabled", quote(value))),
+    }
+}

@@ -1,0 +1,187 @@
+//! Finds the engines' sockets by asking the running daemons what they listen on. That finds them
+//! wherever a distribution keeps them, and never a socket that would start a stopped service.
+
+use std::collections::{BTreeSet, HashMap};
+
+use super::containers::Containers;
+use super::procfs::Proc;
+use super::tasks::{Task, Tasks};
+use crate::model::{ProcessKey, Runtime};
+use crate::sources::engines::{Api, Endpoint, Listener};
+use crate::sources::files::{HOST, Root};
+
+const MAX_DAEMONS: usize = 32;
+/// In `/proc/net/unix`, the flag of a listening socket.
+const ACCEPTING: &str = "00010000";
+
+/// The socket of each daemon whose socket has been found.
+#[derive(Default)]
+pub struct Daemons(HashMap<ProcessKey, (String, Listener)>);
+
+fn apis_of(comm: &str) -> &'static [Api] {
+    match comm {
+        "containerd" => &[Api::Containerd, Api::Cri],
+        "crio" | "cri-dockerd" => &[Api::Cri],
+        _ if comm.starts_with("dockerd") && !comm.contains("root") => &[Api::Docker],
+        _ => &[],
+    }
+}
+
+impl Daemons {
+    pub fn find(&mut self, proc: &mut Proc, tasks: &Tasks, containers: &Containers) -> Vec<Endpoint> {
+        // A daemon's child has its name and its sockets between fork and exec.
+        let is_daemon = |task: &&Task| {
+            !apis_of(&task.stat.comm).is_empty()
+                && !containers.members.contains_key(&task.key().pid)
+                && tasks.parent(task).is_none_or(|parent| parent.stat.comm != task.stat.comm)
+        };
+        let mut daemons: Vec<(Option<u32>, &Task)> =
+            tasks.live().filter(is_daemon).map(|task| (task.user(proc), task)).collect();
+        daemons.sort_by_key(|(user, _)| *user);
+        daemons.truncate(MAX_DAEMONS);
+        let mut known = std::mem::take(&mut self.0);
+        let mut endpoints = Vec::new();
+        for (user, task) in &daemons {
+            let socket = known
+                .remove(&task.key())
+                .filter(|(_, listener)| listener.is_open())
+                .or_else(|| api_socket(proc, task));
+            let Some((path, listener)) = socket else { continue };
+            let is_alone = daemons
+                .iter()
+                .filter(|(other_user, other)| other_user == user && other.stat.comm == task.stat.comm)
+                .count()
+                == 1;
+            endpoints.extend(apis_of(&task.stat.comm).iter().map(|api| Endpoint {
+                api: *api,
+                path: path.clone(),
+                root: Root(task.key().pid),
+                user: *user,
+                listener: Some(listener),
+                is_alone,
+            }));
+            self.0.insert(task.key(), (path, listener));
+        }
+        endpoints.extend(podman_users(containers).into_iter().take(MAX_DAEMONS).map(|user| Endpoint {
+            api: Api::Podman,
+            path: "its state files".to_owned(),
+            root: HOST,
+            user,
+            listener: None,
+            is_alone: false,
+        }));
+        endpoints
+    }
+}
+
+/// Podman has no daemon, but leaves a directory for each user that has run it since boot.
+fn podman_users(containers: &Containers) -> BTreeSet<Option<u32>> {
+    let running = containers
+        .by_id
+        .values()
+        .filter(|sighting| sighting.owner.runtime == Some(Runtime::Podman) && !sighting.nested);
+    let rootless =
+        HOST.list("/run/user").into_iter().filter(|uid| HOST.has(&format!("/run/user/{uid}/libpod")));
+    let rootless = rootless.filter_map(|uid| uid.parse().ok()).filter(|uid| *uid != 0).map(Some);
+    running
+        .map(|sighting| sighting.user)
+        .chain(rootless)
+        .chain(HOST.has("/run/libpod").then_some(None))
+        .collect()
+}
+
+/// The listening Unix sockets of a process's network namespace, by inode.
+fn listeners(proc: &mut Proc, directory: &str) -> HashMap<u64, String> {
+    parse_listeners(&String::from_utf8_lossy(
+        proc.read(format_args!("{directory}/net/unix")).unwrap_or_default(),
+    ))
+}
+
+fn parse_listeners(table: &str) -> HashMap<u64, String> {
+    let parse = |line: &str| {
+        let (fields, path) = line.split_at(line.find(" /")?);
+        let fields: Vec<&str> = fields.split_ascii_whitespace().collect();
+        (*fields.get(3)? == ACCEPTING).then_some((fields.get(6)?.parse().ok()?, path.trim_start().to_owned()))
+    };
+    table.lines().filter_map(parse).collect()
+}
+
+fn api_socket(proc: &mut Proc, task: &Task) -> Option<(String, Listener)> {
+    let mut listeners = listeners(proc, &task.directory);
+    let own: Vec<(String, Listener)> = (proc.descriptors(&task.directory, "socket").ok()?.into_iter())
+        .filter_map(|(descriptor, inode)| {
+            Some((listeners.remove(&inode)?, Listener { pid: task.key().pid, descriptor, inode }))
+        })
+        .collect();
+    let paths: Vec<&str> = own.iter().map(|(path, _)| path.as_str()).collect();
+    let chosen = choose(&task.stat.comm, &paths)?;
+    own.iter().find(|(path, _)| path == chosen).cloned()
+}
+
+/// Daemons also listen for metrics, debugging and their own helpers.
+fn choose<'a>(comm: &str, paths: &[&'a str]) -> Option<&'a str> {
+    let is_api = |path: &&str| match comm {
+        "containerd" => paths.contains(&format!("{path}.ttrpc").as_str()),
+        _ => !["/libnetwork/", "/swarm/", "/nri/", "metrics", "debug"].iter().any(|part| path.contains(part)),
+    };
+    paths.iter().copied().filter(is_api).min_by_key(|path| path.len())
+}
+
+/// Whether connecting to a socket would have systemd start its service.
+pub fn is_only_held_by_systemd(path: &str) -> bool {
+    let Ok(mut proc) = Proc::open() else { return false };
+    let same = |other: &str| other.trim_start_matches("/var") == path.trim_start_matches("/var");
+    let inodes: Vec<u64> = listeners(&mut proc, "1")
+        .into_iter()
+        .filter(|(_, other)| same(other))
+        .map(|(inode, _)| inode)
+        .collect();
+    let tasks = Tasks::read(&mut proc);
+    let mut holds = |task: &Task| {
+        proc.descriptors(&task.directory, "socket")
+            .is_ok_and(|held| held.iter().any(|(_, inode)| inodes.contains(inode)))
+    };
+    let (managers, others): (Vec<&Task>, Vec<&Task>) =
+        tasks.live().partition(|task| task.stat.comm == "systemd");
+    !inodes.is_empty() && managers.into_iter().any(&mut holds) && !others.into_iter().any(holds)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const TABLE: &str = "Num RefCount Protocol Flags Type St Inode Path\n0000: 00000002 00000000 00010000 0001 01  4711 /run/my docker.sock\n0000: 00000003 00000000 00000000 0001 03  4712 /run/docker.sock\n0000: 00000002 00000000 00010000 0001 01  4713 @abstract\n";
+
+    #[test]
+    fn only_listeners_with_a_path_are_taken() {
+        assert_eq!(parse_listeners(TABLE), HashMap::from([(4711, "/run/my docker.sock".to_owned())]));
+    }
+
+    #[test]
+    fn the_api_socket_is_found_wherever_a_distribution_keeps_it() {
+        for api in [
+            "/run/k3s/containerd/containerd.sock",
+            "/var/snap/microk8s/common/run/containerd.sock",
+            "/run/k0s/containerd.sock",
+        ] {
+            assert_eq!(choose("containerd", &["/run/nri.sock", &format!("{api}.ttrpc"), api]), Some(api));
+        }
+        let docker = [
+            "/var/run/docker/metrics.sock",
+            "/var/run/docker/libnetwork/1.sock",
+            "/run/user/1000/elsewhere/docker.sock",
+        ];
+        assert_eq!(choose("dockerd", &docker), Some(docker[2]));
+        assert_eq!(choose("dockerd", &docker[..2]), None);
+    }
+
+    proptest! {
+        #![proptest_config(crate::fuzz::config())]
+        #[test]
+        fn a_damaged_table_never_panics(bytes in crate::fuzz::damaged(TABLE)) {
+            let _ = parse_listeners(&String::from_utf8_lossy(&bytes));
+        }
+    }
+}

@@ -1,0 +1,202 @@
+//! The sockets that take a port, with the pids that hold them and the cgroup that they were made in.
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::SocketAddr;
+
+use super::cgroup;
+use super::containers::Containers;
+use super::procfs::{Proc, is_gone};
+use super::sock_diag::{self, LISTEN};
+use super::tasks::Tasks;
+use crate::model::{ContainerId, Origin, Protocol};
+use crate::sources::files::HOST;
+use crate::sources::probes::{self, Iterators, Listed};
+
+const MAX_SOCKETS: usize = 65_536;
+const MAX_HOLDINGS: usize = 1 << 20;
+
+/// What the kernel has said of where a socket was made.
+#[derive(Clone, Debug, Default)]
+pub enum Made {
+    #[default]
+    Unknown,
+    ByKernel,
+    Trail(Vec<u8>),
+    Cgroup(u64),
+}
+
+pub struct Found {
+    pub protocol: Protocol,
+    pub address: SocketAddr,
+    pub listening: bool,
+    pub made: Made,
+    pub pids: Vec<u32>,
+}
+
+/// By inode.
+#[derive(Default)]
+pub struct Sockets {
+    pub by_inode: BTreeMap<u64, Found>,
+    pub failure: Option<String>,
+    holdings: usize,
+}
+
+fn made(listed: &Listed) -> Made {
+    if listed.is_kernels { Made::ByKernel } else { Made::Trail(listed.origin.to_vec()) }
+}
+
+impl Sockets {
+    fn add(&mut self, inode: u64, new: impl FnOnce() -> Found) -> Option<&mut Found> {
+        if (self.by_inode.len() >= MAX_SOCKETS && !self.by_inode.contains_key(&inode))
+            || self.holdings >= MAX_HOLDINGS
+        {
+            self.failure = Some(format!(
+                "there are more than {MAX_SOCKETS} sockets, or {MAX_HOLDINGS} descriptors of them"
+            ));
+            return None;
+        }
+        Some(self.by_inode.entry(inode).or_insert_with(new))
+    }
+
+    pub fn add_held(&mut self, iterators: &mut Iterators) -> anyhow::Result<()> {
+        iterators.held_sockets(|listed| {
+            let Listed { protocol, address, listening, .. } = listed;
+            let new = || Found { protocol, address, listening, made: made(&listed), pids: Vec::new() };
+            let Some(found) = self.add(listed.inode, new) else { return };
+            if let Some(pid) = listed.pid.filter(|pid| found.pids.last() != Some(pid)) {
+                found.pids.push(pid);
+                self.holdings += 1;
+            }
+        })
+    }
+
+    pub fn add_hashed(&mut self) {
+        let dumped = sock_diag::claims(|entry| {
+            let made = entry.cgroup.map_or(Made::Unknown, Made::Cgroup);
+            let (protocol, address, listening) = (entry.protocol, entry.local, entry.state == LISTEN);
+            // A socket that is being torn down has lost its inode.
+            if entry.inode != 0 {
+                self.add(entry.inode, || Found { protocol, address, listening, made, pids: Vec::new() });
+            }
+        });
+        if let Err(error) = dumped {
+            self.failure = Some(format!("cannot list sockets: {error}"));
+        }
+    }
+
+    /// The slow way to the holders: every descriptor's link in `/proc`.
+    pub fn add_holders(&mut self, proc: &mut Proc, tasks: &Tasks) {
+        for task in tasks.live() {
+            let pid = task.key().pid;
+            match proc.descriptors(&task.directory, "socket") {
+                Ok(descriptors) => {
+                    for (_, inode) in descriptors {
+                        let Some(found) =
+                            self.by_inode.get_mut(&inode).filter(|_| self.holdings < MAX_HOLDINGS)
+                        else {
+                            continue;
+                        };
+                        if found.pids.last() != Some(&pid) {
+                            found.pids.push(pid);
+                            self.holdings += 1;
+                        }
+                    }
+                }
+                Err(error)
+                    if is_gone(&error) || proc.stat(&task.directory).map_or(true, |stat| stat.has_exited) => {
+                }
+                Err(error) => {
+                    self.failure = Some(format!(
+                        "cannot read other processes' descriptors: {error}; run as root, with CAP_DAC_READ_SEARCH"
+                    ));
+                }
+            }
+        }
+    }
+
+    /// Finds the origin of the sockets that nobody holds. That means walking every connection of
+    /// the protocol, so `known` keeps the answers from one look to the next.
+    pub fn trace_unheld(&mut self, iterators: &mut Iterators, known: &mut HashMap<u64, Made>) {
+        known.retain(|inode, _| self.by_inode.contains_key(inode));
+        let lacks_origin = |found: &Found| matches!(found.made, Made::Unknown | Made::Cgroup(_));
+        for protocol in Protocol::ALL {
+            let is_new = |(inode, found): &(&u64, &Found)| {
+                found.protocol == protocol && lacks_origin(found) && !known.contains_key(inode)
+            };
+            let new: Vec<u64> = self.by_inode.iter().filter(is_new).map(|(inode, _)| *inode).collect();
+            if !new.is_empty() {
+                known.extend(new.into_iter().map(|inode| (inode, Made::Unknown)));
+                let _ = iterators.hashed_sockets(protocol, |listed| {
+                    if let Some(origin) = known.get_mut(&listed.inode) {
+                        *origin = made(&listed);
+                    }
+                });
+            }
+        }
+        for (inode, made) in known.iter().filter(|(_, made)| !matches!(made, Made::Unknown)) {
+            if let Some(found) = self.by_inode.get_mut(inode).filter(|found| lacks_origin(found)) {
+                found.made = made.clone();
+            }
+        }
+    }
+}
+
+/// Turns what the kernel said into an [`Origin`].
+pub struct Origins<'a> {
+    pub containers: &'a Containers,
+    /// Under cgroup v2 alone, a socket always knows its cgroup.
+    pub is_unified: bool,
+    /// The node is itself a container, whose id the kernel shows around everything on it.
+    pub is_nested_node: bool,
+    pub by_cgroup_inode: HashMap<u64, ContainerId>,
+}
+
+impl Origins<'_> {
+    /// Without the iterators, a cgroup is known only by its inode, and only while it exists.
+    pub fn index_cgroups(&mut self, tasks: &Tasks) {
+        for (id, sighting) in &self.containers.by_id {
+            let Some(task) = sighting.oldest.and_then(|oldest| tasks.by_pid.get(&oldest.pid)) else {
+                continue;
+            };
+            let handle = HOST.open(&format!("/sys/fs/cgroup{}", task.place.path), rustix::fs::OFlags::PATH);
+            if let Some(stat) = handle
+                .ok()
+                .filter(|_| task.place.path.contains(&**id))
+                .and_then(|handle| rustix::fs::fstat(handle).ok())
+            {
+                self.by_cgroup_inode.insert(stat.st_ino, id.clone());
+            }
+        }
+    }
+
+    pub fn of(&self, made: &Made) -> Origin {
+        let live =
+            |id: &ContainerId| Origin::Container { id: id.clone(), runtime: None, cgroup_removed: false };
+        let bytes = match made {
+            Made::ByKernel => return Origin::Kernel,
+            Made::Cgroup(inode) => return self.by_cgroup_inode.get(inode).map_or(Origin::Unknown, live),
+            Made::Unknown => return Origin::Unknown,
+            Made::Trail(bytes) => bytes,
+        };
+        let (names, removed): (Vec<&str>, Vec<bool>) = probes::trail(bytes).unzip();
+        if let Some((depth, id, runtime)) = cgroup::innermost_container(&names) {
+            let may_be_the_node =
+                self.is_nested_node && !removed[depth] && !self.containers.by_id.contains_key(id);
+            return if may_be_the_node {
+                Origin::Unknown
+            } else {
+                Origin::Container { id: id.into(), runtime, cgroup_removed: removed[depth] }
+            };
+        }
+        if let ([own, parent, ..], Some(false)) = (&names[..], removed.first())
+            && let Some((_, id)) = self
+                .containers
+                .by_cgroup
+                .iter()
+                .find(|(path, _)| path.rsplit('/').take(2).eq([*own, *parent]))
+        {
+            return live(id);
+        }
+        if self.is_unified && !names.is_empty() { Origin::Host } else { Origin::Unknown }
+    }
+}

@@ -1,0 +1,179 @@
+//! The table of processes.
+
+use std::cell::OnceCell;
+use std::collections::{BTreeMap, HashMap};
+use std::io;
+use std::rc::Rc;
+
+use super::cgroup::{self, Place};
+use super::procfs::{Proc, Stat, is_gone};
+use crate::model::ProcessKey;
+use crate::text;
+
+const MAX_PROCESSES: usize = 131_072;
+const MAX_ARGUMENTS: usize = 256;
+
+pub struct Task {
+    pub stat: Stat,
+    /// Under `/proc`. A leader that has exited shows nothing, so then it is a live thread's.
+    pub directory: String,
+    /// False for a zombie.
+    pub is_alive: bool,
+    pub netns: Option<u64>,
+    pub place: Rc<Place>,
+    uid: OnceCell<u32>,
+}
+
+impl Task {
+    pub fn key(&self) -> ProcessKey {
+        self.stat.key
+    }
+
+    pub fn is_on_host(&self) -> bool {
+        self.is_alive && self.place.container.is_none()
+    }
+
+    /// `None` for root.
+    pub fn user(&self, proc: &mut Proc) -> Option<u32> {
+        const NOBODY: u32 = 65_534;
+        let uid = self.uid.get_or_init(|| {
+            proc.metadata(format_args!("{}", self.key().pid)).map_or(NOBODY, |stat| stat.st_uid)
+        });
+        Some(*uid).filter(|uid| *uid != 0)
+    }
+}
+
+#[derive(Default)]
+pub struct Tasks {
+    pub by_pid: BTreeMap<u32, Task>,
+    /// Why the table is not complete.
+    pub failure: Option<String>,
+}
+
+impl Tasks {
+    pub fn read(proc: &mut Proc) -> Self {
+        let init = proc.read_short(format_args!("1/cgroup")).map(String::from_utf8_lossy).unwrap_or_default();
+        let mut reader = Reader { host_ids: cgroup::place(&init, &[]).ids, places: HashMap::new() };
+        let mut tasks = Self::default();
+        let mut denied = 0;
+        let listed = proc.numbers(format_args!("."), |proc, pid| match reader.task(proc, pid) {
+            Ok(Some(_)) if tasks.by_pid.len() >= MAX_PROCESSES => {
+                tasks.failure = Some(format!("there are more than {MAX_PROCESSES} processes"));
+            }
+            Ok(Some(task)) => {
+                denied += usize::from(task.is_alive && task.netns.is_none());
+                tasks.by_pid.insert(pid, task);
+            }
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => denied += 1,
+            Err(error) if !is_gone(&error) => {
+                tasks.failure = Some(format!("cannot read process {pid}: {error}"))
+            }
+            _ => {}
+        });
+        if let Err(error) = listed {
+            tasks.failure = Some(format!("cannot list /proc: {error}"));
+        } else if denied > 0 || !tasks.by_pid.contains_key(&1) {
+            let how_many = if denied > 0 { denied.to_string() } else { "some".to_owned() };
+            tasks.failure = Some(format!(
+                "{how_many} of the processes may not be inspected; run as root, with CAP_SYS_PTRACE"
+            ));
+        }
+        tasks
+    }
+
+    pub fn live(&self) -> impl Iterator<Item = &Task> {
+        self.by_pid.values().filter(|task| task.is_alive)
+    }
+
+    pub fn parent(&self, task: &Task) -> Option<&Task> {
+        self.by_pid.get(&task.stat.parent)
+    }
+}
+
+struct Reader {
+    host_ids: Vec<crate::model::ContainerId>,
+    /// Most processes share their cgroup with others.
+    places: HashMap<Vec<u8>, Rc<Place>>,
+}
+
+impl Reader {
+    fn task(&mut self, proc: &mut Proc, pid: u32) -> io::Result<Option<Task>> {
+        let leader = pid.to_string();
+        let stat = proc.stat(&leader)?;
+        if stat.is_kernel_thread {
+            return Ok(None);
+        }
+        let live = if stat.has_exited { live_thread(proc, &stat) } else { Some(leader.clone()) };
+        let mut task = Task {
+            stat,
+            is_alive: live.is_some(),
+            directory: live.unwrap_or(leader),
+            netns: None,
+            place: Rc::default(),
+            uid: OnceCell::new(),
+        };
+        if !task.is_alive {
+            return Ok(Some(task));
+        }
+        let file = proc.read_short(format_args!("{}/cgroup", task.directory))?;
+        task.place = self.places.get(file).cloned().unwrap_or_else(|| {
+            let place = Rc::new(cgroup::place(&String::from_utf8_lossy(file), &self.host_ids));
+            self.places.insert(file.to_vec(), place.clone());
+            place
+        });
+        task.netns = proc.namespace(&task.directory, "net").ok();
+        // The kernel also says "permission denied" of a thread that has just gone.
+        if task.netns.is_none() && proc.stat(&task.directory).map_or(true, |now| now.has_exited) {
+            let other = proc.stat(&pid.to_string()).ok().and_then(|now| live_thread(proc, &now));
+            task.netns = other.as_ref().and_then(|directory| proc.namespace(directory, "net").ok());
+            task.is_alive = task.netns.is_some();
+            task.directory = other.unwrap_or(task.directory);
+        }
+        Ok(Some(task))
+    }
+}
+
+fn live_thread(proc: &mut Proc, leader: &Stat) -> Option<String> {
+    let (pid, mut found) = (leader.key.pid, None);
+    if leader.threads > 1 {
+        let _ = proc.numbers(format_args!("{pid}/task"), |proc, thread| {
+            let directory = format!("{pid}/task/{thread}");
+            if found.is_none() && proc.stat(&directory).is_ok_and(|stat| !stat.has_exited) {
+                found = Some(directory);
+            }
+        });
+    }
+    found
+}
+
+/// Command lines, read once for each process, since reading one waits for its memory's lock.
+#[derive(Default)]
+pub struct Arguments(HashMap<ProcessKey, (String, std::sync::Arc<[String]>)>);
+
+impl Arguments {
+    pub fn of(&mut self, proc: &mut Proc, task: &Task) -> std::sync::Arc<[String]> {
+        if let Some((_, known)) = self.0.get(&task.key()).filter(|(comm, _)| *comm == task.stat.comm) {
+            return known.clone();
+        }
+        let bytes = proc.read_short(format_args!("{}/cmdline", task.directory)).unwrap_or_default();
+        let words: std::sync::Arc<[String]> =
+            bytes.split(|byte| *byte == 0).take(MAX_ARGUMENTS).map(text::name).collect();
+        // It is empty in the middle of an exec.
+        if !bytes.is_empty() {
+            self.0.insert(task.key(), (task.stat.comm.clone(), words.clone()));
+        }
+        words
+    }
+
+    pub fn keep_live(&mut self, tasks: &Tasks) {
+        self.0.retain(|key, _| tasks.by_pid.get(&key.pid).is_some_and(|task| task.key() == *key));
+    }
+}
+
+/// The value of the first of these options, written `-x value` or `-x=value`.
+pub fn option<'a>(arguments: &'a [String], names: &[&str]) -> Option<&'a str> {
+    arguments.iter().enumerate().find_map(|(index, word)| match word.split_once('=') {
+        Some((name, value)) if names.contains(&name) => Some(value),
+        _ => names.contains(&word.as_str()).then(|| arguments.get(index + 1).map(String::as_str))?,
+    })
+}

@@ -1,0 +1,143 @@
+//! Docker, as root or rootless. The path has no version, so every daemon answers in its newest.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+
+use super::{Endpoint, Listing, labels, transport};
+use crate::model::{ContainerId, Described, EngineState, Protocol, Published, Runtime, is_hex_id};
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Container {
+    id: String,
+    state: String,
+    names: Option<Vec<String>>,
+    ports: Option<Vec<PortBinding>>,
+    labels: Option<BTreeMap<String, String>>,
+    network_settings: Option<NetworkSettings>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct PortBinding {
+    #[serde(rename = "IP")]
+    ip: Option<String>,
+    private_port: u16,
+    public_port: Option<u16>,
+    r#type: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct NetworkSettings {
+    networks: Option<BTreeMap<String, Option<Network>>>,
+}
+
+#[derive(Deserialize)]
+struct Network {
+    #[serde(rename = "IPAddress")]
+    ipv4: Option<String>,
+    #[serde(rename = "GlobalIPv6Address")]
+    ipv6: Option<String>,
+}
+
+pub async fn list(endpoint: &Endpoint, wanted: &[ContainerId]) -> Result<Listing> {
+    let mut containers = parse(&transport::get(endpoint, "/containers/json").await?)?;
+    // Hosts keep thousands of exited containers, so those are asked for only by id.
+    let is_missing =
+        |id: &&ContainerId| is_hex_id(id) && !containers.iter().any(|known| known.owner.id == **id);
+    let missing: Vec<String> = wanted.iter().filter(is_missing).map(|id| format!("%22{id}%22")).collect();
+    if !missing.is_empty() {
+        let path = format!("/containers/json?all=1&filters=%7B%22id%22:%5B{}%5D%7D", missing.join(","));
+        containers.extend(parse(&transport::get(endpoint, &path).await?)?);
+    }
+    let sole_engine_of = endpoint.is_alone.then_some(Runtime::Docker);
+    Ok(Listing { containers, lists_all_running: true, sole_engine_of, ..Listing::default() })
+}
+
+fn parse(body: &[u8]) -> Result<Vec<Described>> {
+    let containers: Vec<Container> =
+        serde_json::from_slice(body).context("its answer is not a list of containers")?;
+    containers.into_iter().map(describe).collect()
+}
+
+fn describe(container: Container) -> Result<Described> {
+    anyhow::ensure!(is_hex_id(&container.id), "its answer has a container without an id");
+    let state = match container.state.as_str() {
+        "running" | "paused" => EngineState::Running,
+        "exited" | "dead" | "removing" => EngineState::Stopped,
+        _ => EngineState::Unclear,
+    };
+    let mut owner = labels::owner(&container.id, Runtime::Docker, &container.labels.unwrap_or_default());
+    // A link gives a container further names, of the form /other/alias.
+    let names = container.names.unwrap_or_default();
+    let own_name = names.iter().map(|name| name.trim_start_matches('/')).find(|name| !name.contains('/'));
+    owner.name = owner.name.or(own_name.and_then(labels::name));
+    let published = container.ports.into_iter().flatten().filter_map(|binding| {
+        let address =
+            binding.ip.and_then(|address| address.parse().ok()).unwrap_or(IpAddr::V4(Ipv4Addr::UNSPECIFIED));
+        let host = SocketAddr::new(address, binding.public_port.filter(|port| *port != 0)?);
+        Some(Published {
+            protocol: Protocol::from_name(&binding.r#type)?,
+            host,
+            container_port: binding.private_port,
+        })
+    });
+    let networks = container.network_settings.and_then(|settings| settings.networks).unwrap_or_default();
+    let addresses = networks.into_values().flatten().flat_map(|network| [network.ipv4, network.ipv6]);
+    Ok(Described {
+        owner,
+        state,
+        published: (state == EngineState::Running).then(|| published.collect()),
+        addresses: addresses.filter_map(|address| address?.parse().ok()).collect(),
+        lives_without_process: false,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn reply() -> String {
+        r#"[{"Id": "ID", "State": "running", "Names": ["/db/web", "/web"], "Labels": null,
+             "Ports": [{"PrivatePort": 443, "Type": "tcp"}, {"IP": "::", "PrivatePort": 80, "PublicPort": 8080, "Type": "tcp"},
+                       {"IP": "0.0.0.0", "PrivatePort": 9, "PublicPort": 9, "Type": "sctp"}],
+             "NetworkSettings": {"Networks": {"bridge": {"IPAddress": "172.17.0.2", "GlobalIPv6Address": ""}}}},
+            {"Id": "ID", "State": "exited", "Names": ["/k8s_POD_x"], "Ports": null,
+             "Labels": {"io.kubernetes.container.name": "POD", "io.kubernetes.pod.name": "web-0", "io.kubernetes.pod.namespace": "shop"}}]"#
+            .replace("\"ID\"", &format!("\"{}\"", "a".repeat(64)))
+    }
+
+    #[test]
+    fn names_ports_and_addresses_are_read() {
+        let [web, sandbox] = &parse(reply().as_bytes()).unwrap()[..] else { panic!() };
+        let published =
+            Published { protocol: Protocol::Tcp, host: "[::]:8080".parse().unwrap(), container_port: 80 };
+        assert_eq!((web.owner.label().as_str(), &web.published), ("web", &Some(vec![published])));
+        assert_eq!(web.addresses, [IpAddr::from([172, 17, 0, 2])]);
+        assert_eq!(
+            (sandbox.owner.label().as_str(), sandbox.state, &sandbox.published),
+            ("shop/web-0", EngineState::Stopped, &None)
+        );
+    }
+
+    #[test]
+    fn garbage_is_an_error_and_never_an_empty_list() {
+        for body in ["", "null", "{}", "[{}]", r#"[{"Id": "x", "State": "running"}]"#] {
+            assert!(parse(body.as_bytes()).is_err(), "{body}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::fuzz::config())]
+        #[test]
+        fn a_damaged_reply_never_panics(bytes in crate::fuzz::damaged(reply())) {
+            let _ = parse(&bytes);
+        }
+    }
+}

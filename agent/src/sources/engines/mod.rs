@@ -1,0 +1,238 @@
+//! Asks the engines, each on its own and with a time limit, so that one that hangs delays nothing.
+
+mod containerd;
+mod cri;
+mod docker;
+mod endpoint;
+pub mod labels;
+mod podman;
+mod transport;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+pub use endpoint::{Api, Endpoint, Listener};
+use tokio::task::JoinSet;
+
+use super::clock;
+use crate::model::{ContainerId, Described, EngineReport, Health, Observation, Runtime, Time};
+use crate::text;
+
+pub const TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_ENGINES: usize = 128;
+const MAX_CONTAINERS: usize = 16_384;
+const MAX_UNREADABLE: usize = 100;
+
+/// What one engine answered.
+#[derive(Default)]
+struct Listing {
+    containers: Vec<Described>,
+    lists_all_running: bool,
+    sole_engine_of: Option<Runtime>,
+    unreadable: Vec<String>,
+}
+
+#[derive(Default)]
+enum Status {
+    #[default]
+    NotAskedYet,
+    Answers {
+        containers: usize,
+        unreadable: Vec<String>,
+    },
+    Fails(String),
+    /// The socket does not serve this API.
+    Absent,
+}
+
+struct Slot {
+    endpoint: Endpoint,
+    is_running: bool,
+    status: Status,
+    /// `None` while a question is out, which has it.
+    known: Option<containerd::Known>,
+    /// What to ask as soon as the question that is out has been answered.
+    queued: Option<Vec<ContainerId>>,
+}
+
+struct Reply {
+    name: Arc<str>,
+    asked: Time,
+    known: containerd::Known,
+    result: Result<Option<Listing>>,
+}
+
+pub struct Engines {
+    named: Vec<Endpoint>,
+    slots: BTreeMap<Arc<str>, Slot>,
+    questions: JoinSet<Reply>,
+    /// Docker's containers are running, so it is installed even if its daemon was never seen.
+    expects_docker: bool,
+}
+
+impl Engines {
+    pub fn new(named: &[(Api, String)]) -> Self {
+        let named = named.iter().map(|(api, path)| Endpoint::named(*api, path)).collect();
+        Self { named, slots: BTreeMap::new(), questions: JoinSet::new(), expects_docker: false }
+    }
+
+    /// Takes the engines that a look has found, and returns whether one is new or has restarted.
+    pub fn update(&mut self, found: Vec<Endpoint>, expects_docker: bool) -> bool {
+        self.expects_docker = expects_docker;
+        let mut running: BTreeMap<Arc<str>, Endpoint> =
+            self.named.iter().cloned().chain(found).map(|endpoint| (endpoint.name(), endpoint)).collect();
+        let mut has_news = false;
+        self.slots.retain(|name, slot| {
+            let endpoint = running.remove(name);
+            let is_same = slot.is_running
+                && endpoint.as_ref().is_some_and(|now| now.listener == slot.endpoint.listener);
+            slot.is_running = endpoint.is_some();
+            if let Some(endpoint) = endpoint {
+                has_news |= !is_same;
+                if !is_same && matches!(slot.status, Status::Absent) {
+                    slot.status = Status::NotAskedYet;
+                }
+                slot.endpoint = endpoint;
+            }
+            // Root's engine is missed when it stops. A user's goes with the user.
+            slot.is_running
+                || (slot.endpoint.user.is_none()
+                    && slot.endpoint.api != Api::Podman
+                    && !matches!(slot.status, Status::Absent))
+        });
+        for (name, endpoint) in running {
+            // An engine that has moved to another socket is not missing.
+            self.slots.retain(|_, slot| {
+                slot.is_running || slot.endpoint.api != endpoint.api || endpoint.user.is_some()
+            });
+            if self.slots.len() < MAX_ENGINES {
+                has_news = true;
+                let known = Some(containerd::Known::new());
+                self.slots.insert(
+                    name,
+                    Slot { endpoint, is_running: true, status: Status::NotAskedYet, known, queued: None },
+                );
+            }
+        }
+        has_news
+    }
+
+    pub fn ask(&mut self, wanted: &[ContainerId]) {
+        for (name, slot) in self
+            .slots
+            .iter_mut()
+            .filter(|(_, slot)| slot.is_running && !matches!(slot.status, Status::Absent))
+        {
+            slot.queued = Some(wanted.to_vec());
+            put_question(&mut self.questions, name, slot);
+        }
+    }
+
+    /// Whether an engine that has not been failing still owes an answer.
+    pub fn are_expected(&self) -> bool {
+        self.slots.values().any(|slot| slot.known.is_none() && !matches!(slot.status, Status::Fails(_)))
+    }
+
+    /// Waits for the next answer. Cancelling it loses nothing.
+    pub async fn answer(&mut self) -> Vec<Observation> {
+        let Some(Ok(reply)) = self.questions.join_next().await else { return std::future::pending().await };
+        let Some(slot) = self.slots.get_mut(&reply.name) else { return Vec::new() };
+        slot.known = Some(reply.known);
+        let mut report = None;
+        slot.status = match reply.result {
+            Ok(Some(listing)) if listing.containers.len() > MAX_CONTAINERS => {
+                Status::Fails(format!("it lists more than {MAX_CONTAINERS} containers"))
+            }
+            Ok(Some(Listing { containers, lists_all_running, sole_engine_of, mut unreadable })) => {
+                unreadable.truncate(MAX_UNREADABLE);
+                let status = Status::Answers { containers: containers.len(), unreadable };
+                let (engine, user) = (reply.name.clone(), slot.endpoint.user);
+                report = Some(EngineReport {
+                    engine,
+                    asked: reply.asked,
+                    user,
+                    lists_all_running,
+                    sole_engine_of,
+                    containers,
+                });
+                status
+            }
+            Ok(None) if slot.endpoint.listener.is_some() => Status::Absent,
+            Ok(None) => Status::Fails("it does not serve the CRI".to_owned()),
+            Err(error) => Status::Fails(text::name(format!("{error:#}").as_bytes())),
+        };
+        put_question(&mut self.questions, &reply.name, slot);
+        self.health().into_iter().chain(report.map(Observation::Report)).collect()
+    }
+
+    /// One observation for each API, however many engines speak it.
+    pub fn health(&self) -> Vec<Observation> {
+        Api::ALL
+            .into_iter()
+            .map(|api| {
+                self.health_of(api)
+                    .map_or(Observation::SourceGone(api.source().to_owned()), Observation::Health)
+            })
+            .collect()
+    }
+
+    fn health_of(&self, api: Api) -> Option<Health> {
+        let (mut failures, mut details, mut all_unreadable) = (Vec::new(), Vec::new(), Vec::new());
+        let slots = || self.slots.values().filter(|slot| slot.endpoint.api == api);
+        for slot in slots() {
+            let path = text::name(slot.endpoint.path.as_bytes());
+            let place = slot.endpoint.user.map_or(path.clone(), |uid| format!("{path} of user {uid}"));
+            match &slot.status {
+                _ if !slot.is_running => {
+                    failures.push(format!("its daemon is not running ({place}); start it"))
+                }
+                Status::Fails(failure) => {
+                    failures.push(format!("{failure} ({place}); see whether its daemon is well"))
+                }
+                Status::Answers { containers, unreadable } => {
+                    details.push(format!("{} from {place}", text::count(*containers, "container")));
+                    all_unreadable.extend(unreadable.iter().cloned());
+                }
+                Status::NotAskedYet | Status::Absent => {}
+            }
+        }
+        if api == Api::Docker && self.expects_docker && slots().next().is_none() {
+            failures.push(
+                "it has containers, but no daemon with a Unix socket; start it, or name it with --engine"
+                    .to_owned(),
+            );
+        }
+        let outcome =
+            failures.into_iter().next().map(Err).or((!details.is_empty()).then(|| Ok(details.join(", "))))?;
+        Some(Health { unreadable: all_unreadable, ..Health::new(api.source(), outcome) })
+    }
+}
+
+fn put_question(questions: &mut JoinSet<Reply>, name: &Arc<str>, slot: &mut Slot) {
+    let Some(mut known) = slot.known.take_if(|_| slot.queued.is_some()) else { return };
+    let (name, endpoint, wanted) =
+        (name.clone(), slot.endpoint.clone(), slot.queued.take().unwrap_or_default());
+    questions.spawn(async move {
+        let asked = clock::now();
+        let answer = tokio::time::timeout(TIMEOUT, list(endpoint, wanted, &mut known)).await;
+        let result = answer.unwrap_or_else(|_| Err(anyhow!("no answer in {} s", TIMEOUT.as_secs())));
+        Reply { name, asked, known, result }
+    });
+}
+
+async fn list(
+    endpoint: Endpoint,
+    wanted: Vec<ContainerId>,
+    known: &mut containerd::Known,
+) -> Result<Option<Listing>> {
+    match endpoint.api {
+        Api::Docker => docker::list(&endpoint, &wanted).await.map(Some),
+        Api::Containerd => containerd::list(&endpoint, &wanted, known).await.map(Some),
+        Api::Cri => cri::list(&endpoint).await,
+        Api::Podman => {
+            Ok(Some(tokio::task::spawn_blocking(move || podman::list(endpoint.user, &wanted)).await?))
+        }
+    }
+}

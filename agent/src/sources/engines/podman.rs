@@ -1,0 +1,172 @@
+//! Podman has no daemon to ask, and asking its socket would start one. Its files give names and
+//! ports, and never say whether a container runs.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use super::{Listing, labels};
+use crate::model::{ContainerId, Described, Owner, Protocol, Published, Runtime, is_hex_id};
+use crate::sources::files::HOST;
+use crate::text;
+
+const FORWARDS: &str = "/run/containers/networks/firewall/ports";
+const MAX_FILE_BYTES: u64 = 8 << 20;
+const MAX_PORTS: usize = 65_536;
+
+/// What netavark keeps for each container and network, to restore its rules after a firewall reload.
+#[derive(Deserialize)]
+struct Forwards {
+    container_id: String,
+    port_mappings: Option<Vec<PortMapping>>,
+    container_ip_v4: Option<IpAddr>,
+    container_ip_v6: Option<IpAddr>,
+}
+
+#[derive(Deserialize)]
+struct PortMapping {
+    container_port: u16,
+    host_ip: String,
+    host_port: u16,
+    protocol: String,
+    range: u16,
+}
+
+#[derive(Deserialize)]
+struct Stored {
+    id: String,
+    names: Option<Vec<String>>,
+}
+
+pub fn list(user: Option<u32>, wanted: &[ContainerId]) -> Listing {
+    let mut unreadable = Vec::new();
+    let mut found: BTreeMap<String, Described> = BTreeMap::new();
+    for name in if user.is_none() { HOST.list(FORWARDS) } else { Vec::new() } {
+        if let Some(forwards) = read(&format!("{FORWARDS}/{name}"), &mut unreadable) {
+            add_forwards(&mut found, forwards);
+        }
+    }
+    for path in if found.is_empty() && wanted.is_empty() { Vec::new() } else { stores(user) } {
+        for stored in read::<Vec<Stored>>(&path, &mut unreadable).unwrap_or_default() {
+            if found.contains_key(&stored.id) || wanted.iter().any(|id| **id == stored.id) {
+                let name = stored.names.iter().flatten().find_map(|name| labels::name(name));
+                // CRI-O shares this store, and its runtime says what its containers are called.
+                if let Some(name) = name.filter(|name| !name.starts_with("k8s_")) {
+                    entry(&mut found, &stored.id).owner.name = Some(name);
+                }
+            }
+        }
+    }
+    Listing { containers: found.into_values().collect(), unreadable, ..Listing::default() }
+}
+
+fn entry<'a>(found: &'a mut BTreeMap<String, Described>, id: &str) -> &'a mut Described {
+    found.entry(id.to_owned()).or_insert_with(|| Described {
+        owner: Owner::new(id.into(), Some(Runtime::Podman)),
+        ..Described::default()
+    })
+}
+
+fn add_forwards(found: &mut BTreeMap<String, Described>, forwards: Forwards) {
+    if !is_hex_id(&forwards.container_id) {
+        return;
+    }
+    let described = entry(found, &forwards.container_id);
+    described.addresses.extend([forwards.container_ip_v4, forwards.container_ip_v6].into_iter().flatten());
+    let published = forwards.port_mappings.iter().flatten().flat_map(|mapping| {
+        let address = mapping.host_ip.parse().unwrap_or(IpAddr::V4(Ipv4Addr::UNSPECIFIED));
+        let protocols = mapping.protocol.split(',').filter_map(Protocol::from_name);
+        protocols.flat_map(move |protocol| {
+            (0..mapping.range.max(1)).filter_map(move |step| {
+                let host = SocketAddr::new(address, mapping.host_port.checked_add(step)?);
+                Some(Published { protocol, host, container_port: mapping.container_port.checked_add(step)? })
+            })
+        })
+    });
+    described.published = Some(published.take(MAX_PORTS).collect());
+}
+
+/// The files in which the default store lists its containers.
+fn stores(user: Option<u32>) -> Vec<String> {
+    let roots = match user {
+        None => vec!["/var/lib/containers/storage".to_owned(), "/run/containers/storage".to_owned()],
+        Some(uid) => {
+            home_of(uid).map(|home| format!("{home}/.local/share/containers/storage")).into_iter().collect()
+        }
+    };
+    let mut paths = Vec::new();
+    for root in roots {
+        for directory in HOST.list(&root).into_iter().filter(|name| name.ends_with("-containers")).take(4) {
+            paths.extend(
+                ["containers", "volatile-containers"].map(|file| format!("{root}/{directory}/{file}.json")),
+            );
+        }
+    }
+    paths
+}
+
+fn home_of(uid: u32) -> Option<String> {
+    let accounts = String::from_utf8(HOST.read("/etc/passwd", MAX_FILE_BYTES).ok()?).ok()?;
+    accounts.lines().find_map(|line| {
+        let fields: Vec<&str> = line.split(':').collect();
+        (fields.get(2)?.parse() == Ok(uid)).then(|| fields.get(5).map(|home| (*home).to_owned()))?
+    })
+}
+
+fn read<T: DeserializeOwned>(path: &str, unreadable: &mut Vec<String>) -> Option<T> {
+    let problem = match HOST.read(path, MAX_FILE_BYTES) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => return None,
+        Err(error) => error.to_string(),
+        // netavark is writing it.
+        Ok(bytes) if bytes.is_empty() => return None,
+        Ok(bytes) => match serde_json::from_slice(&bytes) {
+            Ok(value) => return Some(value),
+            // The error's own text would quote the file.
+            Err(error) => {
+                format!("it is not the expected JSON, at line {} column {}", error.line(), error.column())
+            }
+        },
+    };
+    unreadable.push(format!("cannot read {}: {problem}", text::name(path.as_bytes())));
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn file() -> String {
+        let mapping =
+            r#"{"container_port":80,"host_ip":"","host_port":65534,"protocol":"tcp,udp","range":3}"#;
+        format!(
+            r#"{{"container_id":"{}","port_mappings":[{mapping}],"container_ip_v4":"10.88.0.2","container_ip_v6":null}}"#,
+            "a".repeat(64)
+        )
+    }
+
+    #[test]
+    fn a_range_is_spelled_out_and_stops_at_the_last_port() {
+        let mut found = BTreeMap::new();
+        add_forwards(&mut found, serde_json::from_str(&file()).unwrap());
+        let ports: Vec<_> = found
+            .into_values()
+            .flat_map(|one| one.published.unwrap())
+            .map(|one| format!("{}>{}", one.port(), one.container_port))
+            .collect();
+        assert_eq!(ports, ["65534/tcp>80", "65535/tcp>81", "65534/udp>80", "65535/udp>81"]);
+    }
+
+    proptest! {
+        #![proptest_config(crate::fuzz::config())]
+        #[test]
+        fn a_damaged_file_never_panics(bytes in crate::fuzz::damaged(file())) {
+            if let Ok(forwards) = serde_json::from_slice(&bytes) {
+                add_forwards(&mut BTreeMap::new(), forwards);
+            }
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! Just enough HTTP and gRPC for a few read-only calls.
+
+use anyhow::{Context, Result, anyhow, ensure};
+use http_body_util::{BodyExt, Collected, Empty, Full, Limited};
+use hyper::body::{Bytes, Incoming};
+use hyper::client::conn::{http1, http2};
+use hyper::{Request, Response};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio::task::JoinSet;
+
+use super::Endpoint;
+use crate::text;
+
+const MAX_REPLY_BYTES: usize = 16 << 20;
+pub const NOT_FOUND: u32 = 5;
+pub const UNIMPLEMENTED: u32 = 12;
+
+async fn collect(response: Response<Incoming>) -> Result<Collected<Bytes>> {
+    ensure!(response.status().is_success(), "it answers with status {}", response.status());
+    let body = Limited::new(response.into_body(), MAX_REPLY_BYTES).collect().await;
+    body.map_err(|error| anyhow!("its answer is cut short or over {} MiB: {error}", MAX_REPLY_BYTES >> 20))
+}
+
+pub async fn get(endpoint: &Endpoint, path: &str) -> Result<Bytes> {
+    let (mut sender, connection) = http1::handshake(TokioIo::new(endpoint.connect().await?)).await?;
+    // Dropping the set closes the connection, also when the caller's time runs out.
+    let mut driver = JoinSet::new();
+    driver.spawn(connection);
+    let request = Request::get(path).header("host", "localhost").body(Empty::<Bytes>::new())?;
+    Ok(collect(sender.send_request(request).await.context("its answer is not HTTP")?).await?.to_bytes())
+}
+
+/// A gRPC call that the server refused.
+#[derive(Debug)]
+pub struct Status {
+    pub code: u32,
+    message: String,
+}
+
+impl std::fmt::Display for Status {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "it answers with gRPC status {}: {}", self.code, self.message)
+    }
+}
+
+impl std::error::Error for Status {}
+
+/// `None` in place of the refusal with this code.
+pub fn unless<T>(code: u32, result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if error.downcast_ref::<Status>().is_some_and(|status| status.code == code) => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+pub struct Grpc {
+    sender: http2::SendRequest<Full<Bytes>>,
+    _driver: JoinSet<hyper::Result<()>>,
+}
+
+impl Grpc {
+    pub async fn connect(endpoint: &Endpoint) -> Result<Self> {
+        let (sender, connection) =
+            http2::handshake(TokioExecutor::new(), TokioIo::new(endpoint.connect().await?)).await?;
+        let mut driver = JoinSet::new();
+        driver.spawn(connection);
+        Ok(Self { sender, _driver: driver })
+    }
+
+    /// `namespace` is containerd's.
+    pub async fn call<Reply: prost::Message + Default>(
+        &mut self,
+        method: &str,
+        namespace: Option<&str>,
+        message: impl prost::Message,
+    ) -> Result<Reply> {
+        let frame =
+            [&[0][..], &(message.encoded_len() as u32).to_be_bytes(), &message.encode_to_vec()].concat();
+        let mut request = Request::post(format!("http://localhost/{method}"))
+            .header("content-type", "application/grpc")
+            .header("te", "trailers");
+        if let Some(namespace) = namespace {
+            request = request.header("containerd-namespace", namespace);
+        }
+        self.sender.ready().await.context("its answer is not gRPC")?;
+        let response = self
+            .sender
+            .send_request(request.body(Full::from(frame))?)
+            .await
+            .context("its answer is not gRPC")?;
+        let headers = response.headers().clone();
+        let body = collect(response).await?;
+        // A refusal comes with no body, and then the status is among the headers.
+        let field = |name: &str| Some(text::name(body.trailers().unwrap_or(&headers).get(name)?.as_bytes()));
+        let code = field("grpc-status")
+            .and_then(|code| code.parse().ok())
+            .context("its answer has no gRPC status")?;
+        ensure!(code == 0, Status { code, message: field("grpc-message").unwrap_or_default() });
+        decode(&body.to_bytes())
+    }
+}
+
+pub fn decode<Reply: prost::Message + Default>(frame: &[u8]) -> Result<Reply> {
+    let (header, message) = frame.split_first_chunk::<5>().context("its answer is empty")?;
+    let [compressed, length @ ..] = *header;
+    ensure!(
+        compressed == 0 && u32::from_be_bytes(length) as usize == message.len(),
+        "its answer is not one whole message"
+    );
+    Reply::decode(message).context("its answer cannot be read")
+}

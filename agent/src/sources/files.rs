@@ -1,0 +1,73 @@
+//! Files as another process sees them. Through PID 1's root the agent reads the host's files from
+//! inside a container, with nothing mounted.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::OwnedFd;
+
+use rustix::fs::{self, Dir, Mode, OFlags, ResolveFlags};
+use rustix::io::Errno;
+
+pub const HOST: Root = Root(1);
+const MAX_ENTRIES: usize = 65_536;
+
+/// The root directory of the process with this pid.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Root(pub u32);
+
+impl Root {
+    /// Symbolic links, such as `/var/run`, are followed inside that root.
+    pub fn open(self, path: &str, flags: OFlags) -> io::Result<OwnedFd> {
+        let flags = flags | OFlags::CLOEXEC;
+        let root = fs::open(format!("/proc/{}/root", self.0), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+        match fs::openat2(&root, path, flags, Mode::empty(), ResolveFlags::IN_ROOT) {
+            // Older seccomp profiles do not know the call, and a rename elsewhere can interrupt it.
+            Err(Errno::NOSYS | Errno::PERM | Errno::AGAIN) => {
+                Ok(fs::openat(&root, path.trim_start_matches('/'), flags, Mode::empty())?)
+            }
+            result => Ok(result?),
+        }
+    }
+
+    pub fn has(self, path: &str) -> bool {
+        self.open(path, OFlags::PATH).is_ok()
+    }
+
+    pub fn read(self, path: &str, limit: u64) -> io::Result<Vec<u8>> {
+        read_regular(self.open(path, OFlags::PATH)?, limit)
+    }
+
+    /// Empty if there is no such directory.
+    pub fn list(self, path: &str) -> Vec<String> {
+        self.open(path, OFlags::DIRECTORY).and_then(entries).unwrap_or_default()
+    }
+}
+
+/// Reads a file that was opened with `O_PATH`. Its name may be an outsider's choice, and merely
+/// opening a device or a pipe can block or have an effect.
+pub fn read_regular(handle: OwnedFd, limit: u64) -> io::Result<Vec<u8>> {
+    if !fs::FileType::from_raw_mode(fs::fstat(&handle)?.st_mode).is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    let mut bytes = Vec::new();
+    File::open(path_of(&handle))?.take(limit + 1).read_to_end(&mut bytes)?;
+    match bytes.len() as u64 > limit {
+        true => Err(io::Error::other(format!("it is larger than {limit} bytes"))),
+        false => Ok(bytes),
+    }
+}
+
+/// A short path that leads to whatever is open as `handle`.
+pub fn path_of(handle: &OwnedFd) -> String {
+    format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(handle))
+}
+
+pub fn entries(directory: OwnedFd) -> io::Result<Vec<String>> {
+    let mut names = Vec::new();
+    for entry in Dir::new(directory)?.take(MAX_ENTRIES) {
+        names.extend(
+            entry?.file_name().to_str().ok().filter(|name| !matches!(*name, "." | "..")).map(str::to_owned),
+        );
+    }
+    Ok(names)
+}

@@ -1,0 +1,1 @@
+../../../../agent-ebpf/src/abi.rs

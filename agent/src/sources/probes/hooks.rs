@@ -1,0 +1,181 @@
+//! Which program attaches where, and what stands in for it when it cannot.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, anyhow};
+use aya::programs::{BtfTracePoint, CgroupAttachMode, CgroupSock, FEntry, FExit};
+use rustix::fs::OFlags;
+
+use super::btf::{FUNCTION, TYPEDEF};
+use super::object::{Object, explain, program};
+use crate::model::Health;
+use crate::sources::files::HOST;
+
+/// What `--disable-hooks` can name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
+pub enum Hook {
+    Bind,
+    Listen,
+    Release,
+    Exit,
+    Cgroup,
+    Iterator,
+    Fentry,
+    All,
+}
+
+pub fn disabled_by_flag() -> anyhow::Error {
+    anyhow!("it is switched off; take it out of disable_hooks")
+}
+
+pub fn is_disabled(disabled: &BTreeSet<Hook>, hook: Hook) -> bool {
+    disabled.contains(&hook) || disabled.contains(&Hook::All)
+}
+
+pub const SOURCES: [&str; 6] =
+    ["probe_bind", "probe_failed_binds", "probe_listen", "probe_release", "probe_exit", "probe_cgroup"];
+
+pub fn targets() -> Vec<(u8, String)> {
+    let functions = ["inet_bind", "inet6_bind", "mptcp_bind", "inet_listen", "mptcp_listen", "inet_release"];
+    let tracepoints = ["inet_sock_set_state", "sched_process_exit", "cgroup_notify_populated"];
+    let functions = functions.into_iter().map(|name| (FUNCTION, name.to_owned()));
+    functions.chain(tracepoints.map(|name| (TYPEDEF, format!("btf_trace_{name}")))).collect()
+}
+
+/// The socket events that need the state tracepoint, with the reason.
+#[derive(Clone, Default)]
+pub struct Fallbacks {
+    pub bind: Option<String>,
+    pub listen: Option<String>,
+    pub release: Option<String>,
+}
+
+impl Fallbacks {
+    pub fn state_hook_events(&self) -> u32 {
+        u32::from(self.listen.is_some()) << super::abi::LISTEN
+            | u32::from(self.release.is_some()) << super::abi::RELEASE
+    }
+}
+
+impl Object {
+    /// Attaches the preferred hook of each socket event that has no fallback yet, and notes those that fail.
+    pub fn attach_preferred(&mut self, disabled: &BTreeSet<Hook>, fallbacks: &mut Fallbacks) {
+        type Attach = fn(&mut Object) -> Result<()>;
+        let events: [(Hook, &mut Option<String>, Attach); 3] = [
+            (Hook::Bind, &mut fallbacks.bind, |object| {
+                object.on_returns(&["inet_bind", "inet6_bind", "mptcp_bind"])
+            }),
+            (Hook::Listen, &mut fallbacks.listen, |object| {
+                object.on_returns(&["inet_listen", "mptcp_listen"])
+            }),
+            (Hook::Release, &mut fallbacks.release, Self::on_release),
+        ];
+        for (hook, fallback, attach) in events {
+            if fallback.is_none() && !is_disabled(disabled, hook) {
+                let result =
+                    if disabled.contains(&Hook::Fentry) { Err(disabled_by_flag()) } else { attach(self) };
+                *fallback =
+                    result.err().map(|error| format!("fentry and fexit cannot be used: {}", explain(&error)));
+            }
+        }
+    }
+
+    /// Attaches the rest, and reports on every hook.
+    pub fn attach_others(&mut self, disabled: &BTreeSet<Hook>, fallbacks: &Fallbacks) -> Vec<Health> {
+        let outcome = |result: Result<()>, how: &str| {
+            result.map(|()| how.to_owned()).map_err(|error| explain(&error).to_string())
+        };
+        let by_state = (fallbacks.state_hook_events() != 0).then(|| {
+            outcome(
+                self.on_tracepoint("on_socket_state", "inet_sock_set_state"),
+                "tracepoint inet_sock_set_state, for TCP listeners only",
+            )
+        });
+        let mut unless_disabled =
+            |hook: Hook, attach: &dyn Fn(&mut Self) -> Result<String, String>| match is_disabled(
+                disabled, hook,
+            ) {
+                true => Err(disabled_by_flag().to_string()),
+                false => attach(self),
+            };
+        let preferred_or_state = |fallback: &Option<String>, how: &str| match (fallback, &by_state) {
+            (Some(_), Some(by_state)) => by_state.clone(),
+            _ => Ok(how.to_owned()),
+        };
+        let outcomes = [
+            unless_disabled(Hook::Bind, &|object| match fallbacks.bind {
+                None => Ok("fexit on inet_bind and inet6_bind".to_owned()),
+                Some(_) => outcome(object.on_cgroup_binds(), "cgroup hooks post_bind4 and post_bind6"),
+            }),
+            unless_disabled(Hook::Bind, &|_| match &fallbacks.bind {
+                None => Ok("fexit gives each bind's result".to_owned()),
+                Some(why) => {
+                    Err(format!("failed binds are not seen, because {why} (on arm64 they need Linux 6.4)"))
+                }
+            }),
+            unless_disabled(Hook::Listen, &|_| preferred_or_state(&fallbacks.listen, "fexit on inet_listen")),
+            unless_disabled(Hook::Release, &|_| {
+                preferred_or_state(&fallbacks.release, "fentry on inet_release")
+            }),
+            unless_disabled(Hook::Exit, &|object| {
+                outcome(
+                    object.on_tracepoint("on_process_exit", "sched_process_exit"),
+                    "tracepoint sched_process_exit",
+                )
+            }),
+            unless_disabled(Hook::Cgroup, &|object| {
+                outcome(
+                    object.on_tracepoint("on_cgroup_populated", "cgroup_notify_populated"),
+                    "tracepoint cgroup_notify_populated",
+                )
+            }),
+        ];
+        SOURCES.into_iter().zip(outcomes).map(|(source, outcome)| Health::new(source, outcome)).collect()
+    }
+
+    fn on_returns(&mut self, functions: &[&str]) -> Result<()> {
+        for function in functions {
+            let is_absent = match *function {
+                "inet6_bind" => !std::path::Path::new("/proc/net/if_inet6").exists(),
+                _ => function.starts_with("mptcp") && !self.mptcp_has_own_path,
+            };
+            if !is_absent {
+                let hook: &mut FExit = program(&mut self.programs, &format!("on_{function}"))?;
+                hook.load(function, &self.targets)?;
+                hook.attach()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn on_release(&mut self) -> Result<()> {
+        let hook: &mut FEntry = program(&mut self.programs, "on_inet_release")?;
+        hook.load("inet_release", &self.targets)?;
+        hook.attach()?;
+        Ok(())
+    }
+
+    fn on_tracepoint(&mut self, name: &str, tracepoint: &str) -> Result<()> {
+        let hook: &mut BtfTracePoint = program(&mut self.programs, name)?;
+        hook.load(tracepoint, &self.targets)?;
+        hook.attach()?;
+        Ok(())
+    }
+
+    /// These attach as links, which go with the agent however it ends, and never displace another program.
+    fn on_cgroup_binds(&mut self) -> Result<()> {
+        let root = ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"]
+            .into_iter()
+            .filter(|path| HOST.has(&format!("{path}/cgroup.controllers")))
+            .find_map(|path| HOST.open(path, OFlags::DIRECTORY).ok())
+            .ok_or_else(|| {
+                anyhow!("there is neither fexit nor cgroup v2 to see binds with; use a newer kernel")
+            })?;
+        for name in ["on_post_bind4", "on_post_bind6"] {
+            let hook: &mut CgroupSock = program(&mut self.programs, name)?;
+            hook.load()?;
+            hook.attach(&root, CgroupAttachMode::Single)?;
+        }
+        Ok(())
+    }
+}

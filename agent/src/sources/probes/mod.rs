@@ -1,0 +1,157 @@
+//! The agent's side of the kernel programs: events out, and what to be woken for in.
+
+#[allow(dead_code, reason = "the kernel programs use the rest")]
+mod abi;
+mod btf;
+mod decode;
+mod hooks;
+mod iterators;
+mod object;
+mod offsets;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::{AsRawFd, RawFd};
+
+use anyhow::{Context, Result};
+use aya::maps::{Array, HashMap, Map, MapData, MapError, PerCpuArray, RingBuf};
+use aya_log::EbpfLogger;
+pub use decode::{Listed, trail};
+pub use hooks::Hook;
+pub use iterators::Iterators;
+
+use self::hooks::Fallbacks;
+use self::object::{Object, Sizes};
+use crate::model::{Event, Health, Port};
+
+/// The ring holds about 2,600 events.
+const SIZES: Sizes = Sizes { event_bytes: 1 << 20, pids: 16_384, origins: 8192 };
+
+/// The kinds of event that are counted, in the kernel's order.
+pub const EVENT_NAMES: [&str; 4] = ["bind", "listen", "release", "exit"];
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counts {
+    pub seen: [u64; 4],
+    pub lost: [u64; 4],
+}
+
+pub struct Probes {
+    events: RingBuf<MapData>,
+    counters: PerCpuArray<MapData, u64>,
+    wake: Array<MapData, u64>,
+    watched_pids: HashMap<MapData, u32, u8>,
+    logger: Option<EbpfLogger<&'static dyn log::Log>>,
+    /// What the two maps above were last told.
+    wake_words: BTreeMap<u32, u64>,
+    pids: BTreeSet<u32>,
+}
+
+pub struct Attached {
+    pub probes: Option<Probes>,
+    /// The hooks stay attached for as long as this lives.
+    pub iterators: Result<Iterators>,
+    pub health: Vec<Health>,
+}
+
+/// Attaches whatever can be attached. What cannot shows in the health.
+pub fn attach(disabled: &BTreeSet<Hook>) -> Attached {
+    try_attach(disabled).unwrap_or_else(|error| Attached {
+        probes: None,
+        health: hooks::SOURCES.map(|source| Health::new(source, Err(error.to_string()))).into(),
+        iterators: Err(error),
+    })
+}
+
+fn try_attach(disabled: &BTreeSet<Hook>) -> Result<Attached> {
+    if disabled.contains(&Hook::All) {
+        return Err(hooks::disabled_by_flag());
+    }
+    let targets = [hooks::targets(), iterators::targets()].concat();
+    let mut fallbacks = Fallbacks::default();
+    let failures = |fallbacks: &Fallbacks| (fallbacks.bind.is_some(), fallbacks.state_hook_events());
+    // The programs must know before loading which fallbacks are in use, so each failure means loading again.
+    let mut object = loop {
+        let before = failures(&fallbacks);
+        let mut object = Object::load(&SIZES, before.1, &targets)?;
+        object.attach_preferred(disabled, &mut fallbacks);
+        if failures(&fallbacks) == before {
+            break object;
+        }
+    };
+    let health = object.attach_others(disabled, &fallbacks);
+    let programs = &mut object.programs;
+    let probes = Probes {
+        events: take_map(programs, "EVENTS")?,
+        counters: take_map(programs, "COUNTERS")?,
+        wake: take_map(programs, "WAKE")?,
+        watched_pids: take_map(programs, "WATCHED_PIDS")?,
+        logger: EbpfLogger::init(programs).ok(),
+        wake_words: BTreeMap::new(),
+        pids: BTreeSet::new(),
+    };
+    Ok(Attached { probes: Some(probes), iterators: Ok(Iterators::beside_hooks(object, disabled)), health })
+}
+
+fn take_map<M: TryFrom<Map, Error = MapError>>(programs: &mut aya::Ebpf, name: &str) -> Result<M> {
+    Ok(programs.take_map(name).with_context(|| format!("there is no map {name}"))?.try_into()?)
+}
+
+impl AsRawFd for Probes {
+    fn as_raw_fd(&self) -> RawFd {
+        self.events.as_raw_fd()
+    }
+}
+
+impl Probes {
+    /// Takes up to `limit` events, and says whether that emptied the ring.
+    pub fn drain(&mut self, limit: usize) -> (Vec<Event>, bool) {
+        self.logger.iter_mut().for_each(EbpfLogger::flush);
+        let mut events = Vec::new();
+        for _ in 0..limit {
+            let Some(bytes) = self.events.next() else { return (events, true) };
+            events.extend(decode::event(&bytes));
+        }
+        (events, false)
+    }
+
+    pub fn counts(&self) -> Counts {
+        let sum = |index: u32| self.counters.get(&index, 0).map_or(0, |cpus| cpus.iter().sum());
+        let lost = |kind: u8| sum(abi::EVENT_KINDS + u32::from(kind));
+        Counts {
+            seen: [abi::BIND, abi::LISTEN, abi::RELEASE, abi::EXIT].map(|kind| sum(kind.into())),
+            // A cgroup's event stands for the exit of its last process.
+            lost: [
+                lost(abi::BIND),
+                lost(abi::LISTEN),
+                lost(abi::RELEASE),
+                lost(abi::EXIT) + lost(abi::CGROUP),
+            ],
+        }
+    }
+
+    pub fn wake_for_ports(&mut self, ports: impl Iterator<Item = Port>, everything: bool) {
+        let mut words = BTreeMap::from([(abi::WAKE_EVERYTHING, u64::from(everything))]);
+        for port in ports {
+            let (index, bit) = abi::wake_bit(port.protocol.number(), port.number);
+            *words.entry(index).or_default() |= bit;
+        }
+        for index in words.keys().chain(self.wake_words.keys()) {
+            let word = words.get(index);
+            if word != self.wake_words.get(index) {
+                let _ = self.wake.set(*index, word.copied().unwrap_or(0), 0);
+            }
+        }
+        self.wake_words = words;
+    }
+
+    /// A pid that does not fit is no loss: its cgroup's event or the next look shows the death.
+    pub fn wake_for_exits(&mut self, pids: BTreeSet<u32>) {
+        for pid in self.pids.difference(&pids) {
+            let _ = self.watched_pids.remove(pid);
+        }
+        for pid in pids.difference(&self.pids) {
+            let _ = self.watched_pids.insert(pid, 0, 0);
+        }
+        self.pids = pids;
+    }
+}

@@ -1,0 +1,112 @@
+//! The compiled kernel programs, loaded and fitted to the running kernel.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
+
+use anyhow::{Context, Result, anyhow};
+use aya::programs::Program;
+use aya::{Btf, Ebpf, EbpfLoader, VerifierLogLevel};
+use rustix::process::{Resource, Rlimit, setrlimit};
+
+use super::abi::Settings;
+use super::btf::{FUNCTION, Types};
+use super::offsets;
+use crate::sources::census::cgroup;
+
+const KERNEL_TYPES: &str = "/sys/kernel/btf/vmlinux";
+static PROGRAMS: &[u8] = aya::include_bytes_aligned!("probes.o");
+
+// SAFETY: the struct is `repr(C)` and all `u32`, so it has no padding and no invalid value.
+unsafe impl aya::Pod for Settings {}
+
+/// How many entries the maps have. A look without an agent needs next to none.
+pub struct Sizes {
+    pub event_bytes: u32,
+    pub pids: u32,
+    pub origins: u32,
+}
+
+pub struct Object {
+    pub programs: Ebpf,
+    pub targets: Btf,
+    /// Since Linux 6.5 multipath TCP binds and listens without passing through the usual functions.
+    pub mptcp_has_own_path: bool,
+}
+
+impl Object {
+    /// `targets` are the functions and tracepoints that will be attached to.
+    pub fn load(sizes: &Sizes, state_hook_events: u32, targets: &[(u8, String)]) -> Result<Self> {
+        // Before Linux 5.11 maps count against this limit. Later it does not matter if this fails.
+        let _ = setrlimit(Resource::Memlock, Rlimit { current: None, maximum: None });
+        let legacy = cgroup::legacy_controller();
+        let (settings, skeleton, mptcp_has_own_path) = {
+            let bytes = fs::read(KERNEL_TYPES).map_err(|error| match error.kind() {
+                ErrorKind::NotFound => anyhow!(
+                    "the kernel has no BTF at {KERNEL_TYPES}; use Linux 5.10 or later built with CONFIG_DEBUG_INFO_BTF, with /sys mounted"
+                ),
+                _ => anyhow!("cannot read the kernel's BTF at {KERNEL_TYPES}: {error}; run as root"),
+            })?;
+            let unusable = |error| {
+                anyhow!("the kernel's BTF cannot be used: {error}; portleak needs Linux 5.10 or later")
+            };
+            let types = Types::parse(&bytes).map_err(unusable)?;
+            let settings = Settings {
+                offsets: offsets::find(&types, legacy).map_err(unusable)?,
+                netns: namespace("net")?,
+                pidns: namespace("pid")?,
+                state_hook_events,
+            };
+            let wants_mptcp = targets.iter().any(|(_, name)| name.starts_with("mptcp"));
+            let has_own_path =
+                wants_mptcp && types.has(FUNCTION, "inet_bind_sk") && types.has(FUNCTION, "mptcp_bind");
+            (settings, types.skeleton(targets), has_own_path)
+        };
+        let page = rustix::param::page_size() as u32;
+        let programs = EbpfLoader::new()
+            .btf(None)
+            .verifier_log_level(if log::log_enabled!(log::Level::Debug) {
+                VerifierLogLevel::default()
+            } else {
+                VerifierLogLevel::DISABLE
+            })
+            .override_global("SETTINGS", &settings, true)
+            .map_max_entries("EVENTS", sizes.event_bytes.max(page))
+            .map_max_entries("AYA_LOGS", page)
+            .map_max_entries("WATCHED_PIDS", sizes.pids)
+            .map_max_entries("BINDERS", sizes.pids)
+            .map_max_entries("ORIGINS", if legacy.is_some() { sizes.origins } else { 1 })
+            .load(PROGRAMS)
+            .map_err(|error| explain(&error.into()))?;
+        let targets =
+            Btf::parse(&skeleton, Default::default()).context("cannot index the kernel's functions")?;
+        Ok(Self { programs, targets, mptcp_has_own_path })
+    }
+}
+
+pub fn program<'a, P>(programs: &'a mut Ebpf, name: &str) -> Result<&'a mut P>
+where
+    &'a mut P: TryFrom<&'a mut Program, Error = aya::programs::ProgramError>,
+{
+    Ok(programs.program_mut(name).with_context(|| format!("there is no program {name}"))?.try_into()?)
+}
+
+fn namespace(kind: &str) -> Result<u32> {
+    let link =
+        fs::metadata(format!("/proc/self/ns/{kind}")).context("cannot read /proc/self/ns; mount /proc")?;
+    Ok(link.ino() as u32)
+}
+
+/// One line with the cause and the next step. The verifier's own account goes to the debug log.
+pub fn explain(error: &anyhow::Error) -> anyhow::Error {
+    log::debug!("{error:#}");
+    match error.chain().find_map(|cause| cause.downcast_ref::<std::io::Error>()) {
+        Some(cause) if cause.raw_os_error() == Some(libc::EPERM) => {
+            anyhow!("the kernel does not permit eBPF here; run as root, or with CAP_BPF and CAP_PERFMON")
+        }
+        Some(cause) => {
+            anyhow!("the kernel refuses the program: {cause}; run with --log-level debug to see why")
+        }
+        None => anyhow!("{}", error.to_string().lines().next().unwrap_or_default()),
+    }
+}

@@ -1,0 +1,61 @@
+//! Where the running kernel keeps what the programs read.
+
+use anyhow::{Context, Result};
+
+use super::abi::Offsets;
+use super::btf::Types;
+
+/// `legacy_controller` is a cgroup v1 controller that containers are put under.
+pub fn find(types: &Types, legacy_controller: Option<&str>) -> Result<Offsets> {
+    let of = |structure: &str, member: &str| types.offset(structure, member);
+    let common = |member: &str| of("sock_common", member);
+    let namespace_inode = of("ns_common", "inum")?;
+    let css_set_legacy = match legacy_controller {
+        None => 0,
+        Some(name) => {
+            let slot = types.enumerator("cgroup_subsys_id", &format!("{name}_cgrp_id"));
+            of("css_set", "subsys")? + 8 * slot.with_context(|| format!("there is no {name} controller"))?
+        }
+    };
+    Ok(Offsets {
+        socket_sk: of("socket", "sk")?,
+        socket_file: of("socket", "file")?,
+        socket_inode_number: of("socket_alloc", "vfs_inode")? + of("inode", "i_ino")?,
+        sock_family: common("skc_family")?,
+        sock_state: common("skc_state")?,
+        sock_port: common("skc_num")?,
+        sock_peer_port: common("skc_dport")?,
+        sock_address4: common("skc_rcv_saddr")?,
+        // A kernel without IPv6 has neither the member nor a socket that would need it.
+        sock_address6: common("skc_v6_rcv_saddr").unwrap_or(0),
+        sock_net: common("skc_net")?,
+        sock_type: of("sock", "sk_type")?,
+        sock_protocol: of("sock", "sk_protocol")?,
+        sock_socket: of("sock", "sk_socket")?,
+        sock_cgroup: of("sock", "sk_cgrp_data")?,
+        net_inode: of("net", "ns")? + namespace_inode,
+        file_inode: of("file", "f_inode")?,
+        file_private: of("file", "private_data")?,
+        inode_mode: of("inode", "i_mode")?,
+        task_tgid: of("task_struct", "tgid")?,
+        task_comm: of("task_struct", "comm")?,
+        task_leader: of("task_struct", "group_leader")?,
+        task_pid: of("task_struct", "thread_pid")?,
+        task_signal: of("task_struct", "signal")?,
+        task_nsproxy: of("task_struct", "nsproxy")?,
+        task_cgroups: of("task_struct", "cgroups")?,
+        signal_live: of("signal_struct", "live")?,
+        nsproxy_net: of("nsproxy", "net_ns")?,
+        pid_level: of("pid", "level")?,
+        pid_numbers: of("pid", "numbers")?,
+        pid_namespace_inode: of("pid_namespace", "ns")? + namespace_inode,
+        css_set_unified: of("css_set", "dfl_cgrp")?,
+        css_set_legacy,
+        css_cgroup: of("cgroup_subsys_state", "cgroup")?,
+        // A cgroup begins with its own state, whose parent is therefore its parent.
+        cgroup_parent: of("cgroup_subsys_state", "parent")?,
+        cgroup_flags: of("cgroup_subsys_state", "flags")?,
+        cgroup_node: of("cgroup", "kn")?,
+        node_name: of("kernfs_node", "name")?,
+    })
+}
