@@ -3,6 +3,7 @@
 import signal
 
 from rig import net
+from rig.bridged import empty_legacy_tables
 from rig.catalog import OTHER_HOSTS, SYSTEMD, case
 from rig.engines import Docker, Engine, web_server
 from rig.judge import Leak, engine_agent
@@ -20,7 +21,7 @@ def docker_on_legacy_iptables_with_ipv6() -> None:
     Docker.service("stop")
     run("nft", "flush", "ruleset")
     choose_iptables("legacy")
-    defer(sh, "modprobe -r ip{,6}table_{nat,filter,raw,mangle}", status=None)
+    defer(empty_legacy_tables)
     defer(choose_iptables, "nft")
     defer(Docker.service, "stop")
     docker = Docker({"ipv6": True, "fixed-cidr-v6": "fd00:d::/64", "experimental": True, "ip6tables": True})

@@ -86,6 +86,10 @@ def the_suggested_commands_delete_every_shape() -> None:
 def blocking_agrees_with_real_packets() -> None:
     """A stale rule and a live one share a port, in one table or two, and either of them comes first."""
     agent, outcomes = rule_agent(), []
+
+    def has_both_rules(port: int) -> bool:
+        return len(agent.claims(port)) == 2
+
     in_legacy = partial(bridged.nerdctl, tool="iptables-legacy")
     pairs: list[tuple[Publish, Publish]] = [
         (bridged.nerdctl, bridged.nerdctl),
@@ -94,7 +98,6 @@ def blocking_agrees_with_real_packets() -> None:
         (in_legacy, bridged.portmap_nftables),
         (bridged.portmap_nftables, in_legacy),
     ]
-    run("modprobe", "-r", "iptable_nat", "ip6table_nat")
     for number, (publish_stale, publish_live) in enumerate(pairs, 1):
         port = 8400 + number
         stale, live = (
@@ -103,13 +106,14 @@ def blocking_agrees_with_real_packets() -> None:
         )
         publish_live(live, port)
         stale_wins = eventually(partial(net.answer, port, HOST)) == stale.id
-        eventually(lambda port=port: len(agent.claims(port)) == 2)  # type: ignore[misc]
+        eventually(partial(has_both_rules, port))
         stale.remove()
         assert eventually(agent.only_leak)["blocking"] == stale_wins
         agent.json("reclaim", port, "--yes")
         assert live.answers(port)
         outcomes.append(stale_wins)
-    assert outcomes == [True, False, True, True, False]
+    # Whether the legacy table is the older one depends on the cases that this guest has already run.
+    assert outcomes[:3] == [True, False, True] and outcomes[3] != outcomes[4]
 
 
 @case(wide=[BARE])
@@ -176,6 +180,8 @@ def an_ipv6_udp_flow_outlives_its_rule() -> None:
     defer(run, "conntrack", "-F")
     bridged.docker_iptables(stale, 8440, "ip6tables-nft", "udp")
     bridged.docker_iptables(neighbour, 8440, "iptables-nft", "udp")
+    # The kernel stops tracking a family when its last NAT rule goes.
+    bridged.docker_iptables(neighbour, 8441, "ip6tables-nft")
     eventually(lambda: {claim["owner"]["id"] for claim in agent.claims(8440) if claim["owner"]} >= {stale.id})
     with socket.socket(type=socket.SOCK_DGRAM) as client:
         client.sendto(b"hit", (HOST, 8440))
@@ -185,7 +191,7 @@ def an_ipv6_udp_flow_outlives_its_rule() -> None:
             return sh("conntrack -L -f ipv4 -p udp; conntrack -L -f ipv6 -p udp").out
 
         eventually(lambda: f"src={stale.address6} " in flows())
-        run("ip6tables-nft", "-t", "nat", "-F", "DOCKER")
+        run("ip6tables-nft", "-t", "nat", "-D", "DOCKER", 1)
         stale.remove()
         leak = agent.webhook.wait_for("firing", 8440)["leak"]
         assert (leak["kind"], leak["protocol"], leak["owner"]["id"]) == ("stale_conntrack", "udp", stale.id)
@@ -200,16 +206,17 @@ def looking_loads_no_module() -> None:
         names = (line.split()[0] for line in Path("/proc/modules").read_text().splitlines())
         return [name for name in names if name.startswith(("nf", "xt_", "iptable_", "ip6table_", "ip6t_"))]
 
-    def all_unloaded() -> bool:
+    def nftables_is_unloaded() -> bool:
         sh(f"rmmod {' '.join(netfilter_modules())}", status=None)
-        return not netfilter_modules()
+        return "nf_tables" not in netfilter_modules()
 
     run("nft", "flush", "ruleset")
-    eventually(all_unloaded)
+    eventually(nftables_is_unloaded)
+    before = netfilter_modules()
     with net.bound(8450, protocol="udp"):
         agent = Agent()
         for cli in (agent, Cli()):
             assert not cli.json("scan")["blind_spots"]
             cli.json("why", "8450/udp")
     assert agent.metric("portleak_source_up", source="nat") == 1
-    assert not netfilter_modules()
+    assert netfilter_modules() == before

@@ -21,7 +21,14 @@ def bridge() -> None:
         ip address add {HOST}/24 dev br77
         ip address add {HOST6}/64 dev br77 nodad
     """)
-    defer(sh, "ip link del br77; nft flush ruleset; modprobe -r iptable_nat ip6table_nat")
+    defer(sh, "ip link del br77; nft flush ruleset")
+    defer(empty_legacy_tables)
+
+
+def empty_legacy_tables() -> None:
+    """They cannot be unloaded once they have been used."""
+    for tool in ("iptables-legacy", "ip6tables-legacy"):
+        sh(f"{tool}-save | sed -n 's/^\\(:[A-Z]*\\) DROP/\\1 ACCEPT/p; /^[*C]/p' | {tool}-restore")
 
 
 def _serve(name: str) -> socket.socket:
