@@ -29,6 +29,7 @@ stand_in() {
   chmod 755 "$root"
   install -D "/job/$1" "$root/bin/$1"
   { ldd "/job/$1" || true; } | { grep -o '/[^ ]*' || true; } | xargs -r cp --parents -t "$root"
+  install -D -m 644 -t "$root/usr/share/prometheus/alertmanager" /job/templates/*.tmpl
   install -d -o 65534 -g 65534 "$root/$1"
   tar -C "$root" -c . | docker import -c "ENTRYPOINT [\"/bin/$1\"]" -c "USER 65534" - "$(image_of "$1")" > /dev/null
 }

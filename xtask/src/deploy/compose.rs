@@ -16,6 +16,7 @@ pub fn test(binary: &agent::Binary) -> Result<()> {
     let servers = programs::servers()?;
     job.add("prometheus", servers.join("prometheus"))?;
     job.add("alertmanager", servers.join("prometheus-alertmanager"))?;
+    job.add("templates", programs::TEMPLATES)?;
 
     let status = Guest::default().run(&job, |line| println!("{line}"))?;
     ensure!(status == 0, "the Compose test failed");

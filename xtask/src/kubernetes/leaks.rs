@@ -64,7 +64,7 @@ pub fn outlast_the_agent(cluster: &mut Cluster) -> Result<()> {
         bail!("reclaim works although the chart has it off");
     };
     ensure!(
-        refusal.to_string().contains("PORTLEAK_RECLAIM"),
+        refusal.to_string().contains("reclaim.enabled"),
         "the refusal does not name its cause: {refusal}"
     );
     cluster.node.run(&format!("answers {} {}", SUCCESSOR.port, STRANGER.name))?;

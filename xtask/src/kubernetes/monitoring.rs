@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::control_plane::ControlPlane;
 use super::daemon::{Daemon, free_ports};
+use super::eventually;
 use super::receiver::Receiver;
 use crate::deploy::{self, chart, programs};
 use crate::shell::{self, Run};
@@ -48,7 +49,12 @@ impl Monitoring {
             Daemon::start(&servers.join("prometheus"), work, &prometheus)?,
             Daemon::start(&servers.join("prometheus-alertmanager"), work, &alertmanager)?,
         ];
-        Ok(Self { receiver, port, started: now()?, curl: tools::program("curl", "curl")?, _daemons })
+        let curl = tools::program("curl", "curl")?;
+        for (name, port) in [("Prometheus", port), ("Alertmanager", alertmanager_port)] {
+            let ready = format!("http://127.0.0.1:{port}/-/ready");
+            eventually(name, || shell::command(&curl).args(["--fail", "--noproxy", "*", &ready]).read())?;
+        }
+        Ok(Self { receiver, port, started: now()?, curl, _daemons })
     }
 
     /// The series that a query returns now. No series is an error, so a comparison makes an assertion.
