@@ -150,11 +150,18 @@ fn show_claims(screen: &mut Screen, claims: &[ClaimReport]) {
             false => format!("; held by {}", holders(&claim.holders)),
         };
         let endpoint = SocketAddr::new(claim.address, claim.port);
+        let has_rival_owner = claims.iter().any(|other| other.owner.is_some() && other.owner != claim.owner);
+        let whose = claim
+            .owner
+            .as_ref()
+            .filter(|_| has_rival_owner)
+            .map(|owner| format!(" of {}", owner.label()))
+            .unwrap_or_default();
         let place = if wins { ", and gets the traffic first" } else { "" };
         screen.field(
             label,
             &format!(
-                "{endpoint}/{} is {}{place}: {}{held}",
+                "{endpoint}/{}{whose} is {}{place}: {}{held}",
                 claim.protocol,
                 claim.state.name(),
                 claim.evidence

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::Ledger;
 use super::claim::{Claim, Thing};
 use crate::model::{
-    Kind, Mapping, Operation, Plan, Port, Process, Protocol, Refusal, Remedy, Runtime, Step, Subject,
+    Dialect, Kind, Mapping, Operation, Plan, Port, Process, Protocol, Refusal, Remedy, Runtime, Step, Subject,
 };
 use crate::text::{count, shell_word};
 
@@ -148,9 +148,17 @@ fn steps(leaked: &[&Claim]) -> Vec<Step> {
     for claim in leaked {
         if let Thing::Forward(forward) = &claim.thing {
             let Mapping { host, target, .. } = forward.mapping;
+            let companions = if forward.rule.dialect == Dialect::Docker {
+                ""
+            } else {
+                ", and any jump or mark that serves only it"
+            };
             add(Step {
                 operation: Operation::DeleteRule(forward.clone()),
-                action: format!("delete the rule in {} that forwards {host} to {target}", forward.rule.place),
+                action: format!(
+                    "delete the rule in {} that forwards {host} to {target}{companions}",
+                    forward.rule.place
+                ),
                 commands: forward.rule.delete_commands.clone(),
             });
         }

@@ -201,6 +201,13 @@ impl Ledger {
         if known.is_some() && finding.standing.run() != known {
             (claim.suspect_since, claim.state) = (None, State::Releasing);
         }
+        // The container at its target may have been its owner, and has died before its engine said.
+        if claim.finding.doubt.is_some()
+            && claim.finding.misroutes_to != finding.misroutes_to
+            && !claim.is_leaked()
+        {
+            claim.suspect_since = claim.finding.misroutes_to.map_or(claim.suspect_since, |_| Some(now));
+        }
         if !finding.standing.is_dead() {
             claim.suspect_since = None;
             claim.blocked_a_bind &= !claim.finding.standing.is_dead();

@@ -92,7 +92,7 @@ fn line(status: Status, node: &str, leak: &Leak) -> String {
             let evidence = leak.claims.first().map_or("", |claim| &claim.evidence);
             let blocking = if leak.blocking { " It blocks a workload." } else { "" };
             format!(
-                "Port {port} on {node} is leaked ({}): {owner} is dead, and {evidence}.{blocking} Next: portleak why {port}",
+                "Port {port} on {node} is leaked ({}): {owner} is dead; {evidence}.{blocking} Next: portleak why {port}",
                 leak.kind.name()
             )
         }

@@ -1,1 +1,9 @@
-//! Stories and seeded simulations.
+//! Stories and seeded simulations. Time is a number here, so nothing sleeps.
+
+mod deaths;
+mod forwards;
+mod golden;
+mod node;
+mod plans;
+mod simulation;
+mod sockets;

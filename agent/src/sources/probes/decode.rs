@@ -140,7 +140,7 @@ mod tests {
         #[test]
         fn damaged_records_never_panic(bytes in crate::fuzz::damaged(refused_bind())) {
             let _ = event(&bytes);
-            prop_assert!(records(&bytes, |listed| drop(trail(listed.origin).count())) <= bytes.len());
+            prop_assert!(records(&bytes, |listed| trail(listed.origin).for_each(drop)) <= bytes.len());
         }
     }
 }

@@ -1,0 +1,331 @@
+//! A made-up node, and a ledger that watches it.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::ledger::{Ignore, Ledger, Policy};
+use crate::model::*;
+
+pub const GRACE: u64 = 10;
+pub const FORWARD_GRACE: u64 = 60;
+pub const BOOT: u64 = 1_000_000;
+
+pub fn policy() -> Policy {
+    Policy {
+        grace: Duration::from_secs(GRACE),
+        forward_grace: Duration::from_secs(FORWARD_GRACE),
+        ignore: Ignore::default(),
+    }
+}
+
+pub fn tcp(number: u16) -> Port {
+    Port { number, protocol: Protocol::Tcp }
+}
+
+pub fn id_of(name: &str) -> ContainerId {
+    name.bytes().map(|byte| format!("{byte:02x}")).collect::<String>().repeat(32)[..64].into()
+}
+
+#[derive(Clone)]
+pub struct Container {
+    pub name: String,
+    pub id: ContainerId,
+    pub init: ProcessKey,
+    pub address: IpAddr,
+    pub published: Vec<Port>,
+    pub has_shim: bool,
+    /// Docker's opinion, whatever the truth.
+    pub is_listed: bool,
+}
+
+impl Container {
+    pub fn id(&self) -> ContainerId {
+        self.id.clone()
+    }
+
+    pub fn mapping(&self, port: Port) -> Mapping {
+        Mapping {
+            protocol: port.protocol,
+            host: SocketAddr::from(([0; 4], port.number)),
+            target: SocketAddr::new(self.address, 80),
+        }
+    }
+
+    pub fn process(&self) -> Process {
+        Process { key: self.init, comm: "app".into(), container: Some(self.id()), ..Process::default() }
+    }
+}
+
+pub struct Node {
+    pub now: Time,
+    pub ledger: Ledger,
+    pub changes: Vec<Change>,
+    pub containers: BTreeMap<String, Container>,
+    pub sockets: Vec<Socket>,
+    pub forwards: Vec<Forward>,
+    pub flows: Vec<Flows>,
+    pub complete: Completeness,
+    pub docker_answers: bool,
+    pub serial: u32,
+}
+
+impl Node {
+    pub fn new() -> Self {
+        Self {
+            now: Time(BOOT),
+            ledger: Ledger::new("worker-3".into(), policy()),
+            changes: Vec::new(),
+            containers: BTreeMap::new(),
+            sockets: Vec::new(),
+            forwards: Vec::new(),
+            flows: Vec::new(),
+            complete: Completeness { processes: true, sockets: true, forwards: true, flows: true },
+            docker_answers: true,
+            serial: 100,
+        }
+    }
+
+    pub fn process(&mut self, comm: &str, role: Role) -> Process {
+        self.serial += 1;
+        Process {
+            key: ProcessKey { pid: self.serial, started: self.now },
+            comm: comm.into(),
+            role,
+            ..Process::default()
+        }
+    }
+
+    /// A container at 172.17.0.`host` that publishes nothing.
+    pub fn start(&mut self, name: &str, host: u8) -> Container {
+        let init = self.process("", Role::Plain).key;
+        let container = Container {
+            name: name.into(),
+            id: id_of(name),
+            init,
+            address: [172, 17, 0, host].into(),
+            published: Vec::new(),
+            has_shim: true,
+            is_listed: true,
+        };
+        self.containers.insert(name.into(), container.clone());
+        container
+    }
+
+    /// As `docker run -p` does it: a proxy and a rule.
+    pub fn publish(&mut self, name: &str, host: u8, port: Port) -> Container {
+        let container = Container { published: vec![port], ..self.start(name, host) };
+        let mapping = container.mapping(port);
+        let proxy = Proxy {
+            runtime: Runtime::Docker,
+            serves: Serves::Target(mapping.target),
+            child_of_engine: false,
+        };
+        let proxy = self.process("docker-proxy", Role::Proxy(proxy));
+        self.socket(port, Origin::Host, vec![proxy]);
+        self.rule(mapping, None);
+        self.containers.insert(name.into(), container.clone());
+        container
+    }
+
+    pub fn socket(&mut self, port: Port, origin: Origin, holders: Vec<Process>) {
+        self.serial += 1;
+        let (address, holders) =
+            (SocketAddr::from(([0; 4], port.number)), holders.into_iter().map(Arc::new).collect());
+        self.sockets.push(Socket {
+            protocol: port.protocol,
+            address,
+            inode: self.serial.into(),
+            listening: true,
+            origin,
+            holders,
+        });
+    }
+
+    pub fn hold(&mut self, port: Port, holders: Vec<Process>) {
+        let socket = self.sockets.iter_mut().find(|socket| socket.port() == port).unwrap();
+        socket.holders = holders.into_iter().map(Arc::new).collect();
+    }
+
+    /// Docker's, or with a mark CNI portmap's.
+    pub fn rule(&mut self, mapping: Mapping, owner: Option<RuleOwner>) {
+        let rule = Rule {
+            dialect: match owner {
+                None => Dialect::Docker,
+                Some(RuleOwner::Crio { .. }) => Dialect::Crio,
+                Some(_) => Dialect::Portmap,
+            },
+            ports: mapping.host.port()..=mapping.host.port(),
+            place: "iptables nat DOCKER".into(),
+            text: format!("--dport {} --to {} {owner:?}", mapping.host.port(), mapping.target),
+            delete_commands: vec!["iptables -t nat -D DOCKER ...".into()],
+            owner,
+        };
+        self.serial += 1;
+        self.forwards.push(Forward { mapping, rank: self.serial, rule: Arc::new(rule) });
+    }
+
+    /// The container dies, and leaves everything behind.
+    pub fn kill(&mut self, name: &str) {
+        let id = self.containers.remove(name).unwrap().id();
+        for socket in &mut self.sockets {
+            socket.holders.retain(|holder| holder.container.as_ref() != Some(&id));
+            if let Origin::Container { id: own, cgroup_removed, .. } = &mut socket.origin {
+                *cgroup_removed |= *own == id;
+            }
+        }
+    }
+
+    pub fn close(&mut self, port: Port) {
+        self.sockets.retain(|socket| socket.port() != port);
+    }
+
+    pub fn free(&mut self, port: Port) {
+        self.close(port);
+        self.forwards.retain(|forward| forward.mapping.port() != port);
+    }
+
+    pub fn snapshot(&self) -> Snapshot {
+        let flow_ports = self.ledger.flow_ports();
+        let netns = |container: &Container| u64::from(container.init.pid);
+        let sighting = |container: &Container| Sighting {
+            owner: Owner::new(container.id(), Some(Runtime::Docker)),
+            init: if container.has_shim { Init::Running(container.init) } else { Init::Unknown },
+            oldest: Some(container.init),
+            netns: Some(netns(container)),
+            ..Sighting::default()
+        };
+        let containers = || self.containers.values().filter(|_| self.complete.processes);
+        Snapshot {
+            started: Moment { time: self.now, unix_millis: 1_772_359_000_000 + self.now.0 },
+            complete: self.complete,
+            sockets: self.sockets.iter().filter(|_| self.complete.sockets).cloned().collect(),
+            forwards: self.forwards.iter().filter(|_| self.complete.forwards).cloned().collect(),
+            flows: self
+                .flows
+                .iter()
+                .filter(|flows| flow_ports.contains(&flows.mapping.host.port()))
+                .copied()
+                .collect(),
+            flow_ports,
+            containers: containers().map(sighting).collect(),
+            networks: containers()
+                .map(|container| Network { inode: netns(container), addresses: vec![container.address] })
+                .collect(),
+            alive: containers().map(|container| container.init).collect(),
+            health: Vec::new(),
+        }
+    }
+
+    pub fn report(&self) -> EngineReport {
+        let describe = |container: &Container| Described {
+            owner: Owner {
+                name: Some(container.name.clone()),
+                ..Owner::new(container.id(), Some(Runtime::Docker))
+            },
+            state: EngineState::Running,
+            published: Some(
+                (container.published.iter())
+                    .map(|port| Published {
+                        protocol: port.protocol,
+                        host: container.mapping(*port).host,
+                        container_port: 80,
+                    })
+                    .collect(),
+            ),
+            addresses: vec![container.address],
+            lives_without_process: false,
+        };
+        EngineReport {
+            engine: "docker".into(),
+            asked: self.now,
+            user: None,
+            lists_all_running: true,
+            sole_engine_of: Some(Runtime::Docker),
+            containers: self
+                .containers
+                .values()
+                .filter(|container| container.is_listed)
+                .map(describe)
+                .collect(),
+        }
+    }
+
+    pub fn tell(&mut self, observation: Observation) {
+        self.changes.extend(self.ledger.observe(observation, self.now));
+    }
+
+    pub fn event(&self, happening: Happening, pid: u32, container: Option<&Container>) -> Observation {
+        let container = container.map(|container| Owner::new(container.id(), None));
+        Observation::Event(Event { time: self.now, happening, pid, comm: "nginx".into(), container })
+    }
+
+    pub fn fail_to_bind(&mut self, port: Port) {
+        let address = SocketAddr::from(([0; 4], port.number));
+        let refused = Happening::Socket {
+            call: Call::Bind,
+            protocol: port.protocol,
+            address,
+            errno: Some(libc::EADDRINUSE),
+        };
+        self.tell(self.event(refused, 7, None));
+    }
+
+    pub fn look(&mut self) {
+        self.tell(Observation::Snapshot(Box::new(self.snapshot())));
+        if self.docker_answers {
+            self.tell(Observation::Report(self.report()));
+        }
+    }
+
+    /// Looks now, and after each second.
+    pub fn pass(&mut self, seconds: u64) {
+        self.look();
+        for _ in 0..seconds {
+            self.now.0 += 1000;
+            self.look();
+        }
+    }
+
+    /// The agent is killed, and comes back with its state file.
+    pub fn restart_agent(&mut self) {
+        let saved = serde_json::to_string(&self.ledger.save()).unwrap();
+        self.ledger = Ledger::new("worker-3".into(), policy());
+        self.ledger.restore(serde_json::from_str(&saved).unwrap());
+    }
+
+    /// Each as `PORT KIND OWNER`, with `blocking` and `>CONTAINER` where they apply.
+    pub fn leaks(&self) -> Vec<String> {
+        let describe = |leak: &Leak| {
+            let owner = leak.owner.as_ref().map_or("?".into(), Owner::label);
+            let misroutes = leak
+                .misroutes_to
+                .as_ref()
+                .map(|container| format!(" >{}", container.label()))
+                .unwrap_or_default();
+            format!(
+                "{} {} {owner}{}{misroutes}",
+                leak.port,
+                leak.kind.name(),
+                if leak.blocking { " blocking" } else { "" }
+            )
+        };
+        self.ledger.scan().leaks.iter().map(describe).collect()
+    }
+
+    /// How many leaks have started, and how many have ended.
+    pub fn announced(&self) -> (usize, usize) {
+        let count = |is_it: fn(&&Change) -> bool| self.changes.iter().filter(is_it).count();
+        (
+            count(|change| matches!(change, Change::LeakStarted(_))),
+            count(|change| matches!(change, Change::LeakEnded(_))),
+        )
+    }
+}
+
+pub fn made_in(container: &Container) -> Origin {
+    Origin::Container { id: container.id(), runtime: Some(Runtime::Docker), cgroup_removed: false }
+}
+
+pub const NONE: [&str; 0] = [];
