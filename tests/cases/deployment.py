@@ -79,8 +79,8 @@ def confined(capabilities: Iterable[str]) -> list[str]:
     return ["prlimit", "--memlock=65536", "setpriv", "--no-new-privs", f"--bounding-set=-all{kept}"]
 
 
-def sources_down_with(capabilities: set[str], *flags: str) -> set[str]:
-    agent = Agent(*flags, launcher=confined(capabilities))
+def sources_down_with(capabilities: set[str], webhook: Receiver) -> set[str]:
+    agent = Agent(launcher=confined(capabilities), webhook=webhook)
     down = agent.metrics().sources_down()
     agent.stop()
     return down
@@ -114,8 +114,9 @@ def chart_capabilities_are_needed() -> None:
     use_both_iptables()
     Process(lambda: os.setuid(NOBODY), lambda: net.listener(8080))
     capabilities = chart_capabilities()
-    always = sources_down_with(capabilities)
-    lost = {name: sources_down_with(capabilities - {name}) - always for name in sorted(capabilities)}
+    webhook = Receiver()
+    always = sources_down_with(capabilities, webhook)
+    lost = {name: sources_down_with(capabilities - {name}, webhook) - always for name in sorted(capabilities)}
     for name, sources in lost.items():
         note(f"without {name}: {sorted(sources)}")
     spare = {name for name, sources in lost.items() if not sources}
