@@ -7,12 +7,13 @@ use crate::{paths, tools};
 
 type Check = fn() -> Result<()>;
 
-const CHECKS: [(&str, Check); 5] = [
+const CHECKS: [(&str, Check); 6] = [
     ("rust", rust),
     ("ebpf", crate::ebpf::lint),
     ("licences", licences),
     ("shell", shell_scripts),
     ("python", python),
+    ("deploy", crate::deploy::check),
 ];
 
 #[derive(clap::Args)]

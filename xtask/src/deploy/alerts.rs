@@ -19,7 +19,7 @@ pub fn check(promtool: &Path) -> Result<()> {
         ensure!(cases.contains(&format!("- alertname: {alert}\n")), "in {CASES}, {alert} never fires");
         ensure!(cases.contains(&format!("{{alertname: {alert},")), "in {CASES}, {alert} is never quiet");
     }
-    super::dashboards::check_metric_names(&rules)?;
+    super::metrics::check_names(&rules)?;
 
     let directory = tempfile::tempdir()?;
     fs::write(directory.path().join("cases.yaml"), cases)?;

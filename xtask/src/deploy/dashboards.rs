@@ -11,7 +11,6 @@ use crate::shell::{self, Run};
 use crate::{paths, tools};
 
 pub const NAMES: [&str; 2] = ["fleet", "node"];
-const GOLDEN_SCRAPE: &str = "agent/tests/golden/metrics.txt";
 const SELECTOR: &str = r#"{job=~"$job", instance=~"$instance""#;
 
 /// One query of one panel.
@@ -65,24 +64,13 @@ pub fn check(promtool: &Path) -> Result<()> {
         let count = |text: &str| expression.matches(text).count();
         ensure!(count(SELECTOR) == count("{").max(1), "{panel} has a selector without job and instance");
         ensure!(count("[$__rate_interval]") == count("["), "{panel} has a fixed range");
-        check_metric_names(expression).with_context(|| panel.clone())?;
+        super::metrics::check_names(expression).with_context(|| panel.clone())?;
         rules.push(json!({"record": format!("query{}", rules.len()), "expr": query.for_node("node")}));
     }
     // promtool parses PromQL only as part of a rule file, and JSON is YAML.
     let file = tempfile::NamedTempFile::new()?;
     fs::write(&file, json!({"groups": [{"name": "panels", "rules": rules}]}).to_string())?;
     shell::command(promtool).args(["check", "rules"]).arg(file.path()).read().map(drop)
-}
-
-/// Fails if this PromQL selects a metric that the agent does not serve.
-pub fn check_metric_names(promql: &str) -> Result<()> {
-    let scrape = super::read(GOLDEN_SCRAPE)?;
-    let words = promql.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
-    for metric in words.filter(|word| word.starts_with("portleak_") || word.starts_with("process_")) {
-        let served = scrape.lines().any(|line| line.split(['{', ' ']).next() == Some(metric));
-        ensure!(served, "{metric} is not in {GOLDEN_SCRAPE}");
-    }
-    Ok(())
 }
 
 /// Each panel but the row headings, with a name for messages.

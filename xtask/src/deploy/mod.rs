@@ -4,6 +4,7 @@ mod alerts;
 pub mod chart;
 pub mod compose;
 pub mod dashboards;
+mod metrics;
 pub mod programs;
 
 use std::fs;
@@ -36,6 +37,7 @@ pub fn check() -> Result<()> {
         Ok(())
     })?;
     let promtool = programs::promtool()?;
+    metrics::lint(&promtool)?;
     shell::step("Checking the chart", chart::check)?;
     shell::step("Checking the alerts", || alerts::check(&promtool))?;
     shell::step("Checking the dashboards", || dashboards::check(&promtool))
