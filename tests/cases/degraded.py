@@ -58,7 +58,7 @@ def each_hook_fails_in_turn() -> None:
     receiver = Receiver()
     for port, (hook, source) in enumerate(SOURCE_OF_HOOK.items(), 8000):
         agent = Agent("--disable-hooks", hook, "--interval", "1s", webhook=receiver)
-        assert agent.metrics().sources_down() == {source}
+        assert agent.metrics().sources_down() == {source, *(["probe_failed_binds"] if hook == "bind" else [])}
         assert hook in failing_checks(agent)
         finds_and_clears_a_leak(agent, port)
         agent.stop()

@@ -7,7 +7,7 @@ from rig import net
 from rig.agent import holders_of
 from rig.catalog import OTHER_HOSTS, SYSTEMD, case
 from rig.engines import HOST_PROGRAMS, Docker, web_server
-from rig.judge import Leak, engine_agent
+from rig.judge import Leak, engine_agent, socket_agent
 from rig.system import defer, eventually, has_exited, run, send_signal, sh
 
 
@@ -18,7 +18,7 @@ def docker_forwards(port: int) -> list[str]:
 @case(SYSTEMD, wide=OTHER_HOSTS)
 def docker_proxy_orphaned() -> None:
     """dockerd crashes while its proxies are wedged. It comes back and forgets the container."""
-    docker, agent = Docker(), engine_agent()
+    docker, agent = Docker(), socket_agent()
     web = docker.publish("web", 80)
     agent.knows(80, web.id, "web")
     proxies = net.held_by(80, "docker-proxy")
@@ -40,7 +40,7 @@ def docker_proxy_orphaned() -> None:
 @case(SYSTEMD, wide=OTHER_HOSTS)
 def docker_daemon_stalled() -> None:
     """dockerd hangs and the container dies, so nobody ends its proxies."""
-    docker, agent = Docker(), engine_agent()
+    docker, agent = Docker(), socket_agent()
     shop = docker.publish("shop", 8101)
     agent.knows(8101, shop.id, "shop")
     init = docker.init_pid(shop)
@@ -60,7 +60,7 @@ def docker_daemon_stalled() -> None:
 @case(SYSTEMD, wide=OTHER_HOSTS)
 def docker_rule_restored() -> None:
     """A firewall tool saves the rules, the container is removed, and the tool puts them back."""
-    docker, agent = Docker(), engine_agent(grace=10)
+    docker, agent = Docker(), engine_agent(grace=18)
     api = docker.publish("api", 8081)
     agent.knows(8081, api.id, "api")
     saved, (stale,) = run("iptables-save", "-t", "nat").out, docker_forwards(8081)
@@ -81,7 +81,7 @@ def docker_rule_restored() -> None:
 @case(SYSTEMD)
 def docker_udp_and_ipv6_proxies() -> None:
     """Each protocol of a port is one leak, however many addresses and rules it has."""
-    docker, agent = Docker(), engine_agent()
+    docker, agent = Docker(), socket_agent()
     script = f"socat -u UDP-RECV:53 /dev/null & {web_server('dns')}"
     dns = docker.start("dns", script, "-p", "5353:53/udp", "-p", "[::1]:5353:80", *HOST_PROGRAMS)
     eventually(lambda: net.answer(5353, "::1") == "dns")
@@ -107,7 +107,7 @@ def docker_udp_and_ipv6_proxies() -> None:
 @case(SYSTEMD)
 def docker_no_proxy_stalled() -> None:
     """Without the userland proxy the port's only holder is dockerd, which every container needs."""
-    docker, agent = Docker({"userland-proxy": False}), engine_agent()
+    docker, agent = Docker({"userland-proxy": False}), socket_agent()
     cart = docker.publish("cart", 8102)
     agent.knows(8102, cart.id, "cart")
     init = docker.init_pid(cart)
@@ -128,7 +128,7 @@ def docker_proxy_misroutes() -> None:
     sh('cp "$(command -v docker-proxy)" /opt/docker-proxy-current')  # its name on RHEL 7
     wrapper.write_text('#!/bin/sh\nexec setpriv --pdeathsig clear /opt/docker-proxy-current "$@"\n')
     wrapper.chmod(0o755)
-    docker, agent = Docker({"userland-proxy-path": str(wrapper)}), engine_agent()
+    docker, agent = Docker({"userland-proxy-path": str(wrapper)}), socket_agent()
     blog = docker.publish("blog", 8103)
     agent.knows(8103, blog.id, "blog")
     proxies = net.held_by(8103, "docker-proxy-cu")

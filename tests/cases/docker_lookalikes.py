@@ -101,8 +101,8 @@ def ok_host_sockets() -> None:
 @case(SYSTEMD)
 def ok_live_restore() -> None:
     """dockerd is stopped, as for an upgrade. No engine vouches for the rule, but its container lives."""
-    docker, agent = Docker({"live-restore": True}), Agent(grace=2, forward_grace=3)
-    durable = docker.publish("durable", 8111)
+    docker = Docker({"live-restore": True})
+    durable, agent = docker.publish("durable", 8111), Agent(grace=2, forward_grace=3)
     agent.knows(8111, durable.id, "durable")
     # With docker.socket still listening, a careless question would start the daemon again.
     run("systemctl", "stop", "docker.service")

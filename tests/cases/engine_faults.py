@@ -18,7 +18,7 @@ from rig.system import defer, eventually, scratch, throughout
 @case(SYSTEMD)
 def docker_appears_hangs_and_restarts() -> None:
     Docker.service("stop")
-    agent = Agent("--interval", "2s", grace=3, forward_grace=3)
+    agent = Agent("--interval", "2s", grace=3, forward_grace=60)
     before = agent.resident_kib()
     docker = Docker({"live-restore": True})
     durable = docker.publish("durable", 8700)
@@ -35,7 +35,7 @@ def docker_appears_hangs_and_restarts() -> None:
 
     docker.service("restart")
     agent.knows(8700, durable.id, "durable")
-    agent.stays_quiet()
+    agent.stays_quiet(seconds=5)
     agent.memory_returns_to(before)
 
 

@@ -9,7 +9,7 @@ from rig.agent import holders_of
 from rig.catalog import OTHER_HOSTS, SYSTEMD, case
 from rig.engines import Docker, web_server
 from rig.handover import Handover
-from rig.judge import Leak, engine_agent
+from rig.judge import Leak, socket_agent
 from rig.processes import Process, rename
 from rig.system import defer, eventually, has_exited, run, send_signal
 
@@ -17,7 +17,7 @@ from rig.system import defer, eventually, has_exited, run, send_signal
 @case(SYSTEMD, wide=OTHER_HOSTS)
 def process_escapes() -> None:
     """The listener is moved out of the container's cgroup, so Docker misses it."""
-    docker, agent = Docker(), engine_agent()
+    docker, agent = Docker(), socket_agent()
     script = f"({web_server('exporter', 8105)}) > /dev/null 2>&1 & exec sleep 1d"
     exporter = docker.start("exporter", script, "--network", "host", "--pid", "host")
     (server,) = eventually(lambda: net.held_by(8105, "httpd"))
@@ -35,7 +35,7 @@ def process_escapes() -> None:
 
 def socket_outlives(name: str, port: int, listen: bool) -> tuple[Leak, Process]:
     """A container passes a socket to a process of the host, and is removed."""
-    docker, agent = Docker(), engine_agent()
+    docker, agent = Docker(), socket_agent()
     handover = Handover()
     container = handover.offer(docker, name, port, listen)
     keeper = Process(lambda: rename(b"keeper"), handover.take)

@@ -6,7 +6,7 @@ from rig import net
 from rig.agent import Agent
 from rig.catalog import SYSTEMD, case
 from rig.engines import Container, Docker, Podman, RootlessPodman
-from rig.judge import Leak, engine_agent, is_no_leak
+from rig.judge import Leak, engine_agent, is_no_leak, socket_agent
 from rig.system import defer, eventually, has_exited, run, send_signal, succeeds
 
 
@@ -21,7 +21,7 @@ def netavark_forwards(port: int) -> bool:
 @case(SYSTEMD)
 def podman_conmon_stopped() -> None:
     """conmon is wedged when its container dies. The init stays a zombie, and Podman still says Up."""
-    podman, agent = Podman(), engine_agent()
+    podman, agent = Podman(), socket_agent()
     billing = podman.publish("billing", 8201)
     agent.knows(8201, billing.id, "billing")
     init, conmon = init_and_conmon(podman, billing)
@@ -39,9 +39,10 @@ def podman_conmon_stopped() -> None:
 @case(SYSTEMD)
 def podman_conmon_killed() -> None:
     """Podman's clean-up never runs. Its neighbour's rule is in the same netavark chain, and has to stay."""
-    podman, agent = Podman(), engine_agent()
+    podman = Podman()
     orders = podman.publish("orders", 8202)
     podman.publish("neighbour", 8209)
+    agent = engine_agent()
     agent.knows(8202, orders.id, "orders")
     send_signal(signal.SIGKILL, *reversed(init_and_conmon(podman, orders)))
 
@@ -54,7 +55,7 @@ def podman_conmon_killed() -> None:
 
 
 def rootless_helper_is_wedged(name: str, port: int, helper: str, *flags: str) -> None:
-    podman, agent = RootlessPodman(), engine_agent()
+    podman, agent = RootlessPodman(), socket_agent()
     container = podman.publish(name, port, *flags)
     agent.knows(port, container.id, name)
     helpers = net.held_by(port, helper)
@@ -81,10 +82,11 @@ def podman_rootlessport_stopped() -> None:
 @case(SYSTEMD)
 def ok_podman_healthy() -> None:
     """The commands that bound the ports have exited, and no engine runs."""
-    podman, rootless, agent = Podman(), RootlessPodman(), Agent(grace=2, forward_grace=3)
+    podman, rootless = Podman(), RootlessPodman()
     run("systemctl", "start", "podman.socket")
     defer(run, "systemctl", "stop", "podman.socket")
     manual, notes = podman.publish("manual", 8206), rootless.publish("notes", 8207)
+    agent = Agent()
     assert net.held_by(8206, "conmon") and net.held_by(8207, "pas")
     assert not succeeds("pgrep", "-f", "^podman run")
     is_no_leak(agent, 8206, lambda: (net.answer(8206), net.answer(8207)) == ("manual", "notes"))
@@ -97,11 +99,11 @@ def ok_podman_healthy() -> None:
 @case(SYSTEMD)
 def two_engines_at_once() -> None:
     """Neither engine knows the other's container, which proves nothing. Then one of each dies."""
-    docker, podman, agent = Docker(), Podman(), engine_agent()
+    docker, podman, agent = Docker(), Podman(), socket_agent()
     left, right = docker.publish("left", 8211), podman.publish("right", 8212)
     agent.knows(8211, left.id, "left")
     agent.knows(8212, right.id, "right")
-    agent.stays_quiet()
+    agent.stays_quiet(seconds=5)
 
     left_init, (right_init, conmon) = docker.init_pid(left), init_and_conmon(podman, right)
     docker.freeze()

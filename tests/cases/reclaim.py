@@ -8,7 +8,7 @@ from rig import net
 from rig.agent import Agent, Cli
 from rig.catalog import BARE, SYSTEMD, case
 from rig.engines import Docker
-from rig.judge import engine_agent, reclaim_refuses
+from rig.judge import reclaim_refuses, socket_agent
 from rig.processes import Process, reuse_pid
 from rig.shaped import Leaky, Shaped, leak
 from rig.system import eventually, has_exited, run, send_signal
@@ -16,7 +16,7 @@ from rig.system import eventually, has_exited, run, send_signal
 
 @case(SYSTEMD)
 def republish_while_a_neighbour_answers() -> None:
-    docker, agent = Docker({"live-restore": True}), engine_agent()
+    docker, agent = Docker({"live-restore": True}), socket_agent()
     old = docker.publish("old", 8400)
     agent.knows(8400, old.id, "old")
     send_signal(signal.SIGSTOP, *net.held_by(8400, "docker-proxy"))

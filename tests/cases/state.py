@@ -10,7 +10,7 @@ from rig import net
 from rig.agent import Agent
 from rig.catalog import BARE, SYSTEMD, case
 from rig.engines import Docker
-from rig.judge import engine_agent
+from rig.judge import socket_agent
 from rig.launchers import AS_USER
 from rig.shaped import Leaky, leak
 from rig.system import defer, eventually, run, send_signal, throughout
@@ -19,7 +19,7 @@ from rig.system import defer, eventually, run, send_signal, throughout
 @case(SYSTEMD)
 def a_container_dies_while_the_agent_is_down() -> None:
     """Docker cannot be asked afterwards, so the name has to come from the state file."""
-    docker, agent = Docker(), engine_agent()
+    docker, agent = Docker(), socket_agent()
     web = docker.publish("web", 8600)
     agent.knows(8600, web.id, "web")
     eventually(lambda: '"web"' in (agent.state_dir / "state.json").read_text())

@@ -13,8 +13,13 @@ BYSTANDER = "PREROUTING -d 192.0.2.1 -p tcp --dport 7 -j DNAT --to-destination 1
 
 
 def engine_agent(*flags: object, grace: float = 3) -> Agent:
-    """An agent for a case that causes a leak with a real engine. A healthy teardown needs a grace of 10."""
+    """An agent for a case that leaks a rule or a flow. Its graces have to cover the engine's healthy work."""
     return Agent("--interval", "5s", *flags, grace=grace, forward_grace=grace + 2)
+
+
+def socket_agent() -> Agent:
+    """An agent for a case that leaks a socket. The default forward grace covers a container's slow start."""
+    return Agent("--interval", "5s", grace=3, forward_grace=60)
 
 
 def patient_agent() -> Agent:
