@@ -16,6 +16,7 @@ pub fn run(settings: &Settings, watch: Watch) -> Result<Exit> {
     let explain = |failure: client::Failure| failure.explain(&settings.state_dir);
     let filter = Filter { ports: watch.port, containers: watch.container };
     let mut reply = client::send(&settings.state_dir, &Request::Watch(filter), None).map_err(explain)?;
+    end_quietly_on_interrupt();
     screen::remark("portleak is watching; press Ctrl-C to stop");
     let mut screen = Screen::new();
     loop {
@@ -43,5 +44,17 @@ pub fn run(settings: &Settings, watch: Watch) -> Result<Exit> {
         if !is_read {
             return Ok(Exit::Fine);
         }
+    }
+}
+
+/// Being interrupted is how a watch is meant to end, so the status is 0.
+fn end_quietly_on_interrupt() {
+    extern "C" fn end(_: libc::c_int) {
+        // SAFETY: `_exit` may be called from a signal handler, and each line has been flushed.
+        unsafe { libc::_exit(0) }
+    }
+    for signal in [libc::SIGINT, libc::SIGTERM] {
+        // SAFETY: the handler has the signature that `signal` expects, and only exits.
+        unsafe { libc::signal(signal, end as extern "C" fn(libc::c_int) as libc::sighandler_t) };
     }
 }

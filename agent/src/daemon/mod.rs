@@ -57,8 +57,10 @@ async fn serve(settings: Settings) -> Result<()> {
     );
 
     // SAFETY: `Probes` owns its ring buffer's descriptor, and never closes or replaces it.
-    let register = |probes| unsafe { AsyncFd::register_with_interest(probes, Interest::READABLE) };
-    let probes = attached.probes.map(register).transpose().map_err(std::io::Error::from)?;
+    let register = |probes| {
+        unsafe { AsyncFd::register_with_interest(probes, Interest::READABLE) }.map_err(std::io::Error::from)
+    };
+    let probes = attached.probes.map(register).transpose()?;
     let observer = Observer::start(move || Census::new(attached.iterators), &settings.engines)?;
     let mut agent = Agent::new(settings, directory, observer, probes, attached.health)?;
     let ((page_sender, mut pages), (command_sender, mut commands)) = (mpsc::channel(64), mpsc::channel(64));

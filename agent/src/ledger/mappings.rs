@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::claim::{Claim, Finding, Standing, Tie};
 use super::run::{Run, RunKey};
-use super::scene::Scene;
+use super::scene::{Crio, Scene};
 use crate::model::{ClaimType, Dialect, Forward, Kind, Mapping, Owner, RuleOwner, Runtime, Time};
 
 /// No engine takes this long from launching a proxy to starting its container.
@@ -29,7 +29,11 @@ pub fn judge_forward(scene: &Scene, claim: &Claim, forward: &Forward) -> Finding
         Dialect::Portmap => None,
     };
     let lead = Lead { mapping: forward.mapping, maker, mark: forward.rule.owner.as_ref(), made: None };
-    let finding = follow(scene, claim, &lead, &format!("a rule in {}", forward.rule.place));
+    let pod = match lead.mark {
+        Some(RuleOwner::Crio { pod: Some(pod), .. }) => format!(" for pod {}/{}", pod.namespace, pod.name),
+        _ => String::new(),
+    };
+    let finding = follow(scene, claim, &lead, &format!("a rule{pod} in {}", forward.rule.place));
     Finding { kind: Some(Kind::StaleForward), ..finding }
 }
 
@@ -136,7 +140,7 @@ fn without_history(scene: &Scene, claim: &Claim, lead: &Lead) -> Finding {
         (None, RuleOwner::ContainerId(id)) => {
             Some(Standing::Gone(Owner::new(id.as_str().into(), lead.maker)))
         }
-        (None, RuleOwner::Crio { .. }) => Some(Standing::Dead(None)),
+        (None, RuleOwner::Crio { .. }) => (scene.crio == Crio::Answers).then_some(Standing::Dead(None)),
         (None, RuleOwner::Text(_)) => None,
     });
     let is_known_dead = claim.is_leaked()
@@ -149,9 +153,8 @@ fn without_history(scene: &Scene, claim: &Claim, lead: &Lead) -> Finding {
         return found(Standing::Unowned, Tie::Address);
     }
 
-    // CRI-O's sandboxes have no process, so without its word a pod may be alive unseen.
     let may_be_crio = lead.maker.or(tenant.and_then(|(_, run)| run.owner.runtime)) == Some(Runtime::CriO);
-    if may_be_crio && !scene.cri_answers {
+    if may_be_crio && scene.crio == Crio::Silent {
         let doubt =
             Some("CRI-O does not answer, and only it knows whether the pod is still there".to_owned());
         return match tenant {
@@ -167,7 +170,8 @@ fn without_history(scene: &Scene, claim: &Claim, lead: &Lead) -> Finding {
     {
         return found(Standing::Live(key), Tie::Address);
     }
-    let could_have = |run: &Run| lead.maker.is_none() || run.owner.runtime == lead.maker;
+    let could_have =
+        |run: &Run| lead.maker.is_none() || run.owner.runtime.is_none_or(|own| Some(own) == lead.maker);
     let owner = scene
         .last_publisher(mapping.port(), |run| {
             could_have(run) && (run.publishes(mapping) || run.past_mappings.contains(mapping))

@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use super::claim::{Claim, Standing};
 use super::run::{Run, RunKey};
 use super::runs::Runs;
-use crate::model::{ClaimType, Mapping, Network, Port, RuleOwner, same_host_address};
+use crate::model::{ClaimType, Health, Mapping, Network, Port, RuleOwner, Runtime, same_host_address};
 
 /// What has been found, earlier in the same round, about a claim that an engine made.
 pub struct Sibling {
@@ -14,12 +14,20 @@ pub struct Sibling {
     pub address: IpAddr,
     pub target: Option<SocketAddr>,
     pub standing: Standing,
-    pub engine: Option<crate::model::Runtime>,
+    pub engine: Option<Runtime>,
+}
+
+/// CRI-O's sandboxes have no process, so without its word a pod may be alive unseen.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Crio {
+    Absent,
+    Silent,
+    Answers,
 }
 
 pub struct Scene<'a> {
     pub runs: &'a Runs,
-    pub cri_answers: bool,
+    pub crio: Crio,
     /// Live runs, the oldest first, which in a pod is the sandbox.
     by_address: HashMap<IpAddr, Vec<RunKey>>,
     by_netns: HashMap<u64, RunKey>,
@@ -32,10 +40,21 @@ pub struct Scene<'a> {
 }
 
 impl<'a> Scene<'a> {
-    pub fn new(runs: &'a Runs, networks: &[Network], cri_answers: bool) -> Self {
+    pub fn new(runs: &'a Runs, networks: &[Network], cri: Option<&Health>) -> Self {
+        let crios = || {
+            runs.iter()
+                .map(|(_, run)| run)
+                .filter(|run| run.is_alive() && run.owner.runtime == Some(Runtime::CriO))
+        };
+        let crio = match cri.map(|health| health.failure.is_none()) {
+            Some(true) if crios().any(|run| run.ever_listed_running) => Crio::Answers,
+            None if crios().next().is_some() => Crio::Silent,
+            Some(false) => Crio::Silent,
+            _ => Crio::Absent,
+        };
         let mut scene = Self {
             runs,
-            cri_answers,
+            crio,
             by_address: HashMap::new(),
             by_netns: HashMap::new(),
             dead_by_address: HashMap::new(),

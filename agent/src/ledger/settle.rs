@@ -152,8 +152,7 @@ impl Ledger {
             }
             return findings;
         }
-        let cri_answers = self.health.get(source::CRI).is_some_and(|health| health.failure.is_none());
-        let mut scene = Scene::new(&self.runs, &self.look.networks, cri_answers);
+        let mut scene = Scene::new(&self.runs, &self.look.networks, self.health.get(source::CRI));
         let mut order: Vec<_> =
             self.claims.values().enumerate().filter(|(_, claim)| claim.seen == now).collect();
         order.sort_by_cached_key(|(_, claim)| stage(&scene, &claim.thing));

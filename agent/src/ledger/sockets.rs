@@ -47,6 +47,11 @@ pub fn judge(scene: &Scene, claim: &Claim, socket: &Socket) -> Finding {
         return finding;
     }
     let Some(standing) = homes.first().map(|(_, home)| home.clone()).or(maker) else {
+        let was_the_hosts = claim.first_seen < claim.seen && claim.finding.standing == Standing::Unowned;
+        if socket.origin == Origin::RemovedCgroup && !was_the_hosts {
+            let reason = "it was made in a cgroup that has been removed, which may have been a container's";
+            return Finding::new(Standing::Unknown(reason.to_owned()), reason);
+        }
         return Finding::new(
             Standing::Unowned,
             match socket.holders.first() {

@@ -53,9 +53,15 @@ impl Socket {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Origin {
-    Container { id: ContainerId, runtime: Option<Runtime>, cgroup_removed: bool },
+    Container {
+        id: ContainerId,
+        runtime: Option<Runtime>,
+        cgroup_removed: bool,
+    },
     Host,
     Kernel,
+    /// In a cgroup that is gone, and whose name only an iterator could read.
+    RemovedCgroup,
     Unknown,
 }
 

@@ -111,6 +111,7 @@ fn a_crio_sandbox_without_a_process_lives_by_its_engines_word() {
         Some(RuleOwner::Crio { hash: "ZC4Y5OQAFNCY55P3".into(), pod: None }),
     );
     node.docker_answers = false;
+    node.tell(Observation::Health(Health::new(source::CRI, Err("no answer".into()))));
     node.pass(FORWARD_GRACE);
     assert_eq!((node.leaks().len(), node.ledger.scan().unknown.len()), (0, 1));
 
@@ -164,4 +165,33 @@ fn a_flow_is_a_leak_only_if_it_is_the_dead_containers_and_still_in_use() {
         node.pass(2);
         assert!(node.leaks().is_empty() && node.ledger.flow_ports().is_empty());
     }
+}
+
+#[test]
+fn a_hash_that_no_engine_can_explain_leaves_the_address_to_decide() {
+    let mut node = Node::new();
+    let pod = node.start("pod", 2);
+    node.rule(pod.mapping(tcp(80)), Some(RuleOwner::Crio { hash: "A".repeat(16), pod: None }));
+    node.pass(2 * FORWARD_GRACE);
+    assert_eq!(node.leaks(), NONE);
+    node.kill("pod");
+    node.pass(FORWARD_GRACE);
+    assert_eq!(node.leaks(), ["80 stale_forward pod"]);
+}
+
+#[test]
+fn a_successor_that_dies_before_its_engine_has_spoken_gets_a_grace_of_its_own() {
+    let mut node = Node::new();
+    node.publish("old", 2, tcp(80));
+    node.pass(5);
+    node.kill("old");
+    node.close(tcp(80));
+    node.docker_answers = false;
+    node.start("new", 2);
+    node.pass(2 * FORWARD_GRACE);
+    node.kill("new");
+    node.pass(FORWARD_GRACE - 1);
+    assert_eq!(node.leaks(), NONE);
+    node.pass(1);
+    assert_eq!(node.leaks().len(), 1);
 }

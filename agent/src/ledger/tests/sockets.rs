@@ -201,3 +201,16 @@ fn an_ignored_claim_is_no_leak_and_is_not_hidden() {
         (vec!["82 orphaned_proxy web".to_owned()], 4)
     );
 }
+
+#[test]
+fn a_socket_from_a_cgroup_that_cannot_be_named_is_unknown_unless_it_was_seen_as_the_hosts() {
+    let mut node = Node::new();
+    let keeper = node.process("keeper", Role::Plain);
+    node.socket(tcp(80), Origin::Host, vec![keeper.clone()]);
+    node.socket(tcp(81), Origin::RemovedCgroup, vec![keeper]);
+    node.pass(1);
+    node.sockets[0].origin = Origin::RemovedCgroup;
+    node.pass(2 * GRACE);
+    assert_eq!(node.ledger.port_states().into_values().collect::<Vec<_>>(), [State::Healthy, State::Unknown]);
+    assert!(node.ledger.scan().blind);
+}

@@ -5,6 +5,7 @@ mod connections;
 mod containers;
 mod daemons;
 mod networks;
+mod origins;
 mod procfs;
 mod roles;
 mod sock_diag;
@@ -21,9 +22,10 @@ pub use daemons::is_only_held_by_systemd;
 
 use self::containers::{Containers, MAX_CONTAINERS};
 use self::daemons::Daemons;
+use self::origins::Origins;
 use self::procfs::Proc;
 use self::roles::Describer;
-use self::sockets::{Made, Origins, Sockets};
+use self::sockets::{Made, Sockets};
 use self::supervisors::Specs;
 use self::tasks::{Arguments, Tasks};
 use super::engines::Endpoint;
@@ -99,7 +101,7 @@ impl Census {
         snapshot.health.push(Health::new(source::SOCKETS, sockets.failure.map_or(Ok(how_many), Err)));
         let iterated = iterated.map(|()| "BPF iterator task_file".to_owned()).map_err(|failure| {
             let (cause, fix) = text::cause_and_fix(&failure);
-            format!("{cause}, so /proc is read, which does not show where a socket was made; {fix}")
+            format!("{cause}, so /proc is read, which does not name a removed container; {fix}")
         });
         snapshot.health.push(Health::new(source::ITERATOR, iterated));
         Look { snapshot, engines }
@@ -148,11 +150,10 @@ impl Census {
             containers: &containers,
             is_unified: self.layout == "v2",
             is_nested_node: view.is_nested_node,
-            by_cgroup_inode: HashMap::new(),
+            by_cgroup_id: HashMap::new(),
         };
         if !has_holders {
             sockets.add_holders(proc, &tasks);
-            origins.index_cgroups(&tasks);
         }
         let mut describer = Describer {
             proc,

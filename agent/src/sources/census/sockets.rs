@@ -3,14 +3,11 @@
 use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;
 
-use super::cgroup;
-use super::containers::Containers;
 use super::procfs::{Proc, is_gone};
 use super::sock_diag::{self, LISTEN};
 use super::tasks::Tasks;
-use crate::model::{ContainerId, Origin, Protocol};
-use crate::sources::files::HOST;
-use crate::sources::probes::{self, Iterators, Listed};
+use crate::model::Protocol;
+use crate::sources::probes::{Iterators, Listed};
 
 const MAX_SOCKETS: usize = 65_536;
 const MAX_HOLDINGS: usize = 1 << 20;
@@ -138,65 +135,5 @@ impl Sockets {
                 found.made = made.clone();
             }
         }
-    }
-}
-
-/// Turns what the kernel said into an [`Origin`].
-pub struct Origins<'a> {
-    pub containers: &'a Containers,
-    /// Under cgroup v2 alone, a socket always knows its cgroup.
-    pub is_unified: bool,
-    /// The node is itself a container, whose id the kernel shows around everything on it.
-    pub is_nested_node: bool,
-    pub by_cgroup_inode: HashMap<u64, ContainerId>,
-}
-
-impl Origins<'_> {
-    /// Without the iterators, a cgroup is known only by its inode, and only while it exists.
-    pub fn index_cgroups(&mut self, tasks: &Tasks) {
-        for (id, sighting) in &self.containers.by_id {
-            let Some(task) = sighting.oldest.and_then(|oldest| tasks.by_pid.get(&oldest.pid)) else {
-                continue;
-            };
-            let handle = HOST.open(&format!("/sys/fs/cgroup{}", task.place.path), rustix::fs::OFlags::PATH);
-            if let Some(stat) = handle
-                .ok()
-                .filter(|_| task.place.path.contains(&**id))
-                .and_then(|handle| rustix::fs::fstat(handle).ok())
-            {
-                self.by_cgroup_inode.insert(stat.st_ino, id.clone());
-            }
-        }
-    }
-
-    pub fn of(&self, made: &Made) -> Origin {
-        let live =
-            |id: &ContainerId| Origin::Container { id: id.clone(), runtime: None, cgroup_removed: false };
-        let bytes = match made {
-            Made::ByKernel => return Origin::Kernel,
-            Made::Cgroup(inode) => return self.by_cgroup_inode.get(inode).map_or(Origin::Unknown, live),
-            Made::Unknown => return Origin::Unknown,
-            Made::Trail(bytes) => bytes,
-        };
-        let (names, removed): (Vec<&str>, Vec<bool>) = probes::trail(bytes).unzip();
-        if let Some((depth, id, runtime)) = cgroup::innermost_container(&names) {
-            let may_be_the_node =
-                self.is_nested_node && !removed[depth] && !self.containers.by_id.contains_key(id);
-            return if may_be_the_node {
-                Origin::Unknown
-            } else {
-                Origin::Container { id: id.into(), runtime, cgroup_removed: removed[depth] }
-            };
-        }
-        if let ([own, parent, ..], Some(false)) = (&names[..], removed.first())
-            && let Some((_, id)) = self
-                .containers
-                .by_cgroup
-                .iter()
-                .find(|(path, _)| path.rsplit('/').take(2).eq([*own, *parent]))
-        {
-            return live(id);
-        }
-        if self.is_unified && !names.is_empty() { Origin::Host } else { Origin::Unknown }
     }
 }
