@@ -42,7 +42,7 @@ def tear_down_at_once(agent: Agent, count: int) -> None:
     workers = [docker.publish(f"worker{port}", port) for port in ports]
     agent.knows(ports[-1], workers[-1].id)
     docker.remove(*workers)
-    assert not any(map(net.is_taken, ports))
+    assert not any(map(net.holders, ports))
     agent.stays_quiet(seconds=3)
     assert agent.metric("portleak_port_release_seconds_count") > 0
 

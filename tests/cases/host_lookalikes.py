@@ -88,4 +88,4 @@ def ok_socket_activation() -> None:
     is_no_leak(agent, 8130, lambda: net.holders(8130) == {1: "systemd"})
     why = agent.json("why", 8130)
     assert why["verdict"] == "in_use"
-    assert "systemd" in why["summary"]
+    assert "socket activation" in why["summary"]

@@ -1,17 +1,17 @@
 """Far more events, containers and leaks than a node should ever have."""
 
 import contextlib
-import os
 import resource
 import signal
 import socket
+from functools import partial
 
 from rig import net
 from rig.agent import Agent
 from rig.catalog import BARE, case
 from rig.processes import reuse_pid
-from rig.shaped import CGROUPS, Leaky, Shaped
-from rig.system import eventually, send_signal
+from rig.shaped import Leaky, Shaped
+from rig.system import eventually, run, scratch, send_signal
 
 SERIES_CAP = 200
 
@@ -52,7 +52,7 @@ def containers_come_and_go(count: int) -> None:
             continue
         reuse_pid(20_000 + index % 5)
         passing = Shaped()
-        passing.start(lambda port=8000 + index % 20: net.listener(port))  # type: ignore[misc]
+        passing.start(partial(net.listener, 8000 + index % 20))
         passing.remove()
 
     eventually(lambda: len(agent.webhook.accepted) >= len(leaky))
@@ -109,7 +109,7 @@ def more_sockets_than_the_agent_holds() -> None:
     container.die()
     agent.webhook.wait_for("firing", 8000)
     for host in ("127.0.0.2", "127.0.0.3", "127.0.0.4"):
-        flood.start(lambda host=host: many_listeners(range(9000, 32_000), host))  # type: ignore[misc]
+        flood.start(partial(many_listeners, range(9000, 32_000), host))
     assert agent.json("scan", status=1)["blind_spots"]
     flood.remove()
     eventually(lambda: not agent.json("scan", status=1)["blind_spots"])
@@ -117,25 +117,24 @@ def more_sockets_than_the_agent_holds() -> None:
     agent.memory_returns_to(before)
 
 
-@case(wide=[BARE], seconds=1800)
+@case(BARE)
 def the_kernel_maps_overflow_during_a_leak() -> None:
-    """More live containers, each with a process that has bound a port, than the agent's tables take."""
+    """bpftool fills the tables of pids, which would otherwise take more processes than the guest can hold."""
     agent = Agent()
-    before = agent.resident_kib()
-    crowd = [(CGROUPS / "docker" / f"{index:064x}") for index in range(17_000)]
-    pids: list[int] = []
-    for cgroup in crowd:
-        cgroup.mkdir(parents=True)
-        pids.append(os.posix_spawnp("busybox", ["busybox", "httpd", "-f", "-p", str(9000 + len(pids))], {}))
-        (cgroup / "cgroup.procs").write_text(str(pids[-1]))
+    before, batch = agent.resident_kib(), scratch() / "batch"
+    tables = [table for table in run("bpftool", "-j", "map", "show").json if table["type"] == "hash"]
+    assert {table["name"] for table in tables} == {"BINDERS", "WATCHED_PIDS"}
+    for table in tables:
+        keys = ((1 << 30 | index).to_bytes(4, "little").hex(" ") for index in range(table["max_entries"]))
+        batch.write_text("".join(f"map update id {table['id']} key hex {key} value 0\n" for key in keys))
+        run(
+            "bpftool", "batch", "file", batch, status=None
+        )  # the agent's own entries leave no room for the last
+
     container = Leaky(8000)
     container.die()
-    assert agent.webhook.wait_for("firing", 8000, 300)["leak"]["owner"]["id"] == container.id
-    assert agent.metric("portleak_events_lost_total") > 0
-    for pid, cgroup in zip(pids, crowd, strict=True):
-        os.kill(pid, signal.SIGKILL)
-        os.waitpid(pid, 0)
-        cgroup.rmdir()
-    assert eventually(agent.only_leak, 120)["port"] == 8000
-    assert agent.webhook.history() == [("firing", 8000)]
+    assert agent.webhook.wait_for("firing", 8000)["leak"]["owner"]["id"] == container.id
+    assert agent.metric("portleak_events_lost_total", event="exit") > 0
+    container.server.kill()
+    eventually(lambda: agent.webhook.history() == [("firing", 8000), ("resolved", 8000)])
     agent.memory_returns_to(before)

@@ -45,25 +45,26 @@ def why_a_leak_and_why_after_it() -> None:
 
 @case(BARE)
 def why_without_a_leak() -> None:
-    Process(lambda: rename(b"daemon"), lambda: net.listener(8000, "::"))
+    """On ports that no other case uses, because TIME_WAIT outlasts this one."""
+    Process(lambda: rename(b"daemon"), lambda: net.listener(8310, "::"))
     Process(
         lambda: rename(b"client"),
-        lambda: socket.create_connection(("::1", 8000), source_address=("::1", 8001)),
+        lambda: socket.create_connection(("::1", 8310), source_address=("::1", 8311)),
     )
-    with net.listener(8002) as server, socket.create_connection(("127.0.0.1", 8002)) as client:
+    with net.listener(8312) as server, socket.create_connection(("127.0.0.1", 8312)) as client:
         server.accept()[0].close()
         client.recv(1)
-    run("ip", "link", "add", "overlay0", "up", "type", "vxlan", "id", 17, "dstport", 8003)
+    run("ip", "link", "add", "overlay0", "up", "type", "vxlan", "id", 17, "dstport", 8313)
     defer(run, "ip", "link", "del", "overlay0")
-    Process(lambda: rename(b"standby"), lambda: net.bound(8004))
+    Process(lambda: rename(b"standby"), lambda: net.bound(8314))
 
     for cli in (Cli(), Agent()):
-        assert re.search(r"\d+ ?s\b", tells(cli, 8002, "in_use", "TIME_WAIT"))
-        tells(cli, "[::]:8000", "in_use", "daemon")
-        tells(cli, 8001, "in_use", "client", "source port")
-        tells(cli, "8003/udp", "in_use", "kernel")
-        tells(cli, 8004, "in_use", "standby", "bound")
-        tells(cli, 8005, "free", "nothing")
+        assert re.search(r"\d+ ?s\b", tells(cli, 8312, "in_use", "TIME_WAIT"))
+        tells(cli, "[::]:8310", "in_use", "daemon")
+        tells(cli, 8311, "in_use", "client", "source port")
+        tells(cli, "8313/udp", "in_use", "kernel")
+        tells(cli, 8314, "in_use", "standby", "bound")
+        tells(cli, 8315, "free", "nothing")
 
 
 @case(SYSTEMD)
@@ -78,14 +79,14 @@ def why_a_live_container_or_unit() -> None:
         tells(cli, 8300, "in_use", "shop", "docker-proxy")
         tells(cli, "shop", "in_use", 8300)
         tells(cli, 8301, "in_use", "files.service")
-    assert "No container" in agent.text("why", "nobody", status=None).out
+    assert "no container nobody" in agent.text("why", "nobody", status=2).err
 
 
 @case(SYSTEMD)
 def why_docker_refuses_a_port_that_nothing_holds() -> None:
     """Docker's own allocator still has the port, which no kernel table shows."""
     docker = Docker()
-    docker.publish("ghost", 8302)
+    docker.start("ghost", "sleep 1d", "-p", "8302:80")
     run("kill", "-KILL", *net.held_by(8302, "docker-proxy"))
     saved = run("iptables-save", "-t", "nat").out
     run("iptables-restore", stdin="".join(line for line in saved.splitlines(True) if "8302" not in line))

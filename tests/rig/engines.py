@@ -104,7 +104,7 @@ class Docker(Engine):
         daemon = self.daemon_pid
         send_signal(signal.SIGKILL, daemon, self.init_pid(container))
         eventually(lambda: has_exited(daemon) and self.daemon_pid != daemon, 120)
-        eventually(lambda: succeeds("systemctl", "is-active", "docker"), 120)
+        run("systemctl", "start", "docker")  # returns when the start that is under way has ended
 
 
 class Podman(Engine):

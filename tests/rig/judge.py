@@ -42,7 +42,8 @@ class Leak:
     def is_found(self, cold: Literal["owner", "port", "nothing"] = "port") -> Json:
         """The agent announces it unasked. `cold` is the least that a scan with no history has to find."""
         eventually(self.exists)
-        self.agent.webhook.wait_for("firing", self.port)
+        announced = self.agent.webhook.wait_for("firing", self.port)["leak"]
+        assert (announced["owner"] or {}).get("id") == self.owner.id, announced
         leak = eventually(self._as_the_agent_reports_it)
         metrics = self.agent.metrics()
         assert metrics.total("portleak_leaks") == metrics.total("portleak_leaks", kind=self.kind) == 1
