@@ -1,6 +1,6 @@
 //! The commands' end of the control socket.
 
-use std::io::{self, BufRead, BufReader, ErrorKind, Write};
+use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
@@ -62,8 +62,10 @@ pub fn send(state_dir: &Path, request: &Request, patience: Option<Duration>) -> 
     let line =
         serde_json::to_string(&Envelope { version: VERSION.to_owned(), request }).map_err(io::Error::from)?;
     stream.write_all((line + "\n").as_bytes())?;
-    let mut reply = Reply(BufReader::with_capacity(256 * 1024, stream));
-    if let Greeting::Refused(why) = reply.next()? {
+    let mut reply = Reply(BufReader::new(stream));
+    let mut greeting = String::new();
+    reply.0.read_line(&mut greeting)?;
+    if let Greeting::Refused(why) = serde_json::from_str(&greeting).map_err(io::Error::from)? {
         return Err(Failure::Unusable(why));
     }
     reply.0.get_ref().set_read_timeout(patience)?;
@@ -72,8 +74,11 @@ pub fn send(state_dir: &Path, request: &Request, patience: Option<Duration>) -> 
 
 impl Reply {
     pub fn next<T: DeserializeOwned>(&mut self) -> Result<T, Failure> {
-        let mut line = String::new();
-        self.0.read_line(&mut line)?;
-        Ok(serde_json::from_str(&line).map_err(io::Error::from)?)
+        let mut length = [0; 4];
+        self.0.read_exact(&mut length)?;
+        let mut frame = vec![0; u32::from_le_bytes(length) as usize];
+        self.0.read_exact(&mut frame)?;
+        postcard::from_bytes(&frame)
+            .map_err(|_| Failure::Unusable("it is another build of portleak".to_owned()))
     }
 }

@@ -5,8 +5,8 @@ use anyhow::Result;
 use super::Exit;
 use super::args::Format;
 use super::judge::{Judge, mismatch};
-use super::screen::{self, Screen, Tone};
-use crate::model::{Answer, ClaimReport, ClaimType, Owner, Query};
+use super::screen::{self, Row, Screen};
+use crate::model::{Answer, ClaimReport, ClaimType, Query};
 use crate::settings::Settings;
 
 pub fn run(settings: &Settings, format: Format) -> Result<Exit> {
@@ -15,10 +15,7 @@ pub fn run(settings: &Settings, format: Format) -> Result<Exit> {
         return screen::print_json(&ports).map(|()| Exit::Fine);
     }
     let mut screen = Screen::new();
-    screen.table(
-        ["PORT", "ADDRESS", "TYPE", "STATE", "OWNER", "HELD BY"],
-        ports.ports.iter().map(row).collect(),
-    );
+    screen.table(["PORT", "ADDRESS", "TYPE", "STATE", "OWNER", "HELD BY"], ports.ports.iter().map(row));
     if !ports.blind_spots.is_empty() {
         screen.blank();
         screen.blind_spots(&ports.blind_spots);
@@ -26,25 +23,21 @@ pub fn run(settings: &Settings, format: Format) -> Result<Exit> {
     screen.flush().map(|_| Exit::Fine)
 }
 
-fn row(claim: &ClaimReport) -> (Tone, [String; 6]) {
+fn row(claim: &ClaimReport) -> Row<6> {
     let cells = [
-        format!("{}/{}", claim.port, claim.protocol),
-        claim.address.to_string(),
-        if claim.listening == Some(false) { "bound" } else { claim.r#type.name() }.to_owned(),
-        claim.state.name().to_owned(),
-        owner_label(claim.owner.as_ref()),
-        held_by(claim),
+        [&claim.port.to_string(), "/", claim.protocol.name()].concat().into(),
+        claim.address.to_string().into(),
+        if claim.listening == Some(false) { "bound" } else { claim.r#type.name() }.into(),
+        claim.state.name().into(),
+        claim.owner.as_ref().map_or("-".into(), |owner| owner.label().into()),
+        held_by(claim).into(),
     ];
     (claim.state.into(), cells)
 }
 
-pub fn owner_label(owner: Option<&Owner>) -> String {
-    owner.map_or("-".to_owned(), Owner::label)
-}
-
 pub fn held_by(claim: &ClaimReport) -> String {
     match (&claim.holders[..], claim.r#type, claim.target) {
-        ([holder], ..) => format!("{} {}", holder.comm, holder.pid),
+        ([holder], ..) => [&holder.comm, " ", &holder.pid.to_string()].concat(),
         ([holder, others @ ..], ..) => format!("{} {} +{}", holder.comm, holder.pid, others.len()),
         (_, ClaimType::Forward, Some(target)) => format!("rule to {target}"),
         (_, ClaimType::Conntrack, Some(target)) => format!("flows to {target}"),

@@ -5,10 +5,10 @@ use anyhow::Result;
 use super::Exit;
 use super::args::Format;
 use super::judge::{Judge, mismatch};
-use super::ports::{held_by, owner_label};
-use super::screen::{self, Screen, Tone};
+use super::ports::held_by;
+use super::screen::{self, Row, Screen, Tone};
 use super::why::show_fix;
-use crate::model::{Answer, ClaimReport, Leak, Query, Scan};
+use crate::model::{Answer, ClaimReport, Leak, Owner, Query, Scan};
 use crate::settings::Settings;
 use crate::text::count;
 
@@ -39,10 +39,8 @@ fn show(scan: &Scan) -> Result<()> {
         (leaks, _) => {
             screen.paragraph(Tone::Bad, &format!("{} on {node}", count(leaks, "leaked port")));
             screen.blank();
-            screen.table(
-                ["PORT", "KIND", "DEAD OWNER", "HELD BY", "FOR", "HARM"],
-                scan.leaks.iter().map(row).collect(),
-            );
+            screen
+                .table(["PORT", "KIND", "DEAD OWNER", "HELD BY", "FOR", "HARM"], scan.leaks.iter().map(row));
         }
     }
     if scan.leaks.len() > MAX_EXPLAINED {
@@ -69,19 +67,19 @@ fn show(scan: &Scan) -> Result<()> {
     screen.flush().map(drop)
 }
 
-fn row(leak: &Leak) -> (Tone, [String; 6]) {
+fn row(leak: &Leak) -> Row<6> {
     let misroutes = leak.misroutes_to.as_ref().map(|container| format!("misroutes to {}", container.label()));
     let harm: Vec<String> =
         leak.blocking.then(|| "blocking".to_owned()).into_iter().chain(misroutes).collect();
     let cells = [
         leak.key().to_string(),
         leak.kind.name().to_owned(),
-        leak.owner.as_ref().map_or("(never seen)".to_owned(), |_| owner_label(leak.owner.as_ref())),
+        leak.owner.as_ref().map_or("(never seen)".to_owned(), Owner::label),
         leak.claims.first().map(held_by).unwrap_or_default(),
         screen::age(&leak.since),
         if harm.is_empty() { "-".to_owned() } else { harm.join(", ") },
     ];
-    (Tone::Plain, cells)
+    (Tone::Plain, cells.map(Into::into))
 }
 
 fn show_claims(screen: &mut Screen, label: &str, claims: &[ClaimReport]) {

@@ -1,5 +1,6 @@
 //! Text for people. Everything that goes through here is made plain, and fitted to 100 columns.
 
+use std::borrow::Cow;
 use std::io::{self, IsTerminal, Write};
 use std::time::SystemTime;
 
@@ -95,6 +96,8 @@ fn wrap(text: &str, room: usize) -> Vec<&str> {
     lines
 }
 
+pub type Row<const N: usize> = (Tone, [Cow<'static, str>; N]);
+
 pub struct Screen {
     text: String,
     has_colour: bool,
@@ -125,7 +128,11 @@ impl Screen {
     }
 
     fn pad(&mut self, columns: usize) {
-        self.text.extend(std::iter::repeat_n(' ', columns));
+        const SPACES: &str = match str::from_utf8(&[b' '; WIDTH]) {
+            Ok(spaces) => spaces,
+            Err(_) => "",
+        };
+        self.text.push_str(&SPACES[..columns.min(WIDTH)]);
     }
 
     pub fn blank(&mut self) {
@@ -182,25 +189,26 @@ impl Screen {
     }
 
     /// If it is too wide, the widest columns are cut.
-    pub fn table<const N: usize>(&mut self, header: [&str; N], mut rows: Vec<(Tone, [String; N])>) {
-        let mut widths = header.map(width);
-        for (cell, room) in rows.iter_mut().flat_map(|(_, row)| row.iter_mut().zip(0..)) {
-            if let std::borrow::Cow::Owned(plain) = text::plain(cell) {
-                *cell = plain;
-            }
-            widths[room] = widths[room].max(width(cell));
-        }
-        while widths.iter().sum::<usize>() + GAP * (N - 1) > WIDTH
-            && let Some(widest) = widths.iter_mut().max()
+    pub fn table<const N: usize>(&mut self, header: [&'static str; N], rows: impl Iterator<Item = Row<N>>) {
+        let measure = |cell: Cow<'static, str>| {
+            let cell = if let Cow::Owned(plain) = text::plain(&cell) { plain.into() } else { cell };
+            (width(&cell), cell)
+        };
+        let rows = [(Tone::Strong, header.map(Cow::Borrowed))].into_iter().chain(rows);
+        let rows: Vec<_> = rows.map(|(tone, cells)| (tone, cells.map(measure))).collect();
+        let mut rooms: [usize; N] =
+            std::array::from_fn(|column| rows.iter().map(|(_, cells)| cells[column].0).max().unwrap_or(0));
+        while rooms.iter().sum::<usize>() + GAP * (N - 1) > WIDTH
+            && let Some(widest) = rooms.iter_mut().max()
         {
             *widest -= 1;
         }
-        for (tone, row) in [(Tone::Strong, header.map(str::to_owned))].into_iter().chain(rows) {
-            for (index, (cell, room)) in row.iter().zip(widths).enumerate() {
-                let cut = (width(cell) > room).then(|| format!("{}…", head(cell, room - 1)));
-                let cell = cut.as_ref().unwrap_or(cell);
-                self.paint(tone, cell);
-                self.pad(if index + 1 < N { room - width(cell) + GAP } else { 0 });
+        self.text.reserve(rows.len() * WIDTH);
+        for (tone, cells) in &rows {
+            for (column, ((used, cell), room)) in cells.iter().zip(rooms).enumerate() {
+                let cut = (*used > room).then(|| format!("{}…", head(cell, room - 1)));
+                self.paint(*tone, cut.as_deref().unwrap_or(cell));
+                self.pad(if column + 1 < N { room - cut.as_deref().map_or(*used, width) + GAP } else { 0 });
             }
             self.blank();
         }
@@ -220,7 +228,7 @@ mod tests {
             let mut screen = Screen { text: String::new(), has_colour: false };
             screen.paragraph(Tone::Bad, &name);
             screen.field("Owner", &name);
-            screen.table(["A", "B", "C"], vec![(Tone::Plain, [name.clone(), "80".into(), name.clone()])]);
+            screen.table(["A", "B", "C"], [(Tone::Plain, [name.clone().into(), "80".into(), name.clone().into()])].into_iter());
             for line in screen.text.lines() {
                 prop_assert!(line.width() <= WIDTH && text::plain(line) == line, "{line:?}");
             }

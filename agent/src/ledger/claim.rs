@@ -188,9 +188,11 @@ pub struct Claim {
     /// A bind has failed on it since its owner died.
     pub blocked_a_bind: bool,
     pub pulse: Option<Pulse>,
-    /// The start of the last snapshot that had it.
     #[serde(skip)]
-    pub seen: Time,
+    pub in_last_look: bool,
+    /// The last look that had it was the first.
+    #[serde(skip)]
+    pub is_new: bool,
     #[serde(skip)]
     pub ignored_by: Option<&'static str>,
     #[serde(skip)]
@@ -211,7 +213,8 @@ impl Claim {
             suspect_since: None,
             blocked_a_bind: false,
             pulse: None,
-            seen: now,
+            in_last_look: true,
+            is_new: true,
             ignored_by: None,
             released_at: None,
             uncounted_binds: 0,

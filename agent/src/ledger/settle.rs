@@ -1,6 +1,6 @@
 //! One round of judging: whose each claim is, then whether its grace has run out.
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 
 use super::claim::{Claim, ClaimKey, Finding, Memory, Standing, Thing};
 use super::scene::Scene;
@@ -41,29 +41,33 @@ impl Ledger {
     /// Brings the claims up to a snapshot, and returns the leaked ones that it shows to be gone.
     pub(super) fn replace_claims(&mut self, snapshot: Snapshot, changes: &mut Vec<Change>) -> Vec<Claim> {
         let now = snapshot.started.time;
-        let mut previous = std::mem::take(&mut self.claims);
+        self.claims.values_mut().for_each(|claim| claim.in_last_look = false);
         // Of two equal rules the first wins, so it is entered last.
         let things = (snapshot.sockets.into_iter().map(Thing::Socket))
             .chain(snapshot.forwards.into_iter().rev().map(Thing::Forward))
             .chain(snapshot.flows.into_iter().map(Thing::Flows));
-        let things: BTreeMap<ClaimKey, Thing> = things.map(|thing| (thing.key(), thing)).collect();
-        let renew = |(key, thing): (ClaimKey, Thing)| {
-            let mut claim = match previous.remove(&key) {
+        for thing in things {
+            let claim = match self.claims.entry(thing.key()) {
+                Entry::Vacant(entry) => entry.insert(Claim::new(thing, now)),
                 // Without the processes, the holders that we knew are the better guess.
-                Some(known) if !snapshot.complete.processes => Claim { seen: now, ..known },
-                Some(known) => Claim { thing, seen: now, ..known },
-                None => Claim::new(thing, now),
+                Entry::Occupied(entry) if !snapshot.complete.processes => entry.into_mut(),
+                Entry::Occupied(entry) => {
+                    let known = entry.into_mut();
+                    known.thing = thing;
+                    known
+                }
             };
+            (claim.in_last_look, claim.is_new) = (true, claim.first_seen == now);
             claim.released_at = claim.released_at.filter(|at| *at >= now);
             if let (Thing::Flows(entries), true) = (&claim.thing, snapshot.complete.processes) {
                 claim.pulse = Some(flows::take_pulse(claim.pulse, entries, now));
             }
-            (key, claim)
-        };
-        self.claims = things.into_iter().map(renew).collect();
+        }
+        let missing: Vec<(ClaimKey, Claim)> =
+            self.claims.extract_if(.., |_, claim| !claim.in_last_look).collect();
 
         let mut departed = Vec::new();
-        for (key, mut claim) in previous {
+        for (key, mut claim) in missing {
             let claim_type = claim.thing.claim_type();
             let was_sought =
                 claim_type != ClaimType::Conntrack || snapshot.flow_ports.contains(&key.port.number);
@@ -141,10 +145,9 @@ impl Ledger {
     /// For each claim in order: `None` if the last look gives no ground to judge it anew.
     fn find_owners(&self) -> Vec<Option<(Finding, Memory)>> {
         let mut findings = vec![None; self.claims.len()];
-        let now = self.look.started.time;
         if !self.look.complete.processes {
             for (found, claim) in findings.iter_mut().zip(self.claims.values()) {
-                if claim.first_seen == now {
+                if claim.is_new && claim.in_last_look {
                     let reason = "not every process is visible";
                     *found =
                         Some((Finding::new(Standing::Unknown(reason.into()), reason), Memory::default()));
@@ -154,7 +157,7 @@ impl Ledger {
         }
         let mut scene = Scene::new(&self.runs, &self.look.networks, self.health.get(source::CRI));
         let mut order: Vec<_> =
-            self.claims.values().enumerate().filter(|(_, claim)| claim.seen == now).collect();
+            self.claims.values().enumerate().filter(|(_, claim)| claim.in_last_look).collect();
         order.sort_by_cached_key(|(_, claim)| stage(&scene, &claim.thing));
         for (index, claim) in order {
             let mut memory = claim.memory.clone();
@@ -248,7 +251,7 @@ impl Ledger {
     pub(super) fn is_in_full_view(&self, claim: &Claim) -> bool {
         self.look.complete.processes
             && lists_all(self.look.complete, claim.thing.claim_type())
-            && claim.seen == self.look.started.time
+            && claim.in_last_look
     }
 
     /// When the claim's grace ends, if its owner is dead.

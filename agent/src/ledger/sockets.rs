@@ -47,7 +47,7 @@ pub fn judge(scene: &Scene, claim: &Claim, socket: &Socket) -> Finding {
         return finding;
     }
     let Some(standing) = homes.first().map(|(_, home)| home.clone()).or(maker) else {
-        let was_the_hosts = claim.first_seen < claim.seen && claim.finding.standing == Standing::Unowned;
+        let was_the_hosts = !claim.is_new && claim.finding.standing == Standing::Unowned;
         if socket.origin == Origin::RemovedCgroup && !was_the_hosts {
             let reason = "it was made in a cgroup that has been removed, which may have been a container's";
             return Finding::new(Standing::Unknown(reason.to_owned()), reason);
@@ -125,9 +125,7 @@ pub fn made_in(scene: &Scene, claim: &Claim, socket: &Socket, finding: &Finding)
             scene.runs.live(id).filter(|(_, run)| run.born <= claim.first_seen).map(|(key, _)| key)
         }
         // Where the kernel does not say, a socket that only the container had when we met it is its own.
-        (Origin::Unknown, Standing::Live(key))
-            if finding.tie == Tie::Workload && claim.first_seen == claim.seen =>
-        {
+        (Origin::Unknown, Standing::Live(key)) if finding.tie == Tie::Workload && claim.is_new => {
             (finding.own_holders.len() == socket.holders.len()).then_some(*key)
         }
         _ => None,

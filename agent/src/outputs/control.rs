@@ -1,5 +1,6 @@
-//! The agent's end of the control socket: one line of JSON in, lines of JSON out. The protocol is
-//! private, and both ends must be of one version.
+//! The agent's end of the control socket. The protocol is private, and both ends must be of one
+//! version. The request and the greeting are a line of JSON each, so that any version can read
+//! them. What follows is frames of postcard, because for `ports` JSON costs as much as the look.
 
 use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
@@ -113,7 +114,7 @@ async fn reply(request: Request, mut stream: UnixStream, agent: mpsc::Sender<Com
             agent.send(Command::Ask(query, reply)).await.ok()?;
             write_line(&mut stream, &Greeting::Accepted).await?;
             let answer = answer.await.ok()?;
-            timeout(TIME_TO_READ, write_line(&mut stream, &answer)).await.ok()?
+            timeout(TIME_TO_READ, write_frame(&mut stream, &answer)).await.ok()?
         }
         Request::Watch(filter) => {
             let ((subscriber, mut feed), (subscribed, is_subscribed)) =
@@ -123,7 +124,7 @@ async fn reply(request: Request, mut stream: UnixStream, agent: mpsc::Sender<Com
             let mut is_open = write_line(&mut stream, &Greeting::Accepted).await;
             while is_open.is_some() {
                 is_open = tokio::select! {
-                    Some(line) = feed.next() => write_line(&mut stream, &line).await,
+                    Some(line) = feed.next() => write_frame(&mut stream, &line).await,
                     _ = stream.read_u8() => None,
                 };
             }
@@ -137,4 +138,11 @@ async fn write_line(stream: &mut UnixStream, value: &impl Serialize) -> Option<(
     let mut line = serde_json::to_vec(value).ok()?;
     line.push(b'\n');
     stream.write_all(&line).await.ok()
+}
+
+async fn write_frame(stream: &mut UnixStream, value: &impl Serialize) -> Option<()> {
+    let mut frame = postcard::to_extend(value, vec![0; 4]).ok()?;
+    let length = u32::try_from(frame.len() - 4).ok()?;
+    frame[..4].copy_from_slice(&length.to_le_bytes());
+    stream.write_all(&frame).await.ok()
 }

@@ -151,16 +151,19 @@ impl Census {
             is_unified: self.layout == "v2",
             is_nested_node: view.is_nested_node,
             by_cgroup_id: HashMap::new(),
+            last: None,
         };
         if !has_holders {
             sockets.add_holders(proc, &tasks);
         }
+        let host_mounts = proc.namespace("1", "mnt").ok();
         let mut describer = Describer {
             proc,
             tasks: &tasks,
             containers: &containers,
             arguments: &mut self.arguments,
             reservers: None,
+            host_mounts,
         };
         let mut described: HashMap<u32, Arc<Process>> = HashMap::new();
         for (inode, mut found) in std::mem::take(&mut sockets.by_inode) {

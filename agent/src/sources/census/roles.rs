@@ -39,6 +39,8 @@ pub struct Describer<'a> {
     pub arguments: &'a mut Arguments,
     /// nerdctl's containers by the pid that reserves their ports; read when first needed.
     pub reservers: Option<HashMap<u32, ContainerId>>,
+    /// PID 1's mount namespace.
+    pub host_mounts: Option<u64>,
 }
 
 impl Describer<'_> {
@@ -186,12 +188,17 @@ impl Describer<'_> {
     /// Services and desktop sandboxes have namespaces too, but their cgroup says what they are.
     fn is_isolated(&mut self, task: &Task) -> bool {
         let proc = &mut *self.proc;
+        if task.place.is_other_sandbox
+            || proc.namespace(&task.directory, "mnt").ok().is_none_or(|own| Some(own) == self.host_mounts)
+        {
+            return false;
+        }
         let mut has_own =
             |kind: &str| match (proc.namespace(&task.directory, kind), proc.namespace("1", kind)) {
                 (Ok(own), Ok(hosts)) => own != hosts,
                 _ => false,
             };
-        if task.place.is_other_sandbox || !(has_own("mnt") && (has_own("uts") || has_own("ipc"))) {
+        if !(has_own("uts") || has_own("ipc")) {
             return false;
         }
         let mut root = |directory: &str| {

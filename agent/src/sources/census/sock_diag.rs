@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use crate::model::Protocol;
 use crate::sources::netlink::{self, Netlink, array};
 
+const ALL_TCP: u16 = 18;
 const BY_FAMILY: u16 = 20;
 const CGROUP_ID: u16 = 21;
 const MESSAGE_BYTES: usize = 72;
@@ -49,17 +50,21 @@ pub fn connections(port: u16, mut visit: impl FnMut(Entry)) -> io::Result<()> {
 
 fn dump(tcp_states: u32, udp_states: u32, port: u16, mut visit: impl FnMut(Entry)) -> io::Result<()> {
     for (protocol, states) in [(Protocol::Tcp, tcp_states), (Protocol::Udp, udp_states)] {
+        // The older request takes both families in one walk of the tables, but there is none for UDP.
+        if protocol == Protocol::Tcp {
+            let mut request = [0; 60];
+            request[4..6].copy_from_slice(&port.to_be_bytes());
+            request[52..56].copy_from_slice(&states.to_ne_bytes());
+            if ask(protocol, ALL_TCP, &request, &mut visit).is_ok() {
+                continue;
+            }
+        }
         for family in [libc::AF_INET, libc::AF_INET6] {
             let mut request = [0; 56];
             request[..2].copy_from_slice(&[family as u8, protocol.number()]);
             request[4..8].copy_from_slice(&states.to_ne_bytes());
             request[8..10].copy_from_slice(&port.to_be_bytes());
-            let asked = Netlink::open(Some(rustix::net::netlink::SOCK_DIAG)).and_then(|mut socket| {
-                socket.request(BY_FAMILY, netlink::DUMP, &request, |_, bytes| {
-                    parse(protocol, bytes).into_iter().for_each(&mut visit)
-                })
-            });
-            match asked {
+            match ask(protocol, BY_FAMILY, &request, &mut visit) {
                 // The kernel was built without this kind of diagnostics.
                 Err(error)
                     if matches!(
@@ -74,6 +79,13 @@ fn dump(tcp_states: u32, udp_states: u32, port: u16, mut visit: impl FnMut(Entry
         }
     }
     Ok(())
+}
+
+fn ask(protocol: Protocol, kind: u16, request: &[u8], visit: &mut impl FnMut(Entry)) -> io::Result<()> {
+    let mut socket = Netlink::open(Some(rustix::net::netlink::SOCK_DIAG))?;
+    socket.request(kind, netlink::DUMP, request, |_, bytes| {
+        parse(protocol, bytes).into_iter().for_each(&mut *visit)
+    })
 }
 
 fn parse(protocol: Protocol, bytes: &[u8]) -> Option<Entry> {
