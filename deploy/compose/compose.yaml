@@ -23,7 +23,7 @@ services:
     pid: host
     read_only: true
     # docs/kubernetes.md says what each is for. Add KILL to let `reclaim` end other users' processes.
-    cap_add: [BPF, PERFMON, SYS_PTRACE, DAC_READ_SEARCH, NET_ADMIN, NET_RAW]
+    cap_add: [BPF, PERFMON, SYS_PTRACE, DAC_READ_SEARCH, NET_ADMIN]
     # Docker's AppArmor profile and SELinux type both forbid looking into the host's processes.
     security_opt: ["no-new-privileges:true", "apparmor:unconfined", "label:disable"]
     # Before Linux 5.11, BPF maps count as locked memory.

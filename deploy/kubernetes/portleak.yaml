@@ -106,7 +106,7 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
-              add: [BPF, PERFMON, SYS_PTRACE, DAC_READ_SEARCH, NET_ADMIN, NET_RAW, SYS_RESOURCE]
+              add: [BPF, PERFMON, SYS_PTRACE, DAC_READ_SEARCH, NET_ADMIN, SYS_RESOURCE]
             seccompProfile:
               type: RuntimeDefault
             seLinuxOptions:

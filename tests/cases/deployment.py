@@ -79,8 +79,8 @@ def confined(capabilities: Iterable[str]) -> list[str]:
     return ["prlimit", "--memlock=65536", "setpriv", "--no-new-privs", f"--bounding-set=-all{kept}"]
 
 
-def sources_down_with(capabilities: set[str], webhook: Receiver) -> set[str]:
-    agent = Agent(launcher=confined(capabilities), webhook=webhook)
+def sources_down_with(capabilities: set[str], webhook: Receiver, *flags: str) -> set[str]:
+    agent = Agent(*flags, launcher=confined(capabilities), webhook=webhook)
     down = agent.metrics().sources_down()
     agent.stop()
     return down
@@ -117,6 +117,10 @@ def chart_capabilities_are_needed() -> None:
     webhook = Receiver()
     always = sources_down_with(capabilities, webhook)
     lost = {name: sources_down_with(capabilities - {name}, webhook) - always for name in sorted(capabilities)}
+    # With the iterator, the census never opens /proc/PID/fd.
+    by_proc = (webhook, "--disable-hooks", "iterator")
+    without = sources_down_with(capabilities - {"DAC_READ_SEARCH"}, *by_proc)
+    lost["DAC_READ_SEARCH"] |= without - sources_down_with(capabilities, *by_proc)
     for name, sources in lost.items():
         note(f"without {name}: {sorted(sources)}")
     spare = {name for name, sources in lost.items() if not sources}

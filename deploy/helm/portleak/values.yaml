@@ -48,9 +48,8 @@ capabilities:
   - BPF # load the probes
   - PERFMON # let them trace and read kernel memory
   - SYS_PTRACE # see which process holds a socket, and reach the node's files through /proc/1/root
-  - DAC_READ_SEARCH # list the descriptors of processes that are not root's
-  - NET_ADMIN # read nftables and conntrack
-  - NET_RAW # read legacy iptables
+  - DAC_READ_SEARCH # list other users' descriptors when the BPF iterator cannot be used
+  - NET_ADMIN # read NAT rules and conntrack
   - SYS_RESOURCE # lock memory for BPF maps, before Linux 5.11
 
 # The runtime's default filter allows bpf(2) to a container that has CAP_BPF.
