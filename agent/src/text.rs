@@ -17,9 +17,13 @@ fn is_unprintable(character: char) -> bool {
         || matches!(character, '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{feff}')
 }
 
+pub fn is_printable_ascii(text: &str) -> bool {
+    text.bytes().all(|byte| matches!(byte, b' '..=b'~'))
+}
+
 /// `text` on one line, with whatever a terminal would obey spelled out as an escape.
 pub fn plain(text: &str) -> Cow<'_, str> {
-    if text.bytes().all(|byte| matches!(byte, b' '..=b'~')) || !text.contains(is_unprintable) {
+    if is_printable_ascii(text) || !text.contains(is_unprintable) {
         return Cow::Borrowed(text);
     }
     let spell = |c: char| if is_unprintable(c) { c.escape_default().to_string() } else { c.to_string() };

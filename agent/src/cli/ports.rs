@@ -1,5 +1,8 @@
 //! `portleak ports`
 
+use std::borrow::Cow;
+use std::net::{IpAddr, Ipv4Addr};
+
 use anyhow::Result;
 
 use super::Exit;
@@ -20,19 +23,30 @@ pub fn run(settings: &Settings, format: Format) -> Result<Exit> {
         screen.blank();
         screen.blind_spots(&ports.blind_spots);
     }
+    // The process ends now, and freeing every row one by one would only delay that.
+    std::mem::forget(ports);
     screen.flush().map(|_| Exit::Fine)
 }
 
 fn row(claim: &ClaimReport) -> Row<6> {
     let cells = [
         [&claim.port.to_string(), "/", claim.protocol.name()].concat().into(),
-        claim.address.to_string().into(),
+        address(claim.address),
         if claim.listening == Some(false) { "bound" } else { claim.r#type.name() }.into(),
         claim.state.name().into(),
         claim.owner.as_ref().map_or("-".into(), |owner| owner.label().into()),
         held_by(claim).into(),
     ];
     (claim.state.into(), cells)
+}
+
+/// Nearly every row has one of these, and formatting an address is slow.
+fn address(address: IpAddr) -> Cow<'static, str> {
+    match address {
+        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => "0.0.0.0".into(),
+        IpAddr::V4(Ipv4Addr::LOCALHOST) => "127.0.0.1".into(),
+        other => other.to_string().into(),
+    }
 }
 
 pub fn held_by(claim: &ClaimReport) -> String {

@@ -191,6 +191,9 @@ impl Screen {
     /// If it is too wide, the widest columns are cut.
     pub fn table<const N: usize>(&mut self, header: [&'static str; N], rows: impl Iterator<Item = Row<N>>) {
         let measure = |cell: Cow<'static, str>| {
+            if text::is_printable_ascii(&cell) {
+                return (cell.len(), cell);
+            }
             let cell = if let Cow::Owned(plain) = text::plain(&cell) { plain.into() } else { cell };
             (width(&cell), cell)
         };

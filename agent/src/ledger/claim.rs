@@ -1,5 +1,6 @@
 //! A claim: something that takes a port, what we remember of it, and what we make of it.
 
+use std::borrow::Cow;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
@@ -138,7 +139,7 @@ pub struct Finding {
     pub tie: Tie,
     /// The kind of leak that it is or would be.
     pub kind: Option<Kind>,
-    pub evidence: String,
+    pub evidence: Cow<'static, str>,
     pub target: Option<SocketAddr>,
     pub misroutes_to: Option<RunKey>,
     /// Keeps a dead owner's claim from being called a leak: after the grace it is unknown.
@@ -152,7 +153,7 @@ pub struct Finding {
 }
 
 impl Finding {
-    pub fn new(standing: Standing, evidence: impl Into<String>) -> Self {
+    pub fn new(standing: Standing, evidence: impl Into<Cow<'static, str>>) -> Self {
         Self { standing, evidence: evidence.into(), ..Self::default() }
     }
 }

@@ -56,7 +56,7 @@ pub fn follow(scene: &Scene, claim: &Claim, lead: &Lead, subject: &str) -> Findi
         (_, Some((_, run))) => format!("which now belongs to {}", run.owner),
         (_, None) => "which no container has".to_owned(),
     };
-    let evidence = format!("{subject} forwards to {target}, {which}");
+    let evidence = format!("{subject} forwards to {target}, {which}").into();
     Finding { evidence, target: Some(target), engine: lead.maker, ..finding }
 }
 

@@ -149,7 +149,7 @@ impl Ledger {
             holders: claim.thing.holders().iter().map(|process| holder(process)).collect(),
             listening,
             rule,
-            evidence: finding.evidence.clone(),
+            evidence: finding.evidence.to_string(),
         }
     }
 }
