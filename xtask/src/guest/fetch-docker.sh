@@ -19,5 +19,3 @@ install -Dt overlay/usr/sbin "$(find "$scratch/root/usr" -type f -name dockerd -
 install -Dt overlay/usr/bin "$scratch/root/usr/bin/containerd"
 # Docker 20.10 links this, for a storage driver that later releases dropped.
 find "$scratch/root" -type f -name 'libdevmapper.so*' -exec install -Dt overlay/usr/lib {} +
-# It also insists on AppArmor's parser, which the image lacks, unless it takes itself to be in a container.
-[ "$2" != bullseye ] || install -D <(echo container=guest) overlay/etc/default/docker

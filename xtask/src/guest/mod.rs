@@ -39,6 +39,7 @@ pub struct Guest {
     pub emulated_cpus: u8,
     pub memory_mib: u32,
     pub time_limit: Duration,
+    pub kernel_args: &'static str,
     pub qemu_args: Vec<OsString>,
 }
 
@@ -52,6 +53,7 @@ impl Default for Guest {
             emulated_cpus: 1,
             memory_mib: 3072,
             time_limit: Duration::from_secs(1800),
+            kernel_args: "",
             qemu_args: Vec::new(),
         }
     }
@@ -119,7 +121,8 @@ impl Guest {
         // portleak.guest is how the tests know that they may break things here.
         format!(
             "root=/dev/nvme0n1 rw rootwait console=ttyS0 quiet panic=-1 mitigations=off no_timer_check \
-             cryptomgr.notests portleak.guest=1 {shortcuts} {init}"
+             cryptomgr.notests portleak.guest=1 {shortcuts} {init} {}",
+            self.kernel_args
         )
     }
 }

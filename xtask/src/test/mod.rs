@@ -14,6 +14,7 @@ use anyhow::{Result, ensure};
 
 use self::catalog::Case;
 use crate::agent::Binary;
+use crate::guest::Kernel;
 use crate::{deploy, kubernetes};
 
 type Suite = fn(&Binary) -> Tally;
@@ -33,6 +34,9 @@ pub struct Args {
     /// Run what CI leaves out: other kernels, cgroup layouts and Dockers, the slow cases, and installing
     #[arg(long)]
     wide: bool,
+    /// Run only the cases on this kernel
+    #[arg(long, value_enum)]
+    kernel: Option<Kernel>,
     /// How many guests run side by side
     #[arg(short, long, default_value = "2")]
     jobs: NonZero<usize>,
@@ -97,6 +101,7 @@ pub fn run(args: Args) -> Result<()> {
             _ => unit_filters.push(name),
         }
     }
+    cases.retain(|case| args.kernel.is_none_or(|kernel| case.host.kernel == kernel));
     if args.list {
         cases.iter().for_each(|case| println!("{case}"));
         return Ok(());
@@ -113,6 +118,7 @@ pub fn run(args: Args) -> Result<()> {
         tally += suite(&args.binary);
     }
     println!("{} passed, {} failed", tally.passed, tally.failed);
+    ensure!(tally.passed + tally.failed > 0, "no case fits; `cargo xtask test --list` prints them");
     ensure!(tally.failed == 0, "a test failed; `cargo xtask test NAME` runs it alone");
     Ok(())
 }

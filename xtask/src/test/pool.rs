@@ -10,7 +10,7 @@ use anyhow::{Result, bail};
 
 use super::catalog::{Case, Host};
 use super::{Tally, verdict};
-use crate::guest::{Guest, Image, Job, Running};
+use crate::guest::{Docker, Guest, Image, Job, Running};
 use crate::paths;
 
 const TIME_TO_BOOT: Duration = Duration::from_secs(300);
@@ -86,7 +86,10 @@ impl Worker<'_> {
             job.add("overlay", programs)?;
         }
         let Host { kernel, cgroups, bare, .. } = host;
-        let guest = Guest { kernel, cgroups, bare, time_limit: TIME_TO_BOOT, ..Guest::default() };
+        // Where the kernel has AppArmor, this Docker insists on its parser, which the image lacks.
+        let kernel_args = if host.docker == Docker::V20_10 { "apparmor=0" } else { "" };
+        let guest =
+            Guest { kernel, cgroups, bare, kernel_args, time_limit: TIME_TO_BOOT, ..Guest::default() };
         let mut running = guest.start(&job)?;
         while let Some(line) = running.next_line() {
             if line == "ready" {
