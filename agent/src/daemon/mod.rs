@@ -56,10 +56,6 @@ async fn serve(settings: Settings) -> Result<()> {
         http_listener.local_addr()?
     );
 
-    // SAFETY: `Probes` owns its ring buffer's descriptor, and never closes or replaces it.
-    let register = |probes| {
-        unsafe { AsyncFd::register_with_interest(probes, Interest::READABLE) }.map_err(std::io::Error::from)
-    };
     let probes = attached.probes.map(register).transpose()?;
     let observer = Observer::start(move || Census::new(attached.iterators), &settings.engines)?;
     let mut agent = Agent::new(settings, directory, observer, probes, attached.health)?;
@@ -92,6 +88,11 @@ async fn serve(settings: Settings) -> Result<()> {
     agent.save();
     log::info!("portleak has stopped");
     Ok(())
+}
+
+fn register(probes: Probes) -> std::io::Result<AsyncFd<Probes>> {
+    // SAFETY: `Probes` owns its ring buffer's descriptor, and never closes or replaces it.
+    Ok(unsafe { AsyncFd::register_with_interest(probes, Interest::READABLE) }?)
 }
 
 async fn has_events(probes: &mut Option<AsyncFd<Probes>>) {

@@ -48,7 +48,7 @@ pub fn connections(pattern: PortPattern) -> io::Result<Vec<Connection>> {
         .collect();
     if entries.iter().any(|entry| entry.inode != 0) {
         let mut proc = Proc::open()?;
-        for task in Tasks::read(&mut proc).live() {
+        for task in Tasks::read(&mut proc, &mut Default::default()).live() {
             let held = proc.descriptors(&task.directory, "socket").unwrap_or_default();
             for (entry, connection) in entries.iter().zip(&mut connections) {
                 if connection.holders.len() < 4 && held.iter().any(|(_, inode)| *inode == entry.inode) {

@@ -136,7 +136,7 @@ pub fn is_only_held_by_systemd(path: &str) -> bool {
         .filter(|(_, other)| same(other))
         .map(|(inode, _)| inode)
         .collect();
-    let tasks = Tasks::read(&mut proc);
+    let tasks = Tasks::read(&mut proc, &mut Default::default());
     let mut holds = |task: &Task| {
         proc.descriptors(&task.directory, "socket")
             .is_ok_and(|held| held.iter().any(|(_, inode)| inodes.contains(inode)))

@@ -27,7 +27,7 @@ use self::procfs::Proc;
 use self::roles::Describer;
 use self::sockets::{Made, Sockets};
 use self::supervisors::Specs;
-use self::tasks::{Arguments, Tasks};
+use self::tasks::{Arguments, KernelThreads, Tasks};
 use super::engines::Endpoint;
 use super::nat::NatReader;
 use super::probes::Iterators;
@@ -41,6 +41,7 @@ pub struct Census {
     iterators: Result<Iterators, String>,
     nat: NatReader,
     arguments: Arguments,
+    kernel_threads: KernelThreads,
     specs: Specs,
     daemons: Daemons,
     unheld: HashMap<u64, Made>,
@@ -64,6 +65,7 @@ impl Census {
             iterators: iterators.map_err(|error| error.to_string()),
             nat: NatReader::default(),
             arguments: Arguments::default(),
+            kernel_threads: KernelThreads::new(),
             specs: Specs::default(),
             daemons: Daemons::default(),
             unheld: HashMap::new(),
@@ -134,7 +136,7 @@ impl Census {
         has_holders: bool,
         snapshot: &mut Snapshot,
     ) -> Option<Vec<Endpoint>> {
-        let tasks = Tasks::read(proc);
+        let tasks = Tasks::read(proc, &mut self.kernel_threads);
         let own_netns = proc.namespace("self", "net").ok();
         let view = view::check(proc, &tasks, own_netns);
         self.arguments.keep_live(&tasks);

@@ -82,12 +82,21 @@ impl Proc {
 
     /// Calls `visit` with each entry of a directory that is a number.
     pub fn numbers(&mut self, path: Arguments, mut visit: impl FnMut(&mut Self, u32)) -> io::Result<()> {
+        self.numbers_with_inodes(path, |proc, number, _| visit(proc, number))
+    }
+
+    pub fn numbers_with_inodes(
+        &mut self,
+        path: Arguments,
+        mut visit: impl FnMut(&mut Self, u32, u64),
+    ) -> io::Result<()> {
         let directory = self.open_at(path, OFlags::DIRECTORY)?;
         let mut buffer = Vec::with_capacity(32 * 1024);
         let mut entries = fs::RawDir::new(directory, buffer.spare_capacity_mut());
         while let Some(entry) = entries.next() {
-            if let Some(number) = entry?.file_name().to_str().ok().and_then(|name| name.parse().ok()) {
-                visit(self, number);
+            let entry = entry?;
+            if let Some(number) = entry.file_name().to_str().ok().and_then(|name| name.parse().ok()) {
+                visit(self, number, entry.ino());
             }
         }
         Ok(())

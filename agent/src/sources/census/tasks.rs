@@ -1,7 +1,7 @@
 //! The table of processes.
 
 use std::cell::OnceCell;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
 use std::rc::Rc;
 
@@ -43,6 +43,9 @@ impl Task {
     }
 }
 
+/// Pids with the inode of their directory, which a reused pid does not inherit. They need no second read.
+pub type KernelThreads = BTreeSet<(u32, u64)>;
+
 #[derive(Default)]
 pub struct Tasks {
     pub by_pid: BTreeMap<u32, Task>,
@@ -51,24 +54,30 @@ pub struct Tasks {
 }
 
 impl Tasks {
-    pub fn read(proc: &mut Proc) -> Self {
+    pub fn read(proc: &mut Proc, kernel_threads: &mut KernelThreads) -> Self {
+        let known = std::mem::take(kernel_threads);
         let init = proc.read_short(format_args!("1/cgroup")).map(String::from_utf8_lossy).unwrap_or_default();
         let mut reader = Reader { host_ids: cgroup::place(&init, &[]).ids, places: HashMap::new() };
         let mut tasks = Self::default();
         let mut denied = 0;
-        let listed = proc.numbers(format_args!("."), |proc, pid| match reader.task(proc, pid) {
-            Ok(Some(_)) if tasks.by_pid.len() >= MAX_PROCESSES => {
-                tasks.failure = Some(format!("there are more than {MAX_PROCESSES} processes"));
+        let listed = proc.numbers_with_inodes(format_args!("."), |proc, pid, inode| {
+            let task = if known.contains(&(pid, inode)) { Ok(None) } else { reader.task(proc, pid) };
+            match task {
+                // The kernel gives inode 1 to an entry that it could not set up.
+                Ok(None) => kernel_threads.extend((inode > 1).then_some((pid, inode))),
+                Ok(Some(_)) if tasks.by_pid.len() >= MAX_PROCESSES => {
+                    tasks.failure = Some(format!("there are more than {MAX_PROCESSES} processes"));
+                }
+                Ok(Some(task)) => {
+                    denied += usize::from(task.is_alive && task.netns.is_none());
+                    tasks.by_pid.insert(pid, task);
+                }
+                Err(error) if error.kind() == io::ErrorKind::PermissionDenied => denied += 1,
+                Err(error) if !is_gone(&error) => {
+                    tasks.failure = Some(format!("cannot read process {pid}: {error}"))
+                }
+                _ => {}
             }
-            Ok(Some(task)) => {
-                denied += usize::from(task.is_alive && task.netns.is_none());
-                tasks.by_pid.insert(pid, task);
-            }
-            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => denied += 1,
-            Err(error) if !is_gone(&error) => {
-                tasks.failure = Some(format!("cannot read process {pid}: {error}"))
-            }
-            _ => {}
         });
         if let Err(error) = listed {
             tasks.failure = Some(format!("cannot list /proc: {error}"));
@@ -97,6 +106,7 @@ struct Reader {
 }
 
 impl Reader {
+    /// `None` for a kernel thread.
     fn task(&mut self, proc: &mut Proc, pid: u32) -> io::Result<Option<Task>> {
         let leader = pid.to_string();
         let stat = proc.stat(&leader)?;
