@@ -69,7 +69,7 @@ def each_hook_fails_in_turn() -> None:
 def without_fentry_events_stay_live() -> None:
     """As on arm64 before Linux 6.4. Only failed binds go unseen."""
     agent = Agent("--disable-hooks", "fentry", "--interval", "1h")
-    assert agent.metrics().sources_down() - {"iterator"} == {"probe_failed_binds"}
+    assert agent.metrics().sources_down() == {"probe_failed_binds"}
     assert "failed" in failing_checks(agent)
     watch = agent.watch()
     server = Process(lambda: [net.listener(8001), net.bound(8002, "::1", "udp")])

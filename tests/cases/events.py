@@ -20,7 +20,7 @@ def event_counts(agent: Agent) -> dict[str, float]:
 @case(BARE, *OTHER_KERNELS)
 def four_event_types() -> None:
     agent = Agent()
-    assert agent.metrics().sources_down() <= {"iterator"}  # which needs Linux 5.11
+    assert agent.metrics().sources_down() == set()
     watch, before = agent.watch(), event_counts(agent)
     container = Shaped()
     server = container.start(
