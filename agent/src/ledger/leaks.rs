@@ -110,6 +110,9 @@ impl Ledger {
     fn report_leak(&self, port: Port, mut claims: Vec<&Claim>) -> Option<Leak> {
         claims.sort_by_key(|claim| claim.thing.precedence());
         let gauge = self.gauge(port, &claims)?;
+        let remedy = self.remedy(gauge.kind, &claims);
+        // Sockets come first in the report, because the kind is theirs.
+        claims.sort_by_key(|claim| std::cmp::Reverse(claim.thing.claim_type()));
         Some(Leak {
             id: format!("{}-{}-{:x}", port.protocol, port.number, gauge.since.unix_millis),
             kind: gauge.kind,
@@ -119,9 +122,8 @@ impl Ledger {
             owner: gauge.owner.cloned(),
             blocking: gauge.blocking,
             misroutes_to: gauge.misroutes_to.cloned(),
-            remedy: self.remedy(gauge.kind, &claims),
-            // Sockets come first here, because the kind is theirs.
-            claims: claims.iter().rev().map(|claim| self.report_claim(claim)).collect(),
+            remedy,
+            claims: claims.iter().map(|claim| self.report_claim(claim)).collect(),
         })
     }
 

@@ -10,6 +10,7 @@ mod mappings;
 mod plan;
 mod policy;
 mod refusals;
+mod releases;
 mod run;
 mod runs;
 mod saved;
@@ -32,12 +33,13 @@ pub use wants::Wants;
 use self::claim::{Claim, ClaimKey, Thing};
 use self::conflicts::Conflicts;
 use self::leaks::OpenLeak;
+use self::releases::Releases;
 use self::run::RunKey;
 use self::runs::Runs;
 use self::wants::Schedule;
 use crate::model::{
     Call, Change, Completeness, Event, Happening, Health, Moment, Network, Observation, PastLeak, Port,
-    Runtime, Snapshot, Time,
+    Snapshot, Time,
 };
 
 /// What remains of the latest snapshot once its claims have been taken out.
@@ -59,8 +61,7 @@ pub struct Ledger {
     health: BTreeMap<String, Health>,
     look: LastLook,
     schedule: Schedule,
-    /// When each engine was last seen to free a dead container's port.
-    last_release: BTreeMap<Runtime, Time>,
+    releases: Releases,
 }
 
 impl Ledger {
@@ -76,7 +77,7 @@ impl Ledger {
             health: BTreeMap::new(),
             look: LastLook::default(),
             schedule: Schedule::default(),
-            last_release: BTreeMap::new(),
+            releases: Releases::default(),
         }
     }
 

@@ -90,7 +90,7 @@ impl Ledger {
     fn note_release(&mut self, claim: &Claim, now: Time, changes: &mut Vec<Change>) {
         let Some(key) = claim.finding.standing.run() else {
             if let (Some(engine), State::Releasing) = (claim.finding.engine, claim.state) {
-                self.last_release.insert(engine, now);
+                self.releases.note(engine, claim.thing.port(), now);
             }
             return;
         };
@@ -103,8 +103,7 @@ impl Ledger {
         }
         let released = claim.released_at.unwrap_or(now);
         if let Some(engine) = claim.finding.engine {
-            let last = self.last_release.entry(engine).or_default();
-            *last = released.max(*last);
+            self.releases.note(engine, claim.thing.port(), released);
         }
         if let Some(died) =
             run.witnessed_death().filter(|_| claim.memory.owner == Some(key) || claim.pulse.is_some())
@@ -258,8 +257,9 @@ impl Ledger {
     pub(super) fn deadline(&self, claim: &Claim) -> Option<Time> {
         let since = claim.suspect_since?;
         let grace = self.policy.grace_for(claim.thing.claim_type());
-        let last_release = claim.finding.engine.and_then(|engine| self.last_release.get(&engine));
-        let still_releasing = last_release.map(|released| *released + grace);
+        let last_release =
+            claim.finding.engine.and_then(|engine| self.releases.last_beside(engine, claim.thing.port()));
+        let still_releasing = last_release.map(|released| released + grace);
         let still_starting = claim.finding.launched.map(|launched| launched + self.policy.forward_grace);
         let extended =
             still_releasing.max(still_starting).map(|until| until.min(since + self.policy.forward_grace));

@@ -214,3 +214,18 @@ fn a_socket_from_a_cgroup_that_cannot_be_named_is_unknown_unless_it_was_seen_as_
     assert_eq!(node.ledger.port_states().into_values().collect::<Vec<_>>(), [State::Healthy, State::Unknown]);
     assert!(node.ledger.scan().blind);
 }
+
+#[test]
+fn successors_that_fail_to_start_do_not_put_the_alarm_off() {
+    let mut node = Node::new();
+    let web = node.publish("web", 2, tcp(80));
+    node.pass(5);
+    node.kill("web");
+    for _ in 0..GRACE / 2 {
+        node.rule(Mapping { target: "172.17.0.3:80".parse().unwrap(), ..web.mapping(tcp(80)) }, None);
+        node.pass(1);
+        node.forwards.clear();
+        node.pass(1);
+    }
+    assert_eq!(node.leaks(), ["80 orphaned_proxy web"]);
+}
