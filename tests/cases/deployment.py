@@ -1,5 +1,6 @@
 """The agent as deploy/ confines it: by the systemd unit, and by the chart's capabilities."""
 
+import ctypes
 import os
 import re
 from collections.abc import Iterable
@@ -16,6 +17,13 @@ from rig.system import defer, eventually, note, run, sh
 from rig.webhook import Receiver
 
 NOBODY = 65534
+PR_SET_DUMPABLE = 4
+
+
+def become_nobody() -> None:
+    os.setuid(NOBODY)
+    # As after an exec. Otherwise its files in /proc would stay root's.
+    ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 1)
 
 
 def use_both_iptables() -> None:
@@ -93,7 +101,7 @@ def chart_capabilities_suffice() -> None:
     capabilities = chart_capabilities()
     agent = Agent(launcher=confined(capabilities))
     assert agent.metrics().sources_down() == sources_down_for_root()
-    container = leak(agent, 8080, lambda: os.setuid(NOBODY), lambda: net.listener(8080))
+    container = leak(agent, 8080, become_nobody, lambda: net.listener(8080))
     assert [holder["pid"] for holder in agent.only_leak()["claims"][0]["holders"]] == [container.server.pid]
 
     reclaim = agent.argv("reclaim", 8080, "--yes")
@@ -112,7 +120,7 @@ def sources_down_for_root() -> set[str]:
 def chart_capabilities_are_needed() -> None:
     """Without any one of them, some source goes down. docs/kubernetes.md has the resulting table."""
     use_both_iptables()
-    Process(lambda: os.setuid(NOBODY), lambda: net.listener(8080))
+    Process(become_nobody, lambda: net.listener(8080))
     capabilities = chart_capabilities()
     webhook = Receiver()
     always = sources_down_with(capabilities, webhook)
