@@ -73,10 +73,16 @@ impl Containers {
                 }
             }
         }
-        let is_remote = |(id, sighting): &(&ContainerId, &Sighting)| {
-            sighting.user.is_some() || sighting.nested || remote.contains(id)
+        // An engine in a container on the host's network writes its rules into the host's tables.
+        let is_behind_outer_network = |sighting: &Sighting| {
+            let task = sighting.oldest.and_then(|oldest| tasks.by_pid.get(&oldest.pid));
+            let mut outer = task.into_iter().flat_map(|task| task.place.ids.iter().rev().skip(1));
+            outer.any(|id| found.by_id.get(id).is_none_or(|outer| outer.netns.is_some()))
         };
-        found.unreachable =
+        let is_remote = |(id, sighting): &(&ContainerId, &Sighting)| {
+            sighting.user.is_some() || is_behind_outer_network(sighting) || remote.contains(id)
+        };
+        let mut unreachable: Vec<u64> =
             found.by_id.iter().filter(is_remote).filter_map(|(_, sighting)| sighting.netns).collect();
         // A nested container on its host's network shares a namespace that can be reached.
         let reachable: Vec<u64> = found
@@ -85,7 +91,8 @@ impl Containers {
             .filter(|entry| !is_remote(entry))
             .filter_map(|(_, sighting)| sighting.netns)
             .collect();
-        found.unreachable.retain(|netns| !reachable.contains(netns));
+        unreachable.retain(|netns| !reachable.contains(netns));
+        found.unreachable = unreachable;
         found
     }
 
@@ -166,5 +173,24 @@ impl Containers {
             found.push(Network { inode, addresses });
         }
         Ok(found)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HOST: u64 = 1;
+
+    #[test]
+    fn a_nested_container_can_be_reached_only_if_its_engine_is_on_the_hosts_network() {
+        let outer = format!("/system.slice/docker-{}.scope", "a".repeat(64));
+        let inner = format!("{outer}/docker/{}", "b".repeat(64));
+        for (engines_netns, unreachable) in [(HOST, &[][..]), (2, &[3])] {
+            let by_pid =
+                [(10, Task::made_up(10, &outer, engines_netns)), (11, Task::made_up(11, &inner, 3))].into();
+            let found = Containers::find(&Tasks { by_pid, failure: None }, Vec::new(), Some(HOST));
+            assert_eq!(found.unreachable, unreachable);
+        }
     }
 }

@@ -47,11 +47,9 @@ impl Daemons {
                 .filter(|(_, listener)| listener.is_open())
                 .or_else(|| api_socket(proc, task));
             let Some((path, listener)) = socket else { continue };
-            let is_alone = daemons
-                .iter()
-                .filter(|(other_user, other)| other_user == user && other.stat.comm == task.stat.comm)
-                .count()
-                == 1;
+            // One inside a container counts too: its containers' cgroups need not be under its own.
+            let namesakes = tasks.live().filter(|other| other.stat.comm == task.stat.comm);
+            let is_alone = namesakes.filter(|other| other.user(proc) == *user).count() == 1;
             endpoints.extend(apis_of(&task.stat.comm).iter().map(|api| Endpoint {
                 api: *api,
                 path: path.clone(),

@@ -25,6 +25,18 @@ pub struct Task {
 }
 
 impl Task {
+    #[cfg(test)]
+    pub fn made_up(pid: u32, cgroup: &str, netns: u64) -> Self {
+        Self {
+            stat: Stat { key: ProcessKey { pid, ..ProcessKey::default() }, ..Stat::default() },
+            directory: pid.to_string(),
+            is_alive: true,
+            netns: Some(netns),
+            place: Rc::new(cgroup::place(&format!("0::{cgroup}"), &[])),
+            uid: OnceCell::new(),
+        }
+    }
+
     pub fn key(&self) -> ProcessKey {
         self.stat.key
     }
