@@ -29,7 +29,11 @@ pub fn run() -> Tally {
 }
 
 fn install_and_prove(outside: &Path, name: &str, source: Source) -> Result<()> {
-    let root = outside.join(name);
+    // The three share the dependencies' build, but cargo would also take one's portleak for another's.
+    let (root, target) = (outside.join(name), outside.join("target"));
+    if target.exists() {
+        shell::cargo().args(["clean", "--release", "-p", "portleak", "--target-dir"]).arg(&target).read()?;
+    }
     shell::cargo()
         .current_dir(outside)
         .env_remove("RUSTC_BOOTSTRAP")
@@ -37,9 +41,8 @@ fn install_and_prove(outside: &Path, name: &str, source: Source) -> Result<()> {
         .args(source(outside)?)
         .arg("--root")
         .arg(&root)
-        // The three share the dependencies' build, and nothing with the checkout.
         .arg("--target-dir")
-        .arg(outside.join("target"))
+        .arg(target)
         .run_as_step(&format!("Installing from the {name}"))?;
     let mut cases = catalog::select(&catalog::read()?, PROOF, false);
     cases.truncate(1);
