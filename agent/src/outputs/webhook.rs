@@ -196,13 +196,16 @@ fn deliver(
 fn client(url: &WebhookUrl) -> ureq::Agent {
     let roots =
         if url.with_secret().scheme_str() == Some("https") { trusted_roots() } else { RootCerts::WebPki };
+    // ureq's own choice would be a second, and much larger, library beside ring.
+    let crypto = Arc::new(rustls::crypto::ring::default_provider());
+    let tls = TlsConfig::builder().root_certs(roots).unversioned_rustls_crypto_provider(crypto);
     ureq::Agent::config_builder()
         .timeout_global(Some(TIMEOUT))
         .http_status_as_error(false)
         // A redirect would turn the POST into a GET, which then looks like a delivery.
         .max_redirects(0)
         .user_agent(concat!("portleak/", env!("CARGO_PKG_VERSION")))
-        .tls_config(TlsConfig::builder().root_certs(roots).build())
+        .tls_config(tls.build())
         .build()
         .into()
 }
