@@ -196,7 +196,7 @@ fn deliver(
 fn client(url: &WebhookUrl) -> ureq::Agent {
     let roots =
         if url.with_secret().scheme_str() == Some("https") { trusted_roots() } else { RootCerts::WebPki };
-    // ureq's own choice would be a second, and much larger, library beside ring.
+    #[expect(deprecated, reason = "it lacks post-quantum key exchange, but aws-lc takes minutes to build")]
     let crypto = Arc::new(rustls::crypto::ring::default_provider());
     let tls = TlsConfig::builder().root_certs(roots).unversioned_rustls_crypto_provider(crypto);
     ureq::Agent::config_builder()
