@@ -120,14 +120,18 @@ impl Ledger {
             run.ports_held.clear();
         }
         self.schedule.deadline = None;
+        let mut as_leaked = Vec::with_capacity(claims.len());
         for (claim, found) in claims.values_mut().zip(findings) {
-            let before = claim.is_leaked().then(|| claim.clone());
+            as_leaked.push(claim.is_leaked().then(|| Box::new(claim.clone())));
             if let Some((finding, memory)) = found {
                 claim.memory = memory;
                 self.accept(claim, finding, now);
             }
+        }
+        self.releases.count_backlog(claims.values());
+        for (claim, before) in claims.values_mut().zip(as_leaked) {
             self.advance(claim);
-            ended.extend(before.filter(|_| !claim.is_leaked()));
+            ended.extend(before.filter(|_| !claim.is_leaked()).map(|before| *before));
             if let Some(run) = claim.finding.standing.run().and_then(|key| self.runs.get_mut(key)) {
                 run.ports_held.insert(claim.thing.port());
             }
@@ -261,8 +265,11 @@ impl Ledger {
             claim.finding.engine.and_then(|engine| self.releases.last_beside(engine, claim.thing.port()));
         let still_releasing = last_release.map(|released| released + grace);
         let still_starting = claim.finding.launched.map(|launched| launched + self.policy.forward_grace);
-        let extended =
-            still_releasing.max(still_starting).map(|until| until.min(since + self.policy.forward_grace));
+        let busy = claim.finding.engine.map(|engine| since + self.releases.allowance(engine, grace));
+        let extended = still_releasing
+            .max(still_starting)
+            .max(busy)
+            .map(|until| until.min(since + self.policy.forward_grace));
         extended.max(Some(since + grace))
     }
 }

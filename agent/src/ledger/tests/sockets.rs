@@ -229,3 +229,17 @@ fn successors_that_fail_to_start_do_not_put_the_alarm_off() {
     }
     assert_eq!(node.leaks(), ["80 orphaned_proxy web"]);
 }
+
+#[test]
+fn many_deaths_at_once_give_the_engine_longer_for_its_first_release() {
+    let mut node = Node::new();
+    for index in 0..14 {
+        node.publish(&format!("worker{index}"), 2 + index as u8, tcp(8000 + index));
+    }
+    node.pass(5);
+    (0..14).for_each(|index| node.kill(&format!("worker{index}")));
+    node.pass(GRACE + 13 * GRACE / 5 - 1);
+    assert_eq!(node.announced(), (0, 0));
+    node.pass(1);
+    assert_eq!(node.leaks().len(), 14);
+}
