@@ -168,6 +168,13 @@ pub struct Memory {
     pub made_in: Option<RunKey>,
 }
 
+impl Memory {
+    /// The owner, if it was an engine that held the claim for it.
+    pub fn owner_through_engine(&self) -> Option<RunKey> {
+        self.owner.filter(|_| self.tie != Tie::Workload)
+    }
+}
+
 /// A conntrack entry's timer, from one look to the next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Pulse {

@@ -120,12 +120,11 @@ impl Ledger {
         let id = run
             .filter(|run| self.runs.live(&run.owner.id).is_none())
             .map(|run| shell_word(run.owner.short_id()));
-        let is_silent = |source: &str| self.health.get(source).is_some_and(|health| health.failure.is_some());
         match (engine, id) {
             (Runtime::Docker, Some(id)) if run.is_some_and(|run| run.listed_running) => Some(format!(
                 "Docker has not noticed the death, and keeps its own reservation of the port. To drop that: docker rm -f {id}"
             )),
-            (Runtime::Docker, _) if is_silent(crate::model::source::DOCKER) => Some(
+            (Runtime::Docker, _) if self.is_down(crate::model::source::DOCKER) => Some(
                 "Docker does not answer, and may keep its own reservation of the port. If it stays so: systemctl restart docker"
                     .to_owned(),
             ),

@@ -29,7 +29,7 @@ impl Ledger {
                 None,
             ),
             (State::Releasing, ..) => {
-                let left = self.deadline(claim).map_or(0, |end| end.since(self.look.started.time).as_secs());
+                let left = self.seconds_of_grace_left(claim);
                 let reason =
                     format!("its owner is dead, but it may yet be released: the grace has {left} s to go");
                 refusal(reason, "Wait, and try again", why, None)

@@ -73,7 +73,7 @@ impl Ledger {
                 claim_type != ClaimType::Conntrack || snapshot.flow_ports.contains(&key.port.number);
             if !(lists_all(snapshot.complete, claim_type) && was_sought) {
                 // Only what concerns a container is worth keeping unseen, and that bounds the table.
-                if claim.is_of_a_container() && claim.finding.standing.run().is_some() || claim.is_leaked() {
+                if claim.finding.standing.run().is_some() || claim.is_leaked() {
                     self.claims.insert(key, claim);
                 }
                 continue;
@@ -255,6 +255,10 @@ impl Ledger {
         self.look.complete.processes
             && lists_all(self.look.complete, claim.thing.claim_type())
             && claim.in_last_look
+    }
+
+    pub(super) fn seconds_of_grace_left(&self, claim: &Claim) -> u64 {
+        self.deadline(claim).map_or(0, |end| end.since(self.look.started.time).as_secs())
     }
 
     /// When the claim's grace ends, if its owner is dead.

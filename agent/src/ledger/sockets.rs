@@ -133,7 +133,7 @@ pub fn made_in(scene: &Scene, claim: &Claim, socket: &Socket, finding: &Finding)
 }
 
 fn held_for_engine(scene: &Scene, claim: &Claim, socket: &Socket) -> Option<Finding> {
-    let remembered = claim.memory.owner.filter(|_| claim.memory.tie != Tie::Workload);
+    let remembered = claim.memory.owner_through_engine();
     let mut proxies: Vec<Finding> = socket
         .holders
         .iter()
@@ -209,7 +209,7 @@ fn published_through(scene: &Scene, socket: &Socket, engine: Option<Runtime>) ->
 }
 
 fn judge_proxy(scene: &Scene, claim: &Claim, socket: &Socket, holder: &Process, proxy: &Proxy) -> Finding {
-    let remembered = claim.memory.owner.filter(|_| claim.memory.tie != Tie::Workload);
+    let remembered = claim.memory.owner_through_engine();
     let from_memory = remembered.map(|key| scene.standing_of(key));
     let launched = (proxy.child_of_engine && remembered.is_none()).then_some(holder.key.started);
     let common = |finding: Finding| Finding {

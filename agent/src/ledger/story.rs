@@ -83,7 +83,7 @@ impl Ledger {
         let owner = self.owner_of(claim).map_or("its container".to_owned(), Owner::to_string);
         match (claim.state, &claim.finding.standing, claim.thing.holders().first()) {
             (State::Releasing, ..) => {
-                let left = self.deadline(claim).map_or(0, |end| end.since(self.look.started.time).as_secs());
+                let left = self.seconds_of_grace_left(claim);
                 format!("Port {port} is being released: {owner} has died, and the grace has {left} s to go.")
             }
             (State::Unknown, ..) => {
@@ -191,7 +191,7 @@ impl Ledger {
 }
 
 fn summarise_leak(leak: &Leak) -> String {
-    let owner = leak.owner.as_ref().map_or("a container that was never seen".to_owned(), Owner::to_string);
+    let owner = leak.owner_in_words();
     format!("Port {} is leaked ({}): it was taken for {owner}, which is dead.", leak.key(), leak.kind.name())
 }
 

@@ -95,12 +95,15 @@ impl Ledger {
         Some(&self.runs.get(claim.finding.standing.run()?)?.owner)
     }
 
+    pub(super) fn is_down(&self, source: &str) -> bool {
+        self.health.get(source).is_some_and(|health| health.failure.is_some())
+    }
+
     /// Whether a whole class of claims, or a rule, is out of sight.
     pub(super) fn is_blind(&self) -> bool {
         let complete = self.look.complete;
-        let is_down = |name: &str| self.health.get(name).is_some_and(|health| health.failure.is_some());
         !(complete.processes && complete.sockets && complete.forwards && complete.flows)
-            || [source::PROCESSES, source::SOCKETS, source::NAT].into_iter().any(is_down)
+            || [source::PROCESSES, source::SOCKETS, source::NAT].into_iter().any(|name| self.is_down(name))
             || self.health.get(source::NAT).is_some_and(|health| !health.unreadable.is_empty())
     }
 

@@ -130,6 +130,10 @@ pub struct Leak {
 }
 
 impl Leak {
+    pub fn owner_in_words(&self) -> String {
+        self.owner.as_ref().map_or("a container that was never seen".to_owned(), Owner::to_string)
+    }
+
     pub fn key(&self) -> Port {
         Port { number: self.port, protocol: self.protocol }
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::model::{Change, Leak, Owner, SCHEMA, Time};
+use crate::model::{Change, Leak, SCHEMA, Time};
 use crate::text;
 
 /// This many starts, and this many ends, get an announcement each before the rest are folded.
@@ -83,7 +83,7 @@ impl Announcer {
 
 fn line(status: Status, node: &str, leak: &Leak) -> String {
     let port = leak.key();
-    let owner = leak.owner.as_ref().map_or("a container that was never seen".to_owned(), Owner::to_string);
+    let owner = leak.owner_in_words();
     let line = match status {
         Status::Resolved => {
             format!("Port {port} on {node} is no longer leaked. It had been taken for {owner}.")

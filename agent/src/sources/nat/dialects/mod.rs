@@ -8,7 +8,7 @@ mod portmap;
 
 use super::entry::Entry;
 use super::table::{Element, IPTABLES_TABLE, Table};
-use crate::model::{Dialect, RuleOwner};
+use crate::model::{Dialect, RuleOwner, is_hex_id};
 use crate::text;
 
 const WRITERS: [&Writer; 4] = [&docker::WRITER, &portmap::WRITER, &netavark::WRITER, &crio::WRITER];
@@ -84,7 +84,7 @@ pub fn may_lead_to_a_port(table: &str, chain: &str) -> bool {
 /// nerdctl writes `NAMESPACE-ID`.
 fn owner_from_id(id: &str) -> Option<RuleOwner> {
     let last = id.rsplit('-').next().unwrap_or(id);
-    if last.len() == 64 && last.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f')) {
+    if is_hex_id(last) {
         return Some(RuleOwner::ContainerId(last.to_owned()));
     }
     (!id.is_empty()).then(|| RuleOwner::Text(text::name(id.as_bytes())))

@@ -2,7 +2,6 @@
 
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
-use proptest::test_runner::RngSeed;
 
 use super::replay;
 use crate::sources::nat::entry::{Action, Clause};
@@ -36,7 +35,7 @@ fn exercise(table: &Table, pick: Index) -> Vec<u64> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(crate::fuzz::config())]
 
     #[test]
     fn damaged_netlink_replies(damage in prop::collection::vec((any::<Index>(), any::<Index>(), byte()), 1..120), pick: Index) {
