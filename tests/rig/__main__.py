@@ -12,7 +12,8 @@ def list_cases() -> None:
     for case in catalog.everything():
         for tier, guests in (("ci", case.guests), ("wide", case.wide_guests)):
             for guest in guests:
-                print(case.name, tier, guest.kernel, guest.cgroups, guest.init, guest.docker, case.seconds)
+                host = (guest.kernel, guest.cgroups, guest.init, guest.docker, guest.extra)
+                print(case.name, tier, *host, case.seconds)
 
 
 def out_of_time(_signal: int, _frame: FrameType | None) -> None:

@@ -24,11 +24,13 @@ impl Job {
     }
 
     /// A job that installs `binary` and runs a Python module of tests/, with its arguments.
-    /// Whatever is added as `overlay` is first copied over the guest's root.
+    /// Whatever is added as `overlay` is first copied over the guest's root, and `packages.tar` supplies the
+    /// files that the root lacks.
     pub fn python(module: &str, binary: &Path) -> Result<Self> {
         let job = Self::new(&format!(
             "set -e
             [ ! -d overlay ] || cp -R overlay/. /
+            [ ! -f packages.tar ] || tar -C / --skip-old-files -xf packages.tar
             install portleak /usr/local/bin/
             cd tests
             exec python3 -u -m {module}"

@@ -1,6 +1,7 @@
 //! Throwaway QEMU guests. Probes, engines and firewall rules never touch the machine that runs the tests.
 
 mod docker;
+mod extra;
 mod image;
 mod job;
 mod kvm;
@@ -13,6 +14,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 pub use self::docker::Docker;
+pub use self::extra::Extra;
 pub use self::image::{Image, Kernel};
 pub use self::job::Job;
 pub use self::running::Running;

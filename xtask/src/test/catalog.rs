@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, bail};
 use clap::ValueEnum;
 
-use crate::guest::{Cgroups, Docker, Kernel};
+use crate::guest::{Cgroups, Docker, Extra, Kernel};
 use crate::shell::{self, Run};
 use crate::{paths, tools};
 
@@ -16,6 +16,7 @@ pub struct Host {
     pub kernel: Kernel,
     pub cgroups: Cgroups,
     pub docker: Docker,
+    pub extra: Extra,
     pub bare: bool,
 }
 
@@ -40,13 +41,14 @@ fn parse(line: &str) -> Result<Case> {
     fn value<T: ValueEnum>(word: &str) -> Result<T> {
         T::from_str(word, false).map_err(|error| anyhow!(error))
     }
-    let [name, tier, kernel, cgroups, init, docker, seconds] = line.split(' ').collect::<Vec<_>>()[..] else {
+    let words: Vec<_> = line.split(' ').collect();
+    let [name, tier, kernel, cgroups, init, docker, extra, seconds] = words[..] else {
         bail!("a file in tests/cases printed something when it was imported: {line}");
     };
-    let (kernel, cgroups, docker) = (value(kernel)?, value(cgroups)?, value(docker)?);
+    let (kernel, cgroups, docker, extra) = (value(kernel)?, value(cgroups)?, value(docker)?, value(extra)?);
     Ok(Case {
         name: name.to_owned(),
-        host: Host { kernel, cgroups, docker, bare: init == "bare" },
+        host: Host { kernel, cgroups, docker, extra, bare: init == "bare" },
         time_limit: Duration::from_secs(seconds.parse()?),
         wide: tier == "wide",
     })
@@ -86,9 +88,9 @@ mod tests {
     #[test]
     fn a_name_picks_a_case_or_a_topic() {
         let lines = [
-            "docker/proxy ci 6.12 v2 systemd 26 300",
-            "docker/proxy wide 5.10 hybrid systemd 20.10 300",
-            "docker/proxy-slow wide 6.12 v2 bare 26 900",
+            "docker/proxy ci 6.12 v2 systemd 26 none 300",
+            "docker/proxy wide 5.10 hybrid systemd 20.10 none 300",
+            "docker/proxy-slow wide 6.12 v2 bare 26 nomad 900",
         ];
         let catalog: Vec<_> = lines.into_iter().map(|line| parse(line).unwrap()).collect();
         let picked =

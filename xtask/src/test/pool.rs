@@ -85,6 +85,7 @@ impl Worker<'_> {
         if let Some(programs) = host.docker.programs()? {
             job.add("overlay", programs)?;
         }
+        host.extra.add_to(&job)?;
         let Host { kernel, cgroups, bare, .. } = host;
         // Where the kernel has AppArmor, this Docker insists on its parser, which the image lacks.
         let kernel_args = if host.docker == Docker::V20_10 { "apparmor=0" } else { "" };
