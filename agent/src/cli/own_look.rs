@@ -6,20 +6,18 @@ use anyhow::{Context, Result};
 use tokio::runtime::Runtime;
 
 use super::screen;
-use crate::ledger::Ledger;
-use crate::model::{Answer, Observation, Port, Query, Subject, Time};
+use crate::ledger::{LONGEST_WITHOUT_PROGRESS, Ledger};
+use crate::model::{Answer, BlindSpot, Observation, Port, Query, Subject, Time};
 use crate::outputs::state::StateDirectory;
 use crate::settings::Settings;
 use crate::sources::census::Census;
 use crate::sources::clock;
-use crate::sources::observer::Observer;
+use crate::sources::observer::{self, Observer};
 use crate::sources::probes::{self, Iterators};
 use crate::text;
 
 /// Looking on during a grace ends the wait early if the port is released.
 const POLL: Duration = Duration::from_secs(2);
-/// Beyond both graces, for an engine to say twice that a container is dead.
-const OVERTIME: Duration = Duration::from_secs(30);
 
 pub struct OwnLook<'a> {
     settings: &'a Settings,
@@ -55,7 +53,7 @@ impl<'a> OwnLook<'a> {
 
     /// Waits out the grace of whatever is suspect and matters to the question.
     pub fn answer(&mut self, query: &Query) -> Answer {
-        let flow_ports = self.ledger.flow_ports();
+        let (asked, flow_ports) = (clock::now(), self.ledger.flow_ports());
         self.look();
         if !self.ledger.flow_ports().is_subset(&flow_ports) {
             self.look();
@@ -69,7 +67,10 @@ impl<'a> OwnLook<'a> {
         };
         // On a busy node there is always a new suspect, so only those of the first look are waited for.
         let seen_by = clock::now();
-        let limit = seen_by + self.settings.policy.grace + self.settings.policy.forward_grace + OVERTIME;
+        let limit = seen_by
+            + self.settings.policy.grace
+            + self.settings.policy.forward_grace
+            + LONGEST_WITHOUT_PROGRESS;
         let mut has_said_why = false;
         while clock::now() < limit && !self.observer.is_stuck() {
             let undecided: Vec<(Port, Time)> =
@@ -81,18 +82,27 @@ impl<'a> OwnLook<'a> {
             std::thread::sleep(first_due.since(clock::now()).min(POLL.max(self.observer.last_look_took)));
             self.look();
         }
-        self.ledger.answer(query)
+        let mut answer = self.ledger.answer(query, observer::fresh_since(asked));
+        if let Answer::Scan(scan) = &mut answer
+            && let Some((port, _)) = self.ledger.undecided(seen_by).next()
+        {
+            let reason = format!("port {port} still had no verdict when the wait ended; scan again");
+            scan.blind_spots.push(BlindSpot { source: "grace".to_owned(), reason });
+            scan.blind = true;
+        }
+        answer
     }
 
     pub fn answer_again(&mut self, query: &Query) -> Answer {
+        let asked = clock::now();
         self.look();
-        self.ledger.answer(query)
+        self.ledger.answer(query, observer::fresh_since(asked))
     }
 
     fn look(&mut self) {
         let Self { ledger, observer, runtime: Some(runtime), .. } = self else { return };
         runtime.block_on(async {
-            observer.look(ledger.flow_ports());
+            observer.look(ledger.extras());
             while observer.is_looking() && !observer.is_stuck() {
                 take(ledger, observer.next().await);
             }

@@ -213,14 +213,9 @@ fn refused(conflict: &Conflict) -> String {
 
 pub fn show_fix(screen: &mut Screen, leak: &Leak, also_by_hand: bool) {
     screen.field("Fix", &format!("{}:", leak.remedy.summary));
-    if leak.remedy.reclaimable {
-        screen.command(&format!("portleak reclaim {} --yes", leak.key()));
-        if !also_by_hand {
-            return;
-        }
+    leak.remedy.commands.iter().for_each(|command| screen.command(command));
+    if also_by_hand && !leak.remedy.by_hand.is_empty() {
         screen.field("By hand", "The same, without the checks that reclaim makes before each step:");
-    }
-    for command in &leak.remedy.commands {
-        screen.command(command);
+        leak.remedy.by_hand.iter().for_each(|command| screen.command(command));
     }
 }

@@ -21,7 +21,7 @@ use crate::outputs::watch::Watchers;
 use crate::outputs::webhook::Webhooks;
 use crate::settings::Settings;
 use crate::sources::clock;
-use crate::sources::observer::Observer;
+use crate::sources::observer::{self, Observer};
 use crate::sources::probes::Probes;
 use crate::sources::usage::Usage;
 
@@ -111,7 +111,7 @@ impl Agent {
         for question in
             self.questions.take_ready(now, self.observer.expects_engines(), self.observer.is_stuck())
         {
-            let mut answer = self.ledger.answer(&question.query);
+            let mut answer = self.ledger.answer(&question.query, observer::fresh_since(question.asked));
             if let Answer::Health { sources, .. } = &mut answer {
                 sources.extend(self.webhooks.health());
             }
@@ -125,7 +125,7 @@ impl Agent {
         }
         let look_at = if self.questions.need_a_look() { now } else { self.pace.next_look(&self.ledger) };
         if look_at <= now && !self.observer.is_looking() {
-            self.observer.look(self.ledger.flow_ports());
+            self.observer.look(self.ledger.extras());
         }
         let look_at = if self.observer.is_looking() { now + self.pace.interval } else { look_at };
         [self.questions.next_due(), self.save_at, self.trim_at].into_iter().flatten().fold(look_at, Time::min)

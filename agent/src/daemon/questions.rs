@@ -12,7 +12,7 @@ const PATIENCE_WITH_ENGINES: Duration = Duration::from_secs(2);
 pub struct Question {
     pub query: Query,
     pub reply: oneshot::Sender<Answer>,
-    asked: Time,
+    pub asked: Time,
     /// Set once its look is done.
     answer_by: Option<Time>,
 }

@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use super::run::RunKey;
 use crate::model::{
-    ClaimType, Flows, Forward, Kind, Mapping, Owner, Port, Process, ProcessKey, Runtime, Socket, State, Time,
+    ClaimType, Flows, Forward, Kind, Mapping, Owner, Port, Process, ProcessKey, RuleOwner, Runtime, Socket,
+    State, Time,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -150,6 +151,9 @@ pub struct Finding {
     pub launched: Option<Time>,
     /// The holders that are the owner's processes or its proxies.
     pub own_holders: Vec<ProcessKey>,
+    /// It leads to something alive, and its owner's death has no witness: enough to alert, and not to act.
+    #[serde(skip)]
+    pub lacks_witness: bool,
 }
 
 impl Finding {
@@ -166,6 +170,21 @@ pub struct Memory {
     pub tie: Tie,
     pub own_holders: Vec<ProcessKey>,
     pub made_in: Option<RunKey>,
+    /// A process has been seen to hold the socket, so it is not the kernel's own.
+    pub was_held: bool,
+    pub network: NetworkMemory,
+}
+
+/// What has been seen of the network namespace that a rule leads into.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum NetworkMemory {
+    #[default]
+    Unseen,
+    /// With its inode, if that is known.
+    Seen(Option<u64>),
+    /// It has gone, so whatever has the address now is something else.
+    Ended,
 }
 
 impl Memory {
@@ -208,6 +227,24 @@ pub struct Claim {
     /// Binds refused during its grace, to be counted once it is known whether a leak refused them.
     #[serde(skip)]
     pub uncounted_binds: u64,
+    /// It was not there at an earlier look of ours.
+    #[serde(skip)]
+    pub was_seen_to_appear: bool,
+    /// Since when its traffic has gone to another container.
+    #[serde(skip)]
+    pub misrouting_since: Option<Time>,
+    /// When its engine last released a port of a container that died at about the same time.
+    #[serde(skip)]
+    pub engine_progressed: Option<Time>,
+    #[serde(skip)]
+    pub engine_needs: EngineNeeds,
+}
+
+/// The time that its engine has earned by being hard at work.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct EngineNeeds {
+    pub until: Time,
+    pub is_measured: bool,
 }
 
 impl Claim {
@@ -226,6 +263,10 @@ impl Claim {
             ignored_by: None,
             released_at: None,
             uncounted_binds: 0,
+            was_seen_to_appear: false,
+            misrouting_since: None,
+            engine_progressed: None,
+            engine_needs: EngineNeeds::default(),
         }
     }
 
@@ -240,6 +281,16 @@ impl Claim {
 
     pub fn is_of_a_container(&self) -> bool {
         self.finding.standing != Standing::Unowned
+    }
+
+    /// The container that a rule names, while the rule is healthy for want of a witness.
+    pub fn awaited_id(&self) -> Option<&str> {
+        match &self.thing {
+            Thing::Forward(forward) if let Some(RuleOwner::ContainerId(id)) = &forward.rule.owner => {
+                (!self.is_of_a_container()).then_some(id)
+            }
+            _ => None,
+        }
     }
 
     pub fn mapping(&self) -> Option<Mapping> {

@@ -40,7 +40,7 @@ pub fn judge(scene: &Scene, claim: &Claim, flows: &Flows) -> Finding {
         tie: Tie::Engine,
         kind: Some(Kind::StaleConntrack),
         target: Some(target),
-        misroutes_to: tenant.map(|(key, _)| key),
+        misroutes_to: scene.receiver(target.ip()),
         ..Finding::new(standing, evidence)
     }
 }

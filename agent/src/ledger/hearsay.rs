@@ -1,6 +1,6 @@
 //! What engines say about runs: names and ports are taken at their word, a death only twice told.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use super::run::{Cause, Death, Listing, Run, RunKey};
@@ -8,22 +8,22 @@ use super::runs::Runs;
 use crate::model::{Described, EngineReport, EngineState, Time};
 
 /// An engine goes on calling a container exited until its next start has finished.
-const START_UP: Duration = Duration::from_secs(15);
+pub const START_UP: Duration = Duration::from_secs(60);
 const BETWEEN_WITNESSES: Duration = Duration::from_secs(1);
 
 impl Runs {
-    /// Returns the runs that this report has shown to be dead.
-    pub fn take_report(&mut self, report: &EngineReport, now: Time) -> Vec<RunKey> {
+    /// Returns the runs that this report has shown to be dead. `awaited` are the ids that rules wait for.
+    pub fn take_report(&mut self, report: &EngineReport, awaited: &HashSet<&str>, now: Time) -> Vec<RunKey> {
         let mut states = HashMap::new();
         for described in &report.containers {
             states.insert(&*described.owner.id, described.state);
-            self.take_description(described, report, now);
+            self.take_description(described, report, awaited.contains(&*described.owner.id), now);
         }
         let mut died = Vec::new();
         for (key, run) in self.iter_mut().filter(|(_, run)| speaks_for(report, run)) {
             let state = match states.get(&*run.owner.id) {
                 Some(state) => *state,
-                None if report.lists_all_running && is_own_engine(report, run) => EngineState::Stopped,
+                None if report.lists_all_running && is_own_engine(report, run) => EngineState::Absent,
                 None => continue,
             };
             if weigh(run, state, report.asked) {
@@ -33,7 +33,13 @@ impl Runs {
         died
     }
 
-    fn take_description(&mut self, described: &Described, report: &EngineReport, now: Time) {
+    fn take_description(
+        &mut self,
+        described: &Described,
+        report: &EngineReport,
+        is_awaited: bool,
+        now: Time,
+    ) {
         let id = &described.owner.id;
         let is_running = described.state == EngineState::Running;
         if described.lives_without_process && is_running && self.has_room() {
@@ -47,6 +53,7 @@ impl Runs {
             }
         } else if self.of(id).next().is_none()
             && (described.lives_without_process
+                || (is_awaited && described.state == EngineState::Exited)
                 || described.published.as_ref().is_some_and(|ports| !ports.is_empty()))
             && self.has_room()
         {
@@ -91,36 +98,33 @@ fn speaks_for(report: &EngineReport, run: &Run) -> bool {
     run.user == report.user && run.born <= report.asked
 }
 
-/// Another engine's ignorance proves nothing. Where a supervisor still has the init, the
-/// container may belong to a second daemon that is stopped.
+/// Another engine's ignorance proves nothing. A container that has a supervisor of any kind may
+/// belong to a second daemon that is stopped, or to an engine that is not known here.
 fn is_own_engine(report: &EngineReport, run: &Run) -> bool {
+    let is_the_only_one = report.sole_engine_of.is_some() && report.sole_engine_of == run.owner.runtime;
     run.engines.contains(&report.engine)
-        || (report.sole_engine_of.is_some()
-            && report.sole_engine_of == run.owner.runtime
-            && run.last_seen.is_some()
-            && run.init.is_none()
-            && !run.nested)
+        || (report.home.is_some() && report.home == run.engine_home)
+        || (is_the_only_one && run.is_orphan && run.init.is_none() && !run.nested)
 }
 
 /// Returns whether the run has just died.
 fn weigh(run: &mut Run, state: EngineState, asked: Time) -> bool {
     run.listed_running = state == EngineState::Running;
-    match state {
-        EngineState::Running => {
-            run.ever_listed_running = true;
-            run.doubted = None;
-            run.death = run.death.filter(|death| death.cause != Cause::Engine);
-        }
-        EngineState::Unclear => run.doubted = None,
-        EngineState::Stopped if run.is_alive() => {
-            let first = *run.doubted.get_or_insert(asked);
-            if asked >= first + BETWEEN_WITNESSES && (run.ever_listed_running || asked >= run.born + START_UP)
-            {
-                run.death = Some(Death { at: asked, cause: Cause::Engine });
-                return true;
-            }
-        }
-        EngineState::Stopped => {}
+    run.listed_exited = state == EngineState::Exited;
+    if run.listed_running {
+        run.ever_listed_running = true;
+        run.death = run.death.filter(|death| death.cause != Cause::Engine);
     }
-    false
+    if !state.is_down() {
+        run.doubted = None;
+        return false;
+    }
+    let is_twice_told = asked >= *run.doubted.get_or_insert(asked) + BETWEEN_WITNESSES;
+    if !run.is_alive() {
+        run.exit_confirmed |= is_twice_told && run.listed_exited;
+        return false;
+    }
+    let has_died = is_twice_told && (run.ever_listed_running || asked >= run.born + START_UP);
+    run.death = has_died.then_some(Death { at: asked, cause: Cause::Engine });
+    has_died
 }

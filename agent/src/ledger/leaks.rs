@@ -8,7 +8,7 @@ use super::Ledger;
 use super::claim::{Claim, ClaimKey, Thing};
 use super::conflicts::count_binds;
 use crate::model::{
-    Change, Kind, Leak, Moment, Owner, PastLeak, Port, State, addresses_overlap, socket_covers,
+    Change, Kind, Leak, Moment, Owner, PastLeak, Port, State, Time, addresses_overlap, socket_covers,
 };
 
 const MAX_PAST_LEAKS: usize = 256;
@@ -61,7 +61,10 @@ impl Ledger {
                 since: report.since.clone(),
                 until: self.look.started.rfc3339(),
             });
-            changes.push(Change::LeakEnded(Box::new(report)));
+            changes.push(Change::LeakEnded(Box::new(Leak {
+                remedy: super::plan::nothing_to_do(port),
+                ..report
+            })));
         }
 
         for port in leaked {
@@ -72,7 +75,9 @@ impl Ledger {
                 .entry(port)
                 .or_insert(OpenLeak { since: self.look.started, blocked_a_bind: false });
             leak.blocked_a_bind |= blocked;
-            if is_new && let Some(report) = self.leak(port) {
+            if is_new && let Some(mut report) = self.leak(port) {
+                // An alert may be read hours later, when a pid or a rule has become someone else's.
+                report.remedy.by_hand.clear();
                 changes.push(Change::LeakStarted(Box::new(report)));
             }
         }
@@ -81,12 +86,17 @@ impl Ledger {
     /// A dead owner's rule need not sit out its longer grace once its proxy has been judged.
     fn join_same_owner(&mut self, port: Port) {
         let leaked = self.leaked_on(port);
+        // What came after the death may be a successor's, which leads to the same address.
+        let was_there_with = |claim: &Claim, leaked: &Claim| {
+            claim.pulse.is_some() || Some(claim.first_seen) <= leaked.suspect_since
+        };
         let joins = |claim: &Claim| {
             claim.state == State::Releasing
                 && claim.finding.doubt.is_none()
                 && claim.pulse.is_none_or(|pulse| pulse.refreshed_after.is_some())
                 && self.is_in_full_view(claim)
-                && leaked.iter().any(|other| other.same_dead_owner(claim))
+                && !self.may_be_starting(claim)
+                && leaked.iter().any(|other| other.same_dead_owner(claim) && was_there_with(claim, other))
         };
         let joining: Vec<bool> = self.claims_on(port).map(joins).collect();
         for ((_, claim), joins) in self.claims.range_mut(ClaimKey::all_on(port)).zip(joining) {
@@ -94,6 +104,12 @@ impl Ledger {
                 claim.state = State::Leaked;
             }
         }
+    }
+
+    /// Whether it is a proxy that its engine has only just launched.
+    pub(super) fn may_be_starting(&self, claim: &Claim) -> bool {
+        let is_young = |launched: Time| self.look.started.time < launched + self.policy.forward_grace;
+        claim.state == State::Releasing && claim.finding.launched.is_some_and(is_young)
     }
 
     /// In the order in which traffic meets them.
@@ -110,7 +126,7 @@ impl Ledger {
     fn report_leak(&self, port: Port, mut claims: Vec<&Claim>) -> Option<Leak> {
         claims.sort_by_key(|claim| claim.thing.precedence());
         let gauge = self.gauge(port, &claims)?;
-        let remedy = self.remedy(gauge.kind, &claims);
+        let remedy = self.remedy(port, gauge.kind, &claims);
         // Sockets come first in the report, because the kind is theirs.
         claims.sort_by_key(|claim| std::cmp::Reverse(claim.thing.claim_type()));
         Some(Leak {

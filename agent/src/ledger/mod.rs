@@ -2,9 +2,11 @@
 //! changes, wishes for the next look and answers come out.
 
 mod claim;
+mod confirm;
 mod conflicts;
 mod flows;
 mod hearsay;
+mod holders;
 mod leaks;
 mod mappings;
 mod plan;
@@ -23,10 +25,13 @@ mod tests;
 mod views;
 mod wants;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::mem::take;
+use std::net::IpAddr;
 
 pub use leaks::LeakGauge;
 pub use policy::{Ignore, Policy};
+pub use releases::LONGEST_WITHOUT_PROGRESS;
 pub use saved::Saved;
 pub use wants::Wants;
 
@@ -39,7 +44,7 @@ use self::runs::Runs;
 use self::wants::Schedule;
 use crate::model::{
     Call, Change, Completeness, Event, Happening, Health, Moment, Network, Observation, PastLeak, Port,
-    Snapshot, Time,
+    Runtime, Snapshot, Target, Time,
 };
 
 /// What remains of the latest snapshot once its claims have been taken out.
@@ -48,6 +53,10 @@ struct LastLook {
     started: Moment,
     complete: Completeness,
     networks: Vec<Network>,
+    targets: BTreeMap<IpAddr, Target>,
+    leases: BTreeMap<IpAddr, Vec<String>>,
+    unattended_allocations: BTreeSet<String>,
+    engine_load_percent: Option<BTreeMap<Runtime, u32>>,
 }
 
 pub struct Ledger {
@@ -88,7 +97,8 @@ impl Ledger {
             Observation::Event(event) => self.take_event(&event, now, &mut changes),
             Observation::EventsLost => self.schedule.look_at(now),
             Observation::Report(report) => {
-                let died = self.runs.take_report(&report, now);
+                let awaited = self.claims.values().filter_map(Claim::awaited_id).collect();
+                let died = self.runs.take_report(&report, &awaited, now);
                 self.mourn(died, now, &mut changes);
                 self.settle(Vec::new(), now, &mut changes);
             }
@@ -115,9 +125,17 @@ impl Ledger {
             self.runs.note_flows_checked(&snapshot.flow_ports, started);
         }
         self.health.extend(snapshot.health.drain(..).map(|health| (health.source.clone(), health)));
-        let networks = std::mem::take(&mut snapshot.networks);
-        self.look = LastLook { started: snapshot.started, complete: snapshot.complete, networks };
-        let departed = self.replace_claims(snapshot, changes);
+        let has_looked_before = self.look.complete.sockets && self.look.complete.forwards;
+        self.look = LastLook {
+            started: snapshot.started,
+            complete: snapshot.complete,
+            networks: take(&mut snapshot.networks),
+            targets: take(&mut snapshot.targets),
+            leases: take(&mut snapshot.leases),
+            unattended_allocations: take(&mut snapshot.unattended_allocations),
+            engine_load_percent: take(&mut snapshot.engine_load_percent),
+        };
+        let departed = self.replace_claims(snapshot, has_looked_before, changes);
         self.settle(departed, started, changes);
         self.join_conflicts(changes);
         self.runs.prune(self.claims.values().flat_map(Claim::runs), started);

@@ -4,8 +4,10 @@ use std::collections::BTreeSet;
 
 use super::Ledger;
 use super::claim::{Claim, Thing};
+use super::confirm::ConfirmedLeak;
 use crate::model::{
-    Dialect, Kind, Mapping, Operation, Plan, Port, Process, Protocol, Refusal, Remedy, Runtime, Step, Subject,
+    Dialect, Kind, Mapping, Operation, Plan, Port, Process, Protocol, Refusal, Remedy, Runtime, Step,
+    Subject, Time, addresses_overlap, socket_covers,
 };
 use crate::text::{count, shell_word};
 
@@ -27,9 +29,29 @@ impl Ledger {
             .filter(move |claim| self.owner_of(claim).is_some_and(|owner| owner.answers_to(name)))
     }
 
+    /// The claims on a port that a question is about.
+    fn claims_about(&self, port: Port, subject: &Subject) -> Vec<&Claim> {
+        let mut claims: Vec<&Claim> = self.claims_on(port).collect();
+        claims.sort_by_key(|claim| claim.thing.precedence());
+        let Some(address) = (if let Subject::Port(pattern) = subject { pattern.one_address() } else { None })
+        else {
+            return claims;
+        };
+        let is_socket = |claim: &Claim| matches!(claim.thing, Thing::Socket(_));
+        let overlaps = |claim: &Claim| addresses_overlap(claim.thing.address(), address);
+        // A socket on `::` serves IPv4 too, unless another could be bound there beside it.
+        let may_be_dual_stack = !claims.iter().any(|claim| is_socket(claim) && overlaps(claim));
+        let covers = |claim: &Claim| is_socket(claim) && socket_covers(claim.thing.address(), address);
+        claims.retain(|claim| overlaps(claim) || (may_be_dual_stack && covers(claim)));
+        claims
+    }
+
     /// One plan for each leaked port; if there is none, a refusal for each port that is taken.
-    pub(super) fn plans(&self, subject: &Subject) -> Vec<Plan> {
-        let rank = |port: &Port| (self.leaks.contains_key(port), self.claims_on(*port).next().is_some());
+    pub(super) fn plans(&self, subject: &Subject, fresh_since: Time) -> Vec<Plan> {
+        let rank = |port: &Port| {
+            let claims = self.claims_about(*port, subject);
+            (claims.iter().any(|claim| claim.is_leaked()), !claims.is_empty())
+        };
         let ports = self.ports_of(subject);
         let worst = ports.iter().map(rank).max();
         let most = if worst == Some((false, false)) { 1 } else { MAX_PLANS };
@@ -37,34 +59,53 @@ impl Ledger {
             .into_iter()
             .filter(|port| Some(rank(port)) == worst)
             .take(most)
-            .map(|port| self.plan(port, subject))
+            .map(|port| self.plan(port, subject, fresh_since))
             .collect()
     }
 
-    fn plan(&self, port: Port, subject: &Subject) -> Plan {
-        let mut leaked = self.leaked_on(port);
+    fn plan(&self, port: Port, subject: &Subject, fresh_since: Time) -> Plan {
+        let claims = self.claims_about(port, subject);
+        let mut leaked: Vec<&Claim> = claims.iter().copied().filter(|claim| claim.is_leaked()).collect();
         if let Subject::Container(name) = subject {
             leaked.retain(|claim| self.owner_of(claim).is_some_and(|owner| owner.answers_to(name)));
         }
-        let refusal = match leaked.is_empty() {
-            true => Some(self.refuse_non_leak(port)),
-            false => self.refuse_unsafe(&leaked).or_else(|| self.refuse_collateral(&leaked)),
+        let (steps, notes, refusal) = match leaked.is_empty() {
+            true => (Vec::new(), Vec::new(), Some(self.refuse_non_leak(port, &claims))),
+            false => match self.safe_steps(&leaked, fresh_since) {
+                Ok(steps) => (steps, self.notes(port, &leaked), None),
+                Err(refusal) => (Vec::new(), Vec::new(), Some(refusal)),
+            },
         };
-        Plan {
-            port,
-            leaked: !leaked.is_empty(),
-            owner: leaked.iter().find_map(|claim| self.owner_of(claim)).cloned(),
-            steps: if refusal.is_none() { steps(&leaked) } else { Vec::new() },
-            notes: if refusal.is_none() { self.notes(port, &leaked) } else { Vec::new() },
-            refusal,
-        }
+        let owner = leaked.iter().find_map(|claim| self.owner_of(claim)).cloned();
+        Plan { port, leaked: !leaked.is_empty(), owner, steps, notes, refusal }
     }
 
-    pub(super) fn remedy(&self, kind: Kind, claims: &[&Claim]) -> Remedy {
-        if let Some(Refusal { instead, commands, would_stop, .. }) = self.refuse_unsafe(claims) {
-            let summary = would_stop.map_or(instead.clone(), |what| format!("{instead}. That stops {what}"));
-            return Remedy { summary, commands, reclaimable: false };
+    /// The one way to steps, for `reclaim` and for advice alike.
+    fn safe_steps(&self, leaked: &[&Claim], fresh_since: Time) -> Result<Vec<Step>, Refusal> {
+        let leak = self.confirm(leaked, fresh_since).map_err(|why| self.refuse_unconfirmed(why))?;
+        if let Some(refusal) = self.refuse_unsafe(&leak).or_else(|| self.refuse_collateral(&leak)) {
+            return Err(refusal);
         }
+        // A live rule to the same target has the same flows.
+        let is_shared = |flows: &Mapping| {
+            self.claims_on(flows.port())
+                .any(|claim| claim.is_live() && claim.finding.target == Some(flows.target))
+        };
+        let mut steps = steps(&leak);
+        steps.retain(|step| !matches!(&step.operation, Operation::DeleteFlows(flows) if is_shared(flows)));
+        Ok(steps)
+    }
+
+    pub(super) fn remedy(&self, port: Port, kind: Kind, claims: &[&Claim]) -> Remedy {
+        let steps = match self.safe_steps(claims, self.look.started.time) {
+            Ok(steps) => steps,
+            Err(Refusal { instead, would_stop, .. }) => {
+                let summary =
+                    would_stop.map_or(instead.clone(), |what| format!("{instead}. That stops {what}"));
+                let commands = vec![format!("portleak reclaim {port}")];
+                return Remedy { summary, commands, by_hand: Vec::new(), reclaimable: false };
+            }
+        };
         let has_rule = claims.iter().any(|claim| matches!(claim.thing, Thing::Forward(_)));
         let summary = match kind {
             Kind::OrphanedProxy if has_rule => "End the orphaned proxy and delete its rule",
@@ -73,13 +114,14 @@ impl Ledger {
             Kind::StaleForward => "Delete the stale rule",
             Kind::StaleConntrack => "Delete the stale conntrack entries",
         };
-        let mut commands: Vec<String> = Vec::new();
-        for command in steps(claims).into_iter().flat_map(|step| step.commands) {
-            if !commands.contains(&command) {
-                commands.push(command);
+        let mut by_hand: Vec<String> = Vec::new();
+        for command in steps.into_iter().flat_map(|step| step.commands) {
+            if !by_hand.contains(&command) {
+                by_hand.push(command);
             }
         }
-        Remedy { summary: summary.to_owned(), commands, reclaimable: true }
+        let commands = vec![format!("portleak reclaim {port} --yes")];
+        Remedy { summary: summary.to_owned(), commands, by_hand, reclaimable: true }
     }
 
     /// What goes along with the port, and what the engine will still want done.
@@ -136,8 +178,14 @@ impl Ledger {
     }
 }
 
+pub(super) fn nothing_to_do(port: Port) -> Remedy {
+    let commands = vec![format!("portleak why {port}")];
+    Remedy { summary: "Nothing is left to do".to_owned(), commands, by_hand: Vec::new(), reclaimable: false }
+}
+
 /// Rules go first, so that nothing makes new flows once the old ones are deleted.
-fn steps(leaked: &[&Claim]) -> Vec<Step> {
+fn steps(leak: &ConfirmedLeak) -> Vec<Step> {
+    let leaked = leak.claims();
     let mut steps: Vec<Step> = Vec::new();
     let mut add = |step: Step| {
         if !steps.iter().any(|known| known.operation.same_as(&step.operation)) {

@@ -2,7 +2,8 @@
 
 use super::Ledger;
 use super::claim::{Claim, Standing, Thing};
-use crate::model::{Port, Process, Refusal, Role, Runtime, State};
+use super::confirm::{ConfirmedLeak, Unconfirmed};
+use crate::model::{Kind, Port, Process, Refusal, Role, Runtime, State};
 use crate::text::{count, shell_word};
 
 fn refusal(reason: String, instead: &str, commands: Vec<String>, would_stop: Option<String>) -> Refusal {
@@ -10,10 +11,9 @@ fn refusal(reason: String, instead: &str, commands: Vec<String>, would_stop: Opt
 }
 
 impl Ledger {
-    pub(super) fn refuse_non_leak(&self, port: Port) -> Refusal {
+    pub(super) fn refuse_non_leak(&self, port: Port, claims: &[&Claim]) -> Refusal {
         let why = vec![format!("portleak why {port}")];
-        let Some(claim) = self.claims_on(port).max_by_key(|claim| (claim.state, claim.is_of_a_container()))
-        else {
+        let Some(claim) = claims.iter().max_by_key(|claim| (claim.state, claim.is_of_a_container())) else {
             let reason = match self.is_blind() {
                 true => "nothing that portleak can see takes it, but portleak cannot see everything",
                 false => "no socket or rule takes it, so there is nothing to reclaim",
@@ -77,9 +77,40 @@ impl Ledger {
         }
     }
 
+    pub(super) fn refuse_unconfirmed(&self, why: Unconfirmed) -> Refusal {
+        let see_doctor = |reason: &str| {
+            let reason = format!("it is not a confirmed leak: {reason}");
+            refusal(reason, "See what portleak cannot see", vec!["portleak doctor".into()], None)
+        };
+        match why {
+            Unconfirmed::StaleLook => see_doctor("the look is stuck, so what is known may be out of date"),
+            Unconfirmed::IncompleteLook => see_doctor("the last look was not complete"),
+            Unconfirmed::Doubted(doubt) => see_doctor(doubt),
+            Unconfirmed::NoWitness(claim) => refusal(
+                format!(
+                    "nobody saw its owner die, and it leads to something alive: {}",
+                    claim.finding.evidence
+                ),
+                "If nobody has added this forward on purpose, remove it by hand",
+                if let Thing::Forward(forward) = &claim.thing {
+                    forward.rule.delete_commands.clone()
+                } else {
+                    Vec::new()
+                },
+                Some("the traffic that it carries".to_owned()),
+            ),
+            Unconfirmed::SuccessorStarting(proxy) => refusal(
+                format!("a container that is starting may need the same rule: {}", proxy.finding.evidence),
+                "Wait, and try again",
+                Vec::new(),
+                None,
+            ),
+        }
+    }
+
     /// Refuses if any one holder may not be signalled, since ending the others would free nothing.
-    pub(super) fn refuse_unsafe(&self, leaked: &[&Claim]) -> Option<Refusal> {
-        leaked.iter().find_map(|claim| match &claim.thing {
+    pub(super) fn refuse_unsafe(&self, leak: &ConfirmedLeak) -> Option<Refusal> {
+        leak.claims().iter().find_map(|claim| match &claim.thing {
             Thing::Socket(socket) if socket.holders.is_empty() => Some(refusal(
                 "no process holds the socket: it is in flight in a Unix socket that nobody has read"
                     .to_owned(),
@@ -93,7 +124,9 @@ impl Ledger {
 
     fn refuse_to_signal(&self, claim: &Claim, holder: &Process) -> Option<Refusal> {
         let (restart, stops) = stop_command(holder, "restart");
-        let in_live_container = holder.container.as_ref().and_then(|id| self.runs.live(id));
+        let live_run = holder.container.as_ref().and_then(|id| self.runs.live(id));
+        let is_of_live_run =
+            live_run.is_some_and(|(_, run)| run.init.is_none_or(|init| init.started <= holder.key.started));
         Some(match &holder.role {
             _ if holder.key.pid == 1 || holder.role == Role::ServiceManager => refusal(
                 format!("{holder} is the service manager, which is never signalled"),
@@ -113,30 +146,57 @@ impl Ledger {
                     Some(format!("its {}, unless live restore is on", count(running, "running container"))),
                 )
             }
-            _ if claim.finding.own_holders.contains(&holder.key)
-                && in_live_container.is_none_or(|(_, run)| run.init.is_some_and(|init| init.started > holder.key.started)) =>
-            {
-                return None;
+            _ => {
+                let reason = if !claim.finding.own_holders.contains(&holder.key) || is_of_live_run {
+                    match claim.finding.kind == Some(Kind::SurvivingProcess) && holder.isolation.is_some() {
+                        true => format!("nothing proves that {holder} was the dead container's process"),
+                        false => format!("{holder} only received the socket, and is not the dead container's process"),
+                    }
+                } else if !self.is_same_user(claim, holder) {
+                    format!("{holder} belongs to another user than the dead container did")
+                } else {
+                    return None;
+                };
+                let verb = if holder.unit.is_some() { "restart" } else { "end" };
+                refusal(reason, &format!("Have {holder} close the socket, or {verb} it"), vec![restart], Some(stops))
             }
-            _ => refusal(
-                format!("{holder} only received the socket, and is not the dead container's process"),
-                &format!("Have {holder} close the socket, or {} it", if holder.unit.is_some() { "restart" } else { "end" }),
-                vec![restart],
-                Some(stops),
-            ),
         })
     }
 
-    /// Refuses to take away a process or a rule that something alive also depends on.
-    pub(super) fn refuse_collateral(&self, leaked: &[&Claim]) -> Option<Refusal> {
-        let live =
-            self.going_with(leaked).find(|claim| matches!(claim.finding.standing, Standing::Live(_)))?;
-        let port = live.thing.port();
+    /// Any user can make up a container, so what a user's container has left may cost only that user's
+    /// processes. Where the container was never seen, the socket says whose it was.
+    fn is_same_user(&self, claim: &Claim, holder: &Process) -> bool {
+        let run = claim.finding.standing.run().and_then(|key| self.runs.get(key));
+        match (run.filter(|run| run.last_seen.is_some()), &claim.thing, holder.account) {
+            (Some(run), ..) if run.user.is_none() => true,
+            (Some(run), _, Some(account)) => run.user == Some(account.user),
+            (None, Thing::Socket(socket), Some(account)) => {
+                socket.uid.map_or(matches!(holder.role, Role::Proxy(_)), |uid| {
+                    [0, account.uid, account.user].contains(&uid)
+                })
+            }
+            _ => false,
+        }
+    }
+
+    /// Refuses to take away a process or a rule that also serves a port that is not dead beyond doubt.
+    pub(super) fn refuse_collateral(&self, leak: &ConfirmedLeak) -> Option<Refusal> {
+        let is_dead = |claim: &Claim| {
+            matches!(claim.state, State::Leaked | State::Releasing)
+                && claim.finding.doubt.is_none()
+                && !claim.finding.lacks_witness
+        };
+        let other = self.going_with(leak.claims()).find(|claim| !is_dead(claim))?;
+        let port = other.thing.port();
         Some(refusal(
-            format!("the same process or rule also serves {port}: {}", live.finding.evidence),
-            "Stop that port's owner first",
+            format!(
+                "the same process or rule also serves {port}, which is {}: {}",
+                other.state.name(),
+                other.finding.evidence
+            ),
+            &format!("See whether {port} is still needed, before you end what serves both"),
             vec![format!("portleak why {port}")],
-            self.owner_of(live).map(ToString::to_string),
+            Some(format!("port {port} too")),
         ))
     }
 }

@@ -54,6 +54,13 @@ pub struct Run {
     pub processless: bool,
     pub user: Option<u32>,
     pub nested: bool,
+    #[serde(skip)]
+    pub engine_home: Option<Arc<str>>,
+    #[serde(skip)]
+    pub is_orphan: bool,
+    /// Its supervisor has shown, or its engine has twice said, that it has run and ended.
+    #[serde(skip)]
+    pub exit_confirmed: bool,
     pub netns: Option<u64>,
     pub addresses: Vec<IpAddr>,
 
@@ -63,6 +70,8 @@ pub struct Run {
     pub listing: Option<Listing>,
     pub ever_listed_running: bool,
     pub listed_running: bool,
+    #[serde(skip)]
+    pub listed_exited: bool,
     /// When its engine first said that it is not running.
     pub doubted: Option<Time>,
 
@@ -81,6 +90,17 @@ impl Run {
     /// When it died, if we were there.
     pub fn witnessed_death(&self) -> Option<Time> {
         self.death.filter(|death| death.cause != Cause::Unwitnessed).map(|death| death.at)
+    }
+
+    /// Whether its death has a witness. One that was only never seen may be yet to start.
+    pub fn is_proven_dead(&self) -> bool {
+        let was_seen_alive = self.last_seen.is_some() || self.processless;
+        !self.is_alive() && (self.exit_confirmed || (was_seen_alive && self.witnessed_death().is_some()))
+    }
+
+    /// Its engine has taken it off its list, and so has nothing more to release.
+    pub fn is_written_off(&self) -> bool {
+        self.ever_listed_running && !self.listed_running
     }
 
     /// The kernel's word comes first. A sandbox with its own network stack shows it no address.

@@ -166,6 +166,9 @@ impl Runs {
             run.populated = sighting.oldest.is_some();
             run.processless = false;
             (run.user, run.nested) = (sighting.user, sighting.nested);
+            run.is_orphan = sighting.is_orphan;
+            run.engine_home = sighting.engine_home.clone().or(run.engine_home.take());
+            run.exit_confirmed |= sighting.init == Init::Exited && !run.is_alive();
             if let (Init::Running(init), None) = (sighting.init, run.init) {
                 (run.init, run.supervisor) = (Some(init), sighting.supervisor);
                 self.by_init.insert(init.pid, key);

@@ -1,12 +1,15 @@
 //! Indexes that make one round of judging linear in the number of claims.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 
+use super::LastLook;
 use super::claim::{Claim, Standing};
 use super::run::{Run, RunKey};
 use super::runs::Runs;
-use crate::model::{ClaimType, Health, Mapping, Network, Port, RuleOwner, Runtime, same_host_address};
+use crate::model::{
+    ClaimType, EmptyNetwork, Health, Mapping, Network, Port, RuleOwner, Runtime, Target, same_host_address,
+};
 
 /// What has been found, earlier in the same round, about a claim that an engine made.
 pub struct Sibling {
@@ -25,7 +28,36 @@ pub enum Crio {
     Answers,
 }
 
+/// What has an address right now.
+#[derive(Clone, Copy)]
+pub enum Occupant<'a> {
+    /// The oldest live container, which in a pod is the sandbox.
+    Container(RunKey, &'a Run),
+    /// What is left in a dead container's cgroup.
+    Remains,
+    /// A process outside any container.
+    Process(&'a Network),
+    Host,
+    OtherMachine,
+    Empty(EmptyNetwork),
+    /// With the reason.
+    Unknown(&'static str),
+    Nothing,
+}
+
+impl Occupant<'_> {
+    pub fn network(self) -> Option<u64> {
+        match self {
+            Self::Container(_, run) => run.netns,
+            Self::Process(network) => Some(network.inode),
+            Self::Empty(network) => network.inode,
+            _ => None,
+        }
+    }
+}
+
 pub struct Scene<'a> {
+    look: &'a LastLook,
     pub runs: &'a Runs,
     pub crio: Crio,
     /// Live runs, the oldest first, which in a pod is the sandbox.
@@ -34,13 +66,13 @@ pub struct Scene<'a> {
     dead_by_address: HashMap<IpAddr, Vec<RunKey>>,
     /// Live and dead runs.
     by_published_port: HashMap<Port, Vec<RunKey>>,
-    inhabited_addresses: HashSet<IpAddr>,
-    inhabited_networks: HashSet<u64>,
+    networks_by_address: HashMap<IpAddr, &'a Network>,
+    networks_by_inode: HashMap<u64, &'a Network>,
     siblings: HashMap<Port, Vec<Sibling>>,
 }
 
 impl<'a> Scene<'a> {
-    pub fn new(runs: &'a Runs, networks: &[Network], cri: Option<&Health>) -> Self {
+    pub fn new(runs: &'a Runs, look: &'a LastLook, cri: Option<&Health>) -> Self {
         let crios = || {
             runs.iter()
                 .map(|(_, run)| run)
@@ -52,15 +84,18 @@ impl<'a> Scene<'a> {
             Some(false) => Crio::Silent,
             _ => Crio::Absent,
         };
+        let addresses =
+            |network: &'a Network| network.addresses.iter().map(move |address| (*address, network));
         let mut scene = Self {
+            look,
             runs,
             crio,
             by_address: HashMap::new(),
             by_netns: HashMap::new(),
             dead_by_address: HashMap::new(),
             by_published_port: HashMap::new(),
-            inhabited_addresses: networks.iter().flat_map(|network| &network.addresses).copied().collect(),
-            inhabited_networks: networks.iter().map(|network| network.inode).collect(),
+            networks_by_address: look.networks.iter().flat_map(addresses).collect(),
+            networks_by_inode: look.networks.iter().map(|network| (network.inode, network)).collect(),
             siblings: HashMap::new(),
         };
         let mut by_age: Vec<(RunKey, &Run)> = runs.iter().collect();
@@ -79,6 +114,15 @@ impl<'a> Scene<'a> {
                 if keys.last() != Some(&key) {
                     keys.push(key);
                 }
+            }
+        }
+        for (address, target) in &look.targets {
+            let Target::Sandbox(inode) = target else { continue };
+            scene
+                .networks_by_address
+                .extend(scene.networks_by_inode.get(inode).map(|network| (*address, *network)));
+            if let Some(key) = scene.tenant_of_network(*inode) {
+                scene.by_address.entry(*address).or_insert_with(|| vec![key]);
             }
         }
         scene
@@ -109,27 +153,70 @@ impl<'a> Scene<'a> {
         self.by_netns.get(&inode).copied()
     }
 
-    /// Whether any live process, of a container or not, is in a namespace with this address.
-    pub fn is_inhabited(&self, address: IpAddr) -> bool {
-        self.inhabited_addresses.contains(&address) || address.is_loopback()
+    pub fn occupant(&self, address: IpAddr) -> Occupant<'a> {
+        if let Some((key, run)) = self.tenants(address).next() {
+            return Occupant::Container(key, run);
+        } else if self.former_tenants(address).any(|(_, run)| run.populated) {
+            return Occupant::Remains;
+        } else if let Some(network) = self.networks_by_address.get(&address) {
+            return Occupant::Process(network);
+        }
+        // A sandbox whose engine has told its addresses does not have this one.
+        let may_have_it = |inode: &u64| {
+            let tenant = self.tenant_of_network(*inode).and_then(|key| self.runs.get(key));
+            tenant.is_none_or(|run| run.engine_addresses.is_empty())
+        };
+        match self.look.targets.get(&address).unwrap_or(&Target::Nothing) {
+            _ if address.is_loopback() => Occupant::Host,
+            Target::OnHost => Occupant::Host,
+            Target::OtherMachine => Occupant::OtherMachine,
+            Target::Empty(network) => Occupant::Empty(*network),
+            Target::Unclear { sandboxes, has_virtual_machine }
+                if *has_virtual_machine || sandboxes.iter().any(may_have_it) =>
+            {
+                Occupant::Unknown("a sandbox or a virtual machine on that bridge may have the address")
+            }
+            Target::Unreadable => Occupant::Unknown("the namespaces that have no process cannot be read"),
+            Target::Unclear { .. } | Target::Sandbox(_) | Target::Nothing => Occupant::Nothing,
+        }
+    }
+
+    /// The live container that traffic for an address reaches. One that has been disconnected
+    /// is still known by its last address, and gets none.
+    pub fn receiver(&self, address: IpAddr) -> Option<RunKey> {
+        let has_it_now =
+            |run: &Run| run.addresses.is_empty() || self.networks_by_address.contains_key(&address);
+        self.tenants(address).find(|(_, run)| has_it_now(run)).map(|(key, _)| key)
+    }
+
+    /// The ids that CNI has given an address to.
+    pub fn leases(&self, address: IpAddr) -> &'a [String] {
+        self.look.leases.get(&address).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn is_unattended(&self, allocation: &str) -> bool {
+        self.look.unattended_allocations.contains(allocation)
     }
 
     pub fn is_network_inhabited(&self, inode: u64) -> bool {
-        self.inhabited_networks.contains(&inode)
+        self.networks_by_inode.contains_key(&inode)
     }
 
     pub fn standing_of(&self, key: RunKey) -> Standing {
         if self.runs.is_alive(key) { Standing::Live(key) } else { Standing::Dead(Some(key)) }
     }
 
-    /// The runs that a rule's mark names, the newest first.
+    /// The runs that a rule's mark names, the newest first. Any user can give a cgroup that name,
+    /// and no rootless container has a rule on the host.
     pub fn named_by(&self, mark: &RuleOwner, mapping: &Mapping) -> Vec<(RunKey, &'a Run)> {
-        match mark {
+        let mut named: Vec<_> = match mark {
             RuleOwner::ContainerId(id) | RuleOwner::Text(id) => self.runs.of(id).collect(),
             RuleOwner::Crio { .. } => {
                 self.runs.iter().rev().filter(|(_, run)| mark.names(&run.owner.id, mapping)).collect()
             }
-        }
+        };
+        named.retain(|(_, run)| run.user.is_none());
+        named
     }
 
     /// The dead run that last published a mapping, if there is no doubt which that was.

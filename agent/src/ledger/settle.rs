@@ -2,7 +2,8 @@
 
 use std::collections::btree_map::Entry;
 
-use super::claim::{Claim, ClaimKey, Finding, Memory, Standing, Thing};
+use super::claim::{Claim, ClaimKey, EngineNeeds, Finding, Memory, Standing, Thing, Tie};
+use super::releases::Release;
 use super::scene::Scene;
 use super::{Ledger, flows, mappings, sockets};
 use crate::model::{Change, ClaimType, Completeness, Snapshot, State, Time, source};
@@ -39,7 +40,12 @@ fn lists_all(complete: Completeness, claim: ClaimType) -> bool {
 
 impl Ledger {
     /// Brings the claims up to a snapshot, and returns the leaked ones that it shows to be gone.
-    pub(super) fn replace_claims(&mut self, snapshot: Snapshot, changes: &mut Vec<Change>) -> Vec<Claim> {
+    pub(super) fn replace_claims(
+        &mut self,
+        snapshot: Snapshot,
+        has_looked_before: bool,
+        changes: &mut Vec<Change>,
+    ) -> Vec<Claim> {
         let now = snapshot.started.time;
         self.claims.values_mut().for_each(|claim| claim.in_last_look = false);
         // Of two equal rules the first wins, so it is entered last.
@@ -48,7 +54,9 @@ impl Ledger {
             .chain(snapshot.flows.into_iter().map(Thing::Flows));
         for thing in things {
             let claim = match self.claims.entry(thing.key()) {
-                Entry::Vacant(entry) => entry.insert(Claim::new(thing, now)),
+                Entry::Vacant(entry) => {
+                    entry.insert(Claim { was_seen_to_appear: has_looked_before, ..Claim::new(thing, now) })
+                }
                 // Without the processes, the holders that we knew are the better guess.
                 Entry::Occupied(entry) if !snapshot.complete.processes => entry.into_mut(),
                 Entry::Occupied(entry) => {
@@ -88,25 +96,24 @@ impl Ledger {
     }
 
     fn note_release(&mut self, claim: &Claim, now: Time, changes: &mut Vec<Change>) {
-        let Some(key) = claim.finding.standing.run() else {
-            if let (Some(engine), State::Releasing) = (claim.finding.engine, claim.state) {
-                self.releases.note(engine, claim.thing.port(), now);
-            }
-            return;
-        };
-        let Some(run) = self.runs.get_mut(key) else { return };
+        let (key, released) = (claim.finding.standing.run(), claim.released_at.unwrap_or(now));
+        let died = key.and_then(|key| self.runs.get(key)?.witnessed_death());
+        if let (Some(engine), Some(grace_began), false) =
+            (claim.finding.engine, claim.suspect_since.or(died), claim.is_leaked())
+        {
+            self.releases.latest.push(Release {
+                engine,
+                port: claim.thing.port(),
+                grace_began,
+                at: released,
+            });
+        }
+        let Some(run) = key.and_then(|key| self.runs.get_mut(key)) else { return };
         if let Some(mapping) = claim.mapping().filter(|_| claim.thing.claim_type() != ClaimType::Conntrack) {
             run.remember(mapping);
         }
-        if run.is_alive() || claim.is_leaked() {
-            return;
-        }
-        let released = claim.released_at.unwrap_or(now);
-        if let Some(engine) = claim.finding.engine {
-            self.releases.note(engine, claim.thing.port(), released);
-        }
         if let Some(died) =
-            run.witnessed_death().filter(|_| claim.memory.owner == Some(key) || claim.pulse.is_some())
+            died.filter(|_| !claim.is_leaked() && (claim.memory.owner == key || claim.pulse.is_some()))
         {
             changes.push(Change::Released { claim: claim.thing.claim_type(), after: released.since(died) });
         }
@@ -128,7 +135,7 @@ impl Ledger {
                 self.accept(claim, finding, now);
             }
         }
-        self.releases.count_backlog(claims.values());
+        self.credit_engines(claims.values_mut());
         for (claim, before) in claims.values_mut().zip(as_leaked) {
             self.advance(claim);
             ended.extend(before.filter(|_| !claim.is_leaked()).map(|before| *before));
@@ -158,7 +165,7 @@ impl Ledger {
             }
             return findings;
         }
-        let mut scene = Scene::new(&self.runs, &self.look.networks, self.health.get(source::CRI));
+        let mut scene = Scene::new(&self.runs, &self.look, self.health.get(source::CRI));
         let mut order: Vec<_> =
             self.claims.values().enumerate().filter(|(_, claim)| claim.in_last_look).collect();
         order.sort_by_cached_key(|(_, claim)| stage(&scene, &claim.thing));
@@ -169,9 +176,14 @@ impl Ledger {
                     let finding = sockets::judge(&scene, claim, socket);
                     memory.made_in =
                         memory.made_in.or_else(|| sockets::made_in(&scene, claim, socket, &finding));
+                    memory.was_held |= !socket.holders.is_empty();
                     finding
                 }
-                Thing::Forward(forward) => mappings::judge_forward(&scene, claim, forward),
+                Thing::Forward(forward) => {
+                    let finding = mappings::judge_forward(&scene, claim, forward);
+                    memory.network = mappings::network_memory(&scene, claim, forward, &finding);
+                    finding
+                }
                 Thing::Flows(entries) => flows::judge(&scene, claim, entries),
             };
             if let Standing::Live(key) = finding.standing {
@@ -179,6 +191,12 @@ impl Ledger {
                 memory.own_holders.clone_from(&finding.own_holders);
             } else if memory.owner.is_some_and(|key| self.runs.is_alive(key)) && finding.standing.is_dead() {
                 memory.owner = None;
+            } else if finding.tie == Tie::Workload
+                && memory.tie == Tie::Workload
+                && !finding.own_holders.is_empty()
+            {
+                // What outlives a container goes on forking.
+                memory.own_holders.clone_from(&finding.own_holders);
             }
             if finding.engine.is_some() || finding.target.is_some() {
                 scene.add_sibling(claim, &finding);
@@ -198,8 +216,8 @@ impl Ledger {
                 Standing::Dead(Some(same.unwrap_or_else(|| self.runs.dead(&owner, now))))
             }
             Standing::Dead(None) => Standing::Dead(known),
-            // Not knowing any more does not end a leak.
-            Standing::Unknown(_) if claim.is_leaked() => return,
+            // Not knowing any more does not end a leak, but nothing may be done about it.
+            Standing::Unknown(reason) if claim.is_leaked() => return claim.finding.doubt = Some(reason),
             standing => standing,
         };
         // Another owner gets a grace of its own.
@@ -214,20 +232,25 @@ impl Ledger {
             claim.suspect_since = claim.finding.misroutes_to.map_or(claim.suspect_since, |_| Some(now));
         }
         if !finding.standing.is_dead() {
-            claim.suspect_since = None;
+            (claim.suspect_since, claim.engine_needs) = (None, EngineNeeds::default());
             claim.blocked_a_bind &= !claim.finding.standing.is_dead();
         } else if claim.suspect_since.is_none() {
             let owner = finding.standing.run().filter(|key| claim.finding.standing == Standing::Live(*key));
             let died = owner.and_then(|key| self.runs.get(key)?.witnessed_death());
             claim.suspect_since = Some(died.unwrap_or(now));
         }
+        let is_same_victim = claim.finding.misroutes_to == finding.misroutes_to;
+        claim.misrouting_since =
+            finding.misroutes_to.map(|_| claim.misrouting_since.filter(|_| is_same_victim).unwrap_or(now));
         claim.finding = finding;
     }
 
+    pub(super) fn ignore_rule_for(&self, claim: &Claim) -> Option<&'static str> {
+        self.policy.ignore.rule_for(claim.thing.port(), self.owner_of(claim)).filter(|_| !claim.is_live())
+    }
+
     fn advance(&mut self, claim: &mut Claim) {
-        let owner = claim.finding.standing.run().and_then(|key| self.runs.get(key)).map(|run| &run.owner);
-        claim.ignored_by =
-            self.policy.ignore.rule_for(claim.thing.port(), owner).filter(|_| !claim.is_live());
+        claim.ignored_by = self.ignore_rule_for(claim);
         claim.state = match (&claim.finding.standing, self.deadline(claim)) {
             _ if claim.ignored_by.is_some() => State::Healthy,
             (Standing::Unknown(_), _) => State::Unknown,
@@ -255,25 +278,5 @@ impl Ledger {
         self.look.complete.processes
             && lists_all(self.look.complete, claim.thing.claim_type())
             && claim.in_last_look
-    }
-
-    pub(super) fn seconds_of_grace_left(&self, claim: &Claim) -> u64 {
-        self.deadline(claim).map_or(0, |end| end.since(self.look.started.time).as_secs())
-    }
-
-    /// When the claim's grace ends, if its owner is dead.
-    pub(super) fn deadline(&self, claim: &Claim) -> Option<Time> {
-        let since = claim.suspect_since?;
-        let grace = self.policy.grace_for(claim.thing.claim_type());
-        let last_release =
-            claim.finding.engine.and_then(|engine| self.releases.last_beside(engine, claim.thing.port()));
-        let still_releasing = last_release.map(|released| released + grace);
-        let still_starting = claim.finding.launched.map(|launched| launched + self.policy.forward_grace);
-        let busy = claim.finding.engine.map(|engine| since + self.releases.allowance(engine, grace));
-        let extended = still_releasing
-            .max(still_starting)
-            .max(busy)
-            .map(|until| until.min(since + self.policy.forward_grace));
-        extended.max(Some(since + grace))
     }
 }

@@ -1,11 +1,13 @@
 //! Whose is a socket?
 
 use super::claim::{Claim, Finding, Standing, Tie};
-use super::mappings::{self, Lead};
+use super::holders::{self, Relation};
+use super::mappings::{self, Lead, ProxyStart};
 use super::run::{Run, RunKey};
 use super::scene::Scene;
 use crate::model::{
-    ClaimType, Kind, Mapping, Origin, Owner, Process, Proxy, Role, Runtime, Serves, Socket, same_host_address,
+    ClaimType, Kind, Mapping, Origin, Owner, Process, ProcessKey, Proxy, Role, Runtime, Serves, Socket,
+    same_host_address,
 };
 
 /// Daemons do not say for whom they hold a socket, so these are judged after the rules.
@@ -15,94 +17,116 @@ pub fn is_held_by_daemon(socket: &Socket) -> bool {
         && !roles().any(|role| matches!(role, Role::Proxy(_)))
 }
 
+type Holders<'a> = [(&'a Process, Relation)];
+
 pub fn judge(scene: &Scene, claim: &Claim, socket: &Socket) -> Finding {
-    let has = |role: Role| socket.holders.iter().any(|holder| holder.role == role);
-    if socket.origin == Origin::Kernel {
-        return Finding::new(
-            Standing::Unowned,
-            "the kernel itself has it, for a tunnel or an in-kernel server",
-        );
-    }
-    if has(Role::Observer) {
-        return Finding::new(Standing::Unowned, "portleak serves its metrics here");
-    }
-    let homes: Vec<(&Process, Standing)> =
-        socket.holders.iter().filter_map(|holder| Some((&**holder, home(scene, claim, holder)?))).collect();
-    let live = || homes.iter().filter(|(_, home)| !home.is_dead());
-    if let Some((holder, home)) =
-        live().find(|(_, home)| home.run() == claim.memory.owner).or_else(|| live().next())
-    {
-        let own_holders =
-            homes.iter().filter(|(_, other)| other == home).map(|(holder, _)| holder.key).collect();
-        return Finding {
-            own_holders,
-            ..Finding::new(home.clone(), format!("{holder} of {} holds it", scene.label(home)))
-        };
-    }
+    let relate = |holder| (holder, holders::relation(scene, claim, socket, holder));
+    let holders: Vec<(&Process, Relation)> = socket.holders.iter().map(|holder| relate(&**holder)).collect();
     let maker = maker(scene, claim, socket);
-    if homes.is_empty() && maker.is_none() && claim.memory.tie == Tie::Workload && has(Role::ServiceManager) {
-        return Finding::new(Standing::Unowned, "the service manager holds it, for socket activation");
-    }
-    if let Some(finding) = held_for_engine(scene, claim, socket) {
-        return finding;
-    }
-    let Some(standing) = homes.first().map(|(_, home)| home.clone()).or(maker) else {
-        let was_the_hosts = !claim.is_new && claim.finding.standing == Standing::Unowned;
-        if socket.origin == Origin::RemovedCgroup && !was_the_hosts {
-            let reason = "it was made in a cgroup that has been removed, which may have been a container's";
-            return Finding::new(Standing::Unknown(reason.to_owned()), reason);
-        }
-        return Finding::new(
-            Standing::Unowned,
-            match socket.holders.first() {
-                Some(_) => "a process outside any container holds it",
-                None => "no process holds it: it is the kernel's, or in flight in a Unix socket",
-            },
-        );
+    of_kernel_or_observer(claim, socket)
+        .or_else(|| held_by_live_container(scene, claim, &holders))
+        .or_else(|| held_for_activation(claim, &holders).filter(|_| maker.is_none()))
+        .or_else(|| held_for_engine(scene, claim, socket))
+        .or_else(|| held_by_what_lives_on(&holders).filter(|_| !matches!(maker, Some(Standing::Live(_)))))
+        .or_else(|| may_be_a_tunnels(claim, socket, maker.as_ref()))
+        .or_else(|| made_or_held_in_container(scene, &holders, maker))
+        .unwrap_or_else(|| without_container(claim, socket))
+}
+
+fn of_kernel_or_observer(claim: &Claim, socket: &Socket) -> Option<Finding> {
+    let evidence = if socket.origin == Origin::Kernel && !claim.memory.was_held {
+        "the kernel itself has it, for a tunnel or an in-kernel server"
+    } else if socket.holders.iter().any(|holder| holder.role == Role::Observer) {
+        "portleak serves its metrics here"
+    } else {
+        return None;
     };
-    // With a container's root and namespaces and no live container, a process has escaped from one.
-    let is_own = |holder: &Process| holder.isolated || homes.iter().any(|(own, _)| own.key == holder.key);
-    let survivors: Vec<&Process> =
-        socket.holders.iter().map(|holder| &**holder).filter(|holder| is_own(holder)).collect();
+    Some(Finding::new(Standing::Unowned, evidence))
+}
+
+fn keys_of(holders: &Holders, is_wanted: impl Fn(&Relation) -> bool) -> Vec<ProcessKey> {
+    holders.iter().filter(|(_, relation)| is_wanted(relation)).map(|(holder, _)| holder.key).collect()
+}
+
+fn held_by_live_container(scene: &Scene, claim: &Claim, holders: &Holders) -> Option<Finding> {
+    let members = holders.iter().filter_map(|(holder, relation)| match relation {
+        Relation::Member(key) => Some((holder, *key)),
+        _ => None,
+    });
+    let (holder, key) = members.min_by_key(|(_, key)| Some(*key) != claim.memory.owner)?;
+    let evidence = format!("{holder} of {} holds it", scene.label(&Standing::Live(key)));
+    let own_holders = keys_of(holders, |relation| *relation == Relation::Member(key));
+    Some(Finding { own_holders, ..Finding::new(Standing::Live(key), evidence) })
+}
+
+fn held_for_activation(claim: &Claim, holders: &Holders) -> Option<Finding> {
+    let is_so = claim.memory.tie == Tie::Workload
+        && holders.iter().any(|(holder, _)| holder.role == Role::ServiceManager)
+        && !holders.iter().any(|(_, relation)| matches!(relation, Relation::Survivor(_)));
+    is_so.then(|| Finding::new(Standing::Unowned, "the service manager holds it, for socket activation"))
+}
+
+fn held_by_what_lives_on(holders: &Holders) -> Option<Finding> {
+    let (holder, _) = holders.iter().find(|(_, relation)| *relation == Relation::LivesOn)?;
+    let evidence = match &holder.own_cgroup {
+        Some(own) => format!("{holder} holds it, and lives in the cgroup {}", own.name),
+        None => format!("{holder} holds it, in a sandbox that nothing shows to be dead"),
+    };
+    // Its children in the same cgroup live on with it.
+    let same_cgroup = holders
+        .iter()
+        .filter(|(other, _)| other.own_cgroup.is_some() && other.own_cgroup == holder.own_cgroup);
+    Some(Finding {
+        own_holders: same_cgroup.map(|(other, _)| other.key).collect(),
+        ..Finding::new(Standing::Unowned, evidence)
+    })
+}
+
+/// A tunnel's socket carries the cgroup of whoever made the device.
+fn may_be_a_tunnels(claim: &Claim, socket: &Socket, maker: Option<&Standing>) -> Option<Finding> {
+    let reason =
+        "no process holds it, and only the BPF iterator can tell a tunnel's socket from one in flight";
+    (socket.may_be_kernels && !claim.memory.was_held && maker?.is_dead())
+        .then(|| Finding::new(Standing::Unknown(reason.to_owned()), reason))
+}
+
+fn made_or_held_in_container(scene: &Scene, holders: &Holders, maker: Option<Standing>) -> Option<Finding> {
+    let mut homes = holders.iter().filter_map(|(_, relation)| match relation {
+        Relation::Survivor(home) => Some(home.clone()),
+        _ => None,
+    });
+    let standing = homes.next().or(maker)?;
     let owner = scene.label(&standing);
-    let (kind, evidence) = match (survivors.first(), socket.holders.first()) {
-        (Some(survivor), _) if standing.is_dead() => {
-            (Kind::SurvivingProcess, format!("{survivor} outlived {owner}"))
-        }
-        (_, Some(holder)) => {
+    let survivor = holders
+        .iter()
+        .find(|(_, relation)| matches!(relation, Relation::Survivor(_) | Relation::Escaped { .. }));
+    let (kind, evidence) = match (survivor.filter(|_| standing.is_dead()), holders.first()) {
+        (Some((survivor, _)), _) => (Kind::SurvivingProcess, format!("{survivor} outlived {owner}")),
+        (_, Some((holder, _))) => {
             (Kind::InheritedSocket, format!("{holder} holds a socket that was made in {owner}"))
         }
         (_, None) => {
             (Kind::InheritedSocket, format!("a socket made in {owner} is in flight in a Unix socket"))
         }
     };
-    let own_holders = survivors.iter().map(|survivor| survivor.key).collect();
-    Finding { kind: Some(kind), own_holders, ..Finding::new(standing, evidence) }
+    let own_holders = keys_of(holders, |relation| {
+        standing.is_dead()
+            && matches!(relation, Relation::Survivor(_) | Relation::Escaped { is_certain: true })
+    });
+    Some(Finding { kind: Some(kind), own_holders, ..Finding::new(standing, evidence) })
 }
 
-/// The container that a holder is, or was, a process of.
-fn home(scene: &Scene, claim: &Claim, holder: &Process) -> Option<Standing> {
-    let memory = &claim.memory;
-    let remembered =
-        memory.owner.filter(|_| memory.tie == Tie::Workload && memory.own_holders.contains(&holder.key));
-    let Some(id) = holder.container.as_ref().or(holder.mounts_of.as_ref()) else {
-        return remembered.map(|key| scene.standing_of(key));
+fn without_container(claim: &Claim, socket: &Socket) -> Finding {
+    let was_the_hosts = !claim.is_new && claim.finding.standing == Standing::Unowned;
+    if socket.origin == Origin::RemovedCgroup && !was_the_hosts {
+        let reason = "it was made in a cgroup that has been removed, which may have been a container's";
+        return Finding::new(Standing::Unknown(reason.to_owned()), reason);
+    }
+    let evidence = match socket.holders.first() {
+        Some(_) => "a process outside any container holds it",
+        None => "no process holds it: it is the kernel's, or in flight in a Unix socket",
     };
-    let is_younger = |run: &Run| run.init.is_some_and(|init| init.started > holder.key.started);
-    let same_container = remembered.filter(|key| scene.runs.get(*key).is_some_and(|run| run.owner.id == *id));
-    Some(match (scene.runs.live(id), same_container) {
-        (Some((_, run)), Some(earlier)) if is_younger(run) => scene.standing_of(earlier),
-        (Some((_, run)), None) if is_younger(run) && holder.container.is_none() => {
-            Standing::Gone(run.owner.clone())
-        }
-        // A pod's containers all have the sandbox's mounts.
-        (Some(_), None) if holder.container.is_none() && remembered.is_some() => {
-            scene.standing_of(remembered?)
-        }
-        (Some((key, _)), _) => Standing::Live(key),
-        (None, Some(key)) => Standing::Dead(Some(key)),
-        (None, None) => Standing::Gone(Owner::new(id.clone(), None)),
-    })
+    Finding::new(Standing::Unowned, evidence)
 }
 
 /// The container that the socket was made in.
@@ -222,8 +246,8 @@ fn judge_proxy(scene: &Scene, claim: &Claim, socket: &Socket, holder: &Process, 
     let standing = match &proxy.serves {
         Serves::Target(target) => {
             let mapping = Mapping { protocol: socket.protocol, host: socket.address, target: *target };
-            let lead =
-                Lead { mapping, maker: Some(proxy.runtime), mark: None, made: Some(holder.key.started) };
+            let start = ProxyStart { at: holder.key.started, is_child_of_engine: proxy.child_of_engine };
+            let lead = Lead { mapping, maker: Some(proxy.runtime), mark: None, proxy: Some(start) };
             let finding = mappings::follow(scene, claim, &lead, &holder.to_string());
             return common(Finding { own_holders: vec![holder.key], ..finding });
         }

@@ -13,7 +13,7 @@ impl Ledger {
         let ports = self.ports_of(subject);
         let mut claims: Vec<&Claim> = ports.iter().flat_map(|port| self.claims_on(*port)).collect();
         if let Subject::Port(pattern) = subject
-            && let Some(address) = pattern.address.filter(|address| !address.is_unspecified())
+            && let Some(address) = pattern.one_address()
         {
             claims.retain(|claim| socket_covers(claim.thing.address(), address));
         }

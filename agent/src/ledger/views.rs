@@ -6,7 +6,7 @@ use super::Ledger;
 use super::claim::{Claim, Standing, Thing};
 use crate::model::{
     Answer, BlindSpot, ClaimReport, Health, Holder, Owner, Port, Ports, Process, Protocol, Query, SCHEMA,
-    Scan, State, Subject, source,
+    Scan, State, Subject, Time, source,
 };
 use crate::text;
 
@@ -15,7 +15,8 @@ pub(super) fn holder(process: &Process) -> Holder {
 }
 
 impl Ledger {
-    pub fn answer(&self, query: &Query) -> Answer {
+    /// Only a look that began at `fresh_since` or later can give a plan.
+    pub fn answer(&self, query: &Query, fresh_since: Time) -> Answer {
         let node = self.node.clone();
         match query {
             Query::Scan => Answer::Scan(self.scan()),
@@ -34,7 +35,7 @@ impl Ledger {
                 }
             }
             Query::Why { subject, connections } => Answer::Why(self.story(subject, connections)),
-            Query::Plan(subject) => Answer::Plans { node, plans: self.plans(subject) },
+            Query::Plan(subject) => Answer::Plans { node, plans: self.plans(subject, fresh_since) },
             Query::Health => Answer::Health { node, sources: self.sources().cloned().collect() },
         }
     }

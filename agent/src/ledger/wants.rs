@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use super::Ledger;
 use super::claim::{Claim, Standing, Tie};
+use super::hearsay::START_UP;
 use super::run::Run;
-use crate::model::{ClaimType, ContainerId, Port, Protocol, State, Time};
+use crate::model::{ClaimType, ContainerId, Extras, Port, Protocol, State, Time};
 
 /// A container's rules and sockets come and go in the seconds around its start and its end.
 const FOLLOW_UPS: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(6)];
@@ -88,10 +89,8 @@ impl Ledger {
     /// Its container has processes, but its engine has once said that it is dead.
     fn is_doubted(&self, claim: &Claim) -> bool {
         let Standing::Live(key) = claim.finding.standing else { return false };
-        self.runs
-            .get(key)
-            .and_then(|run| run.doubted)
-            .is_some_and(|since| self.look.started.time < since + PATIENCE)
+        let began = self.runs.get(key).and_then(|run| Some(run.doubted?.max(run.born + START_UP)));
+        began.is_some_and(|began| self.look.started.time < began + PATIENCE)
     }
 
     /// The claims first seen by `seen_by` that have no verdict yet, with the earliest time for one.
@@ -106,6 +105,17 @@ impl Ledger {
             };
             (claim.first_seen <= seen_by).then(|| (claim.thing.port(), due))
         })
+    }
+
+    /// What the next look should read beside the rest.
+    pub fn extras(&self) -> Extras {
+        let waits_for_engine = |claim: &Claim| {
+            let has_died = claim.state == State::Healthy
+                && claim.is_live()
+                && claim.finding.standing.run().is_some_and(|key| !self.runs.is_alive(key));
+            claim.finding.engine.is_some() && (has_died || claim.state == State::Releasing)
+        };
+        Extras { flow_ports: self.flow_ports(), engine_load: self.claims.values().any(waits_for_engine) }
     }
 
     /// The UDP ports to search conntrack for.
@@ -131,7 +141,12 @@ impl Ledger {
             }
             let is_unconfirmed = claim.finding.tie == Tie::Address && now < claim.first_seen + PATIENCE;
             wants.ask_engines |= !claim.is_live() || is_unconfirmed || self.is_doubted(claim);
-            ids.extend(run.filter(|run| run.owner.name.is_none()).map(|run| &run.owner.id));
+            // An engine's list leaves out what is not running, whether it has ended or is yet to start.
+            let is_unsettled =
+                |run: &Run| if run.is_alive() { run.doubted.is_some() } else { claim.finding.lacks_witness };
+            ids.extend(
+                run.filter(|run| run.owner.name.is_none() || is_unsettled(run)).map(|run| &run.owner.id),
+            );
         }
         let is_new = |run: &Run| run.is_alive() && now < run.born + PATIENCE && !run.ever_listed_running;
         let mut newcomers = Vec::new();

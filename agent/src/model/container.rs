@@ -120,6 +120,10 @@ pub struct Sighting {
     pub user: Option<u32>,
     /// It runs inside another container, under an engine that the host does not know.
     pub nested: bool,
+    /// Tells which engine started it: Docker's data directory, or containerd's socket.
+    pub engine_home: Option<Arc<str>>,
+    /// Its oldest process has lost its parent, so no supervisor of any kind has it.
+    pub is_orphan: bool,
 }
 
 /// A port mapping as an engine lists it.
@@ -139,11 +143,18 @@ impl Published {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum EngineState {
     Running,
-    /// Exited, or without a task.
-    Stopped,
+    Exited,
+    /// It is not listed, or has no task, which is also so before its start.
+    Absent,
     /// On its way up or down, or the engine does not say.
     #[default]
     Unclear,
+}
+
+impl EngineState {
+    pub fn is_down(self) -> bool {
+        matches!(self, Self::Exited | Self::Absent)
+    }
 }
 
 /// One container in an engine's answer.
@@ -171,5 +182,7 @@ pub struct EngineReport {
     pub lists_all_running: bool,
     /// Set if no other engine could have started a container of this runtime for this user.
     pub sole_engine_of: Option<Runtime>,
+    /// As in [`Sighting::engine_home`].
+    pub home: Option<Arc<str>>,
     pub containers: Vec<Described>,
 }

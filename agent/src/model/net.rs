@@ -105,6 +105,11 @@ impl PortPattern {
         ports.filter(move |port| self.matches(*port))
     }
 
+    /// The one address that it is about. "Every address" narrows nothing.
+    pub fn one_address(self) -> Option<IpAddr> {
+        self.address.filter(|address| !address.is_unspecified())
+    }
+
     pub fn matches(self, port: Port) -> bool {
         self.number == port.number && self.protocol.is_none_or(|protocol| protocol == port.protocol)
     }

@@ -21,14 +21,53 @@ pub struct Process {
     pub role: Role,
     /// The container whose cgroup it is in.
     pub container: Option<ContainerId>,
-    /// Outside any container's cgroup, it still has a container's root and namespaces.
-    pub isolated: bool,
-    /// The container that an isolated process's mounts were made for.
-    pub mounts_of: Option<ContainerId>,
+    /// Its cgroup, unless that is a container's, the root's or an engine's.
+    #[serde(skip)]
+    pub own_cgroup: Option<OwnCgroup>,
+    /// Set if it has a root directory and mounts of its own, outside any container's cgroup.
+    #[serde(skip)]
+    pub isolation: Option<Isolation>,
+    /// Read only for a process that has to do with a container.
+    #[serde(skip)]
+    pub account: Option<Account>,
     /// Its systemd service.
     pub unit: Option<String>,
     /// Stopped by a signal.
     pub stopped: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct OwnCgroup {
+    /// The last part of its path.
+    pub name: String,
+    /// It is a virtual machine's or a system container's.
+    pub is_guest: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Isolation {
+    /// The container that its mounts were made for.
+    pub mounts_of: Option<ContainerId>,
+    /// The files that name that container have been deleted, or are where an engine keeps them
+    /// that always makes a cgroup.
+    pub had_cgroup: bool,
+    /// Its `/dev` is the one that OCI runtimes mount.
+    pub made_by_runtime: bool,
+    /// It has a PID namespace of its own, or a parent outside its mounts that did not merely adopt it.
+    pub is_supervised: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Account {
+    pub uid: u32,
+    /// The user who made its user namespace, or else `uid`.
+    pub user: u32,
+}
+
+impl Process {
+    pub fn mounts_of(&self) -> Option<&ContainerId> {
+        self.isolation.as_ref()?.mounts_of.as_ref()
+    }
 }
 
 impl fmt::Display for Process {

@@ -142,8 +142,10 @@ impl Leak {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Remedy {
     pub summary: String,
-    /// Safe to paste into a root shell on the node.
+    /// Safe to paste into a root shell on the node at any later time, because they judge anew.
     pub commands: Vec<String>,
+    /// What `portleak reclaim` would do now, without its checks. Empty in a webhook call.
+    pub by_hand: Vec<String>,
     /// Whether `portleak reclaim` will do it.
     pub reclaimable: bool,
 }

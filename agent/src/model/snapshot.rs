@@ -1,12 +1,23 @@
 //! One census: what was true at about one moment.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{ContainerId, Flows, Forward, Moment, Port, Process, ProcessKey, Protocol, Runtime, Sighting};
+use super::{
+    ContainerId, Flows, Forward, Moment, Network, Port, Process, ProcessKey, Protocol, Runtime, Sighting,
+    Target,
+};
+
+/// What a look reads only when it is asked to.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Extras {
+    /// The UDP ports to search conntrack for.
+    pub flow_ports: BTreeSet<u16>,
+    pub engine_load: bool,
+}
 
 #[derive(Clone, Debug, Default)]
 pub struct Snapshot {
@@ -20,6 +31,14 @@ pub struct Snapshot {
     pub containers: Vec<Sighting>,
     /// The other network namespaces that have a live process.
     pub networks: Vec<Network>,
+    /// The addresses that rules and proxies lead to, and that none of `networks` shows.
+    pub targets: BTreeMap<IpAddr, Target>,
+    /// The ids that CNI has given an address to. Read for the rules that name no container in sight.
+    pub leases: BTreeMap<IpAddr, Vec<String>>,
+    /// The Nomad allocations with a task that has exited, and that no client has attended to.
+    pub unattended_allocations: BTreeSet<String>,
+    /// Since the look before, how much of one CPU each engine has used or waited for.
+    pub engine_load_percent: Option<BTreeMap<Runtime, u32>>,
     pub alive: HashSet<ProcessKey>,
     pub health: Vec<Health>,
 }
@@ -41,6 +60,12 @@ pub struct Socket {
     pub listening: bool,
     pub origin: Origin,
     pub holders: Vec<Arc<Process>>,
+    /// The user who made it.
+    #[serde(skip)]
+    pub uid: Option<u32>,
+    /// No process holds it, and nothing shows whether it is the kernel's or in flight.
+    #[serde(skip)]
+    pub may_be_kernels: bool,
 }
 
 impl Socket {
@@ -63,13 +88,6 @@ pub enum Origin {
     /// In a cgroup that is gone, and whose name only an iterator could read.
     RemovedCgroup,
     Unknown,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Network {
-    pub inode: u64,
-    /// Those that a rule of this host could lead to: none for a rootless or nested container.
-    pub addresses: Vec<IpAddr>,
 }
 
 /// Whether one source works.

@@ -57,6 +57,11 @@ pub fn read_regular(handle: OwnedFd, limit: u64) -> io::Result<Vec<u8>> {
     }
 }
 
+/// `/var/run` is a link to `/run`, and programs use either.
+pub fn without_var(path: &str) -> &str {
+    path.strip_prefix("/var").filter(|rest| rest.starts_with("/run/")).unwrap_or(path)
+}
+
 /// A short path that leads to whatever is open as `handle`.
 pub fn path_of(handle: &OwnedFd) -> String {
     format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(handle))

@@ -9,5 +9,6 @@ pub mod nat;
 pub mod netlink;
 pub mod observer;
 pub mod probes;
+pub mod routing;
 pub mod signals;
 pub mod usage;

@@ -1,6 +1,5 @@
 //! Runs the census on its own thread and the engines beside it. The agent and a cold scan share it.
 
-use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc;
 use std::time::Duration;
@@ -11,13 +10,18 @@ use tokio::sync::mpsc::{Receiver, channel};
 use super::census::{Census, Look};
 use super::clock;
 use super::engines::{Api, Engines};
-use crate::model::{ContainerId, Health, Observation, Runtime, Snapshot, Time, source};
+use crate::model::{ContainerId, Extras, Health, Observation, Runtime, Snapshot, Time, source};
 
 /// A look that takes longer is stuck, perhaps on a process that is stuck itself.
 pub const STUCK: Duration = Duration::from_secs(30);
 
+/// For an answer to a question from `asked`, the earliest start of a look that is still good to act on.
+pub fn fresh_since(asked: Time) -> Time {
+    asked.max(Time(clock::now().0.saturating_sub(STUCK.as_millis() as u64)))
+}
+
 pub struct Observer {
-    requests: mpsc::Sender<BTreeSet<u16>>,
+    requests: mpsc::Sender<Extras>,
     looks: Receiver<Look>,
     engines: Engines,
     /// When the look that is under way was asked for.
@@ -38,8 +42,8 @@ impl Observer {
         let (finished, looks) = channel(1);
         let work = move || {
             let mut census = census();
-            for flow_ports in asked {
-                let look = catch_unwind(AssertUnwindSafe(|| census.look(flow_ports))).unwrap_or_else(|_| {
+            for extras in asked {
+                let look = catch_unwind(AssertUnwindSafe(|| census.look(extras))).unwrap_or_else(|_| {
                     let health = vec![Health::new(
                         source::SOCKETS,
                         Err("the look ended in a bug; please report the log".into()),
@@ -77,8 +81,8 @@ impl Observer {
         self.has_said_stuck
     }
 
-    pub fn look(&mut self, flow_ports: BTreeSet<u16>) {
-        if !self.is_looking() && self.requests.send(flow_ports).is_ok() {
+    pub fn look(&mut self, extras: Extras) {
+        if !self.is_looking() && self.requests.send(extras).is_ok() {
             self.looking_since = Some(clock::now());
         }
     }

@@ -13,7 +13,7 @@ use super::Exit;
 use super::args::{Format, Reclaim};
 use super::judge::{Judge, mismatch};
 use super::screen::{self, Screen};
-use crate::model::{Answer, Operation, Plan, Query, Refusal, SCHEMA, State, Subject};
+use crate::model::{Answer, Operation, Plan, Query, Refusal, SCHEMA, Subject};
 use crate::settings::Settings;
 use crate::sources::clock;
 
@@ -44,7 +44,7 @@ pub fn run(settings: &Settings, args: Reclaim) -> Result<Exit> {
                 let _ = screen.flush();
             }
         })?;
-        check(&mut judge, &mut report)?;
+        check(&mut judge, &subject, &mut report)?;
         if is_text {
             report.show_result(&mut screen);
             screen.flush()?;
@@ -86,7 +86,14 @@ fn carry_out(
         let next = fresh
             .iter()
             .find_map(|plan| Some((plan, plan.steps.iter().find(|step| is_new(&step.operation))?)));
-        let Some((plan, step)) = next else { break };
+        let Some((plan, step)) = next else {
+            for plan in fresh.iter().filter(|plan| plan.leaked) {
+                let port = report.port(plan);
+                let refused_since = plan.refusal.as_ref().filter(|_| port.refusal.is_none());
+                port.failure = refused_since.map(|refusal| format!("stopped, because {}", refusal.reason));
+            }
+            break;
+        };
         // Once a rule is gone no plan has its flows any more, so the two are one step.
         let its_flows = plan.steps.iter().filter(|other| {
             matches!((&step.operation, &other.operation), (Operation::DeleteRule(rule), Operation::DeleteFlows(flows)) if rule.mapping == *flows)
@@ -105,35 +112,29 @@ fn carry_out(
     Ok(())
 }
 
-/// Looks at what takes each port now.
-fn check(judge: &mut Judge, report: &mut Reclaimed) -> Result<()> {
+/// Looks at what takes each port now. A leak on another address or of another owner is not ours to clear.
+fn check(judge: &mut Judge, subject: &Subject, report: &mut Reclaimed) -> Result<()> {
     let limit = clock::now() + TIME_TO_CLEAR;
-    loop {
-        let Answer::Ports(now) = judge.ask(&Query::Ports)? else { return Err(mismatch()) };
-        for port in &mut report.ports {
-            port.remaining = now
-                .ports
-                .iter()
-                .filter(|claim| (claim.port, claim.protocol) == (port.port, port.protocol))
-                .cloned()
-                .collect();
-        }
-        let is_leaked = |port: &PortReport| {
-            port.refusal.is_none() && port.remaining.iter().any(|claim| claim.state == State::Leaked)
-        };
-        if !report.ports.iter().any(is_leaked) {
-            if report.outcome == Outcome::Planned {
-                report.outcome = if report.ports.iter().any(|port| port.failure.is_some()) {
-                    Outcome::Failed
-                } else {
-                    Outcome::Done
-                };
-            }
-            return Ok(());
-        } else if clock::now() > limit {
-            report.outcome = Outcome::Failed;
-            return Ok(());
+    let is_cleared = loop {
+        let (_, fresh) = plans(judge, subject)?;
+        let is_cleared = !fresh.iter().any(|plan| plan.leaked && report.port(plan).refusal.is_none());
+        if is_cleared || clock::now() > limit {
+            break is_cleared;
         }
         std::thread::sleep(Duration::from_millis(250));
+    };
+    let Answer::Ports(now) = judge.ask(&Query::Ports)? else { return Err(mismatch()) };
+    for port in &mut report.ports {
+        let on_port =
+            now.ports.iter().filter(|claim| (claim.port, claim.protocol) == (port.port, port.protocol));
+        port.remaining = on_port.cloned().collect();
     }
+    let has_failed = report.ports.iter().any(|port| port.failure.is_some());
+    report.outcome = match report.outcome {
+        _ if !is_cleared => Outcome::Failed,
+        Outcome::Planned if has_failed => Outcome::Failed,
+        Outcome::Planned => Outcome::Done,
+        refused => refused,
+    };
+    Ok(())
 }

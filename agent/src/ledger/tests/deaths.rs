@@ -61,15 +61,24 @@ fn an_engine_must_say_it_twice_and_may_take_it_back() {
 
 #[test]
 fn an_engine_that_never_listed_a_container_speaks_for_it_only_if_no_other_could() {
-    for (has_shim, sole_engine_of, leaks) in
-        [(false, Some(Runtime::Docker), 1), (false, None, 0), (true, Some(Runtime::Docker), 0)]
-    {
+    let (docker, elsewhere) = (Some(Runtime::Docker), Some("/srv/docker"));
+    for (has_shim, sole_engine_of, home, leaks) in [
+        (false, docker, None, 1),
+        (false, None, None, 0),
+        (true, docker, None, 0),
+        (true, docker, elsewhere, 0),
+        (true, None, Some(DOCKER_HOME), 1),
+    ] {
         let (mut node, _) = with_listener(has_shim);
         set_listed(&mut node, false);
         node.docker_answers = false;
         for _ in 0..2 * GRACE {
             node.pass(1);
-            node.tell(Observation::Report(EngineReport { sole_engine_of, ..node.report() }));
+            node.tell(Observation::Report(EngineReport {
+                sole_engine_of,
+                home: home.map(Into::into),
+                ..node.report()
+            }));
         }
         assert_eq!(node.leaks().len(), leaks);
     }
@@ -82,7 +91,7 @@ fn a_users_engine_has_no_say_over_roots_containers() {
     node.docker_answers = false;
     for _ in 0..2 * GRACE {
         let owner = Owner { name: Some("forged".into()), ..Owner::new(web.id(), None) };
-        let containers = vec![Described { owner, state: EngineState::Stopped, ..Described::default() }];
+        let containers = vec![Described { owner, state: EngineState::Exited, ..Described::default() }];
         node.tell(Observation::Report(EngineReport {
             engine: "user".into(),
             user: Some(1000),
@@ -123,4 +132,16 @@ fn dead_runs_do_not_pile_up() {
         }
     }
     assert_eq!(node.ledger.runs.iter().count(), 1024);
+}
+
+#[test]
+fn an_engine_that_is_slow_to_list_a_new_container_has_not_disowned_it() {
+    let (mut node, web) = with_listener(true);
+    node.now = web.init.started;
+    set_listed(&mut node, false);
+    node.pass(50);
+    assert!(node.ledger.wants().ids.contains(&web.id));
+    set_listed(&mut node, true);
+    node.pass(2 * GRACE);
+    assert!(node.changes.is_empty());
 }

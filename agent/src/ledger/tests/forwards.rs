@@ -1,10 +1,6 @@
 use super::node::*;
 use crate::model::*;
 
-fn mark(container: &Container) -> Option<RuleOwner> {
-    Some(RuleOwner::ContainerId(container.id().to_string()))
-}
-
 #[test]
 fn a_rule_that_comes_back_gets_its_owners_name_and_the_longer_grace() {
     let mut node = Node::new();
@@ -85,7 +81,7 @@ fn a_rules_own_mark_names_an_owner_that_was_never_seen() {
     node.kill("gone");
     node.rule(gone.mapping(tcp(80)), mark(&gone));
     node.start("tenant", 2);
-    node.pass(FORWARD_GRACE);
+    node.pass(GRACE);
     assert_eq!(node.leaks(), [format!("80 stale_forward {} >tenant", &gone.id()[..12])]);
 }
 
@@ -117,7 +113,7 @@ fn a_crio_sandbox_without_a_process_lives_by_its_engines_word() {
 
     node.tell(Observation::Health(Health::new(source::CRI, Ok(String::new()))));
     for (state, expected) in
-        [(EngineState::Running, &NONE[..]), (EngineState::Stopped, &["8501 stale_forward web"])]
+        [(EngineState::Running, &NONE[..]), (EngineState::Exited, &["8501 stale_forward web"])]
     {
         for _ in 0..FORWARD_GRACE + 5 {
             let owner =
@@ -194,4 +190,22 @@ fn a_successor_that_dies_before_its_engine_has_spoken_gets_a_grace_of_its_own() 
     assert_eq!(node.leaks(), NONE);
     node.pass(1);
     assert_eq!(node.leaks().len(), 1);
+}
+
+#[test]
+fn a_rule_that_misroutes_does_not_wait_for_the_forward_grace() {
+    let mut node = Node::new();
+    let old = node.publish("old", 2, tcp(80));
+    node.pass(5);
+    node.kill("old");
+    node.free(tcp(80));
+    node.start("new", 2);
+    node.pass(5);
+    node.docker_load_percent = 100;
+    node.rule(old.mapping(tcp(80)), None);
+    node.pass(GRACE - 1);
+    assert_eq!(node.leaks(), NONE);
+    node.pass(1);
+    assert_eq!(node.leaks(), ["80 stale_forward old >new"]);
+    assert!(node.plan("80").refusal.is_none());
 }

@@ -3,7 +3,10 @@
 mod deaths;
 mod forwards;
 mod golden;
+mod grace;
+mod living;
 mod node;
 mod plans;
 mod simulation;
 mod sockets;
+mod world;

@@ -1,6 +1,6 @@
 //! A made-up node, and a ledger that watches it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,6 +10,7 @@ use crate::model::*;
 
 pub const GRACE: u64 = 10;
 pub const FORWARD_GRACE: u64 = 60;
+pub const DOCKER_HOME: &str = "/var/lib/docker";
 pub const BOOT: u64 = 1_000_000;
 
 pub fn policy() -> Policy {
@@ -35,6 +36,9 @@ pub struct Container {
     pub init: ProcessKey,
     pub address: IpAddr,
     pub published: Vec<Port>,
+    /// `None` for an engine that is not known.
+    pub runtime: Option<Runtime>,
+    pub netns: u64,
     pub has_shim: bool,
     /// Docker's opinion, whatever the truth.
     pub is_listed: bool,
@@ -53,6 +57,11 @@ impl Container {
         }
     }
 
+    /// With the unspecified address, it shows the kernel none.
+    fn addresses(&self) -> Vec<IpAddr> {
+        [self.address].into_iter().filter(|address| !address.is_unspecified()).collect()
+    }
+
     pub fn process(&self) -> Process {
         Process { key: self.init, comm: "app".into(), container: Some(self.id()), ..Process::default() }
     }
@@ -66,6 +75,12 @@ pub struct Node {
     pub sockets: Vec<Socket>,
     pub forwards: Vec<Forward>,
     pub flows: Vec<Flows>,
+    /// Beside the containers' own.
+    pub networks: Vec<Network>,
+    pub targets: BTreeMap<IpAddr, Target>,
+    pub leases: BTreeMap<IpAddr, Vec<String>>,
+    pub unattended_allocations: BTreeSet<String>,
+    pub docker_load_percent: u32,
     pub complete: Completeness,
     pub docker_answers: bool,
     pub serial: u32,
@@ -81,6 +96,11 @@ impl Node {
             sockets: Vec::new(),
             forwards: Vec::new(),
             flows: Vec::new(),
+            networks: Vec::new(),
+            targets: BTreeMap::new(),
+            leases: BTreeMap::new(),
+            unattended_allocations: BTreeSet::new(),
+            docker_load_percent: 0,
             complete: Completeness { processes: true, sockets: true, forwards: true, flows: true },
             docker_answers: true,
             serial: 100,
@@ -93,8 +113,23 @@ impl Node {
             key: ProcessKey { pid: self.serial, started: self.now },
             comm: comm.into(),
             role,
+            account: Some(Account { uid: 0, user: 0 }),
             ..Process::default()
         }
+    }
+
+    /// A process that has a container's mounts, and is in the root's cgroup.
+    pub fn escapee(&mut self, container: &Container) -> Process {
+        let isolation = Isolation { mounts_of: Some(container.id()), ..Isolation::default() };
+        Process { isolation: Some(isolation), ..self.process("escapee", Role::Plain) }
+    }
+
+    pub fn proxy(&mut self, mapping: Mapping, child_of_engine: bool) -> Process {
+        let proxy =
+            Proxy { runtime: Runtime::Docker, serves: Serves::Target(mapping.target), child_of_engine };
+        let proxy = self.process("docker-proxy", Role::Proxy(proxy));
+        self.socket(mapping.port(), Origin::Host, vec![proxy.clone()]);
+        proxy
     }
 
     /// A container at 172.17.0.`host` that publishes nothing.
@@ -106,6 +141,8 @@ impl Node {
             init,
             address: [172, 17, 0, host].into(),
             published: Vec::new(),
+            runtime: Some(Runtime::Docker),
+            netns: init.pid.into(),
             has_shim: true,
             is_listed: true,
         };
@@ -117,13 +154,7 @@ impl Node {
     pub fn publish(&mut self, name: &str, host: u8, port: Port) -> Container {
         let container = Container { published: vec![port], ..self.start(name, host) };
         let mapping = container.mapping(port);
-        let proxy = Proxy {
-            runtime: Runtime::Docker,
-            serves: Serves::Target(mapping.target),
-            child_of_engine: false,
-        };
-        let proxy = self.process("docker-proxy", Role::Proxy(proxy));
-        self.socket(port, Origin::Host, vec![proxy]);
+        self.proxy(mapping, false);
         self.rule(mapping, None);
         self.containers.insert(name.into(), container.clone());
         container
@@ -140,6 +171,8 @@ impl Node {
             listening: true,
             origin,
             holders,
+            uid: Some(0),
+            may_be_kernels: false,
         });
     }
 
@@ -188,12 +221,14 @@ impl Node {
 
     pub fn snapshot(&self) -> Snapshot {
         let flow_ports = self.ledger.flow_ports();
-        let netns = |container: &Container| u64::from(container.init.pid);
         let sighting = |container: &Container| Sighting {
-            owner: Owner::new(container.id(), Some(Runtime::Docker)),
+            owner: Owner::new(container.id(), container.runtime),
+            is_orphan: !container.has_shim && container.runtime.is_some(),
+            engine_home: (container.has_shim && container.runtime == Some(Runtime::Docker))
+                .then(|| DOCKER_HOME.into()),
             init: if container.has_shim { Init::Running(container.init) } else { Init::Unknown },
             oldest: Some(container.init),
-            netns: Some(netns(container)),
+            netns: Some(container.netns),
             ..Sighting::default()
         };
         let containers = || self.containers.values().filter(|_| self.complete.processes);
@@ -211,8 +246,21 @@ impl Node {
             flow_ports,
             containers: containers().map(sighting).collect(),
             networks: containers()
-                .map(|container| Network { inode: netns(container), addresses: vec![container.address] })
+                .map(|container| Network {
+                    inode: container.netns,
+                    addresses: container.addresses(),
+                    oldest_service: None,
+                })
+                .chain(self.networks.iter().cloned())
                 .collect(),
+            targets: self.targets.clone(),
+            leases: self.leases.clone(),
+            unattended_allocations: self.unattended_allocations.clone(),
+            engine_load_percent: self
+                .ledger
+                .extras()
+                .engine_load
+                .then(|| [(Runtime::Docker, self.docker_load_percent)].into()),
             alive: containers().map(|container| container.init).collect(),
             health: Vec::new(),
         }
@@ -234,7 +282,7 @@ impl Node {
                     })
                     .collect(),
             ),
-            addresses: vec![container.address],
+            addresses: container.addresses(),
             lives_without_process: false,
         };
         EngineReport {
@@ -243,10 +291,11 @@ impl Node {
             user: None,
             lists_all_running: true,
             sole_engine_of: Some(Runtime::Docker),
+            home: Some(DOCKER_HOME.into()),
             containers: self
                 .containers
                 .values()
-                .filter(|container| container.is_listed)
+                .filter(|container| container.is_listed && container.runtime == Some(Runtime::Docker))
                 .map(describe)
                 .collect(),
         }
@@ -314,6 +363,21 @@ impl Node {
         self.ledger.scan().leaks.iter().map(describe).collect()
     }
 
+    pub fn plan(&self, subject: &str) -> Plan {
+        self.ledger.plans(&Subject::Port(subject.parse().unwrap()), self.now).remove(0)
+    }
+
+    /// Why `reclaim` will not touch a port.
+    pub fn refusal(&self, subject: &str) -> String {
+        let plan = self.plan(subject);
+        assert!(plan.steps.is_empty());
+        plan.refusal.unwrap().reason
+    }
+
+    pub fn states(&self) -> Vec<State> {
+        self.ledger.port_states().into_values().collect()
+    }
+
     /// How many leaks have started, and how many have ended.
     pub fn announced(&self) -> (usize, usize) {
         let count = |is_it: fn(&&Change) -> bool| self.changes.iter().filter(is_it).count();
@@ -329,3 +393,15 @@ pub fn made_in(container: &Container) -> Origin {
 }
 
 pub const NONE: [&str; 0] = [];
+
+pub fn own_cgroup(name: &str) -> Option<OwnCgroup> {
+    Some(OwnCgroup { name: name.into(), is_guest: false })
+}
+
+pub fn empty_network(inode: u64, purpose: Purpose) -> Target {
+    Target::Empty(EmptyNetwork { inode: Some(inode), purpose })
+}
+
+pub fn mark(container: &Container) -> Option<RuleOwner> {
+    Some(RuleOwner::ContainerId(container.id().to_string()))
+}

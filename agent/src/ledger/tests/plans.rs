@@ -1,28 +1,18 @@
 use super::node::*;
 use crate::model::*;
 
-fn plan(node: &Node, port: u16) -> Plan {
-    node.ledger.plans(&Subject::Port(tcp(port).into())).remove(0)
-}
-
-fn refusal(node: &Node, port: u16) -> String {
-    let plan = plan(node, port);
-    assert!(plan.steps.is_empty());
-    plan.refusal.unwrap().reason
-}
-
 #[test]
 fn only_a_confirmed_leak_has_a_plan() {
     let mut node = Node::new();
     node.publish("web", 2, tcp(80));
     node.pass(1);
-    assert!(refusal(&node, 80).contains("its owner is alive"));
-    assert!(refusal(&node, 81).contains("nothing to reclaim"));
+    assert!(node.refusal("80").contains("its owner is alive"));
+    assert!(node.refusal("81").contains("nothing to reclaim"));
     node.kill("web");
     node.pass(1);
-    assert!(refusal(&node, 80).contains("the grace has 9 s to go"));
+    assert!(node.refusal("80").contains("the grace has 9 s to go"));
     node.pass(GRACE);
-    let actions: Vec<String> = plan(&node, 80).steps.into_iter().map(|step| step.action).collect();
+    let actions: Vec<String> = node.plan("80").steps.into_iter().map(|step| step.action).collect();
     assert_eq!(
         actions,
         [
@@ -30,7 +20,7 @@ fn only_a_confirmed_leak_has_a_plan() {
             "end docker-proxy 102"
         ]
     );
-    assert_eq!(node.ledger.plans(&Subject::Container("web".into())), [plan(&node, 80)]);
+    assert_eq!(node.ledger.plans(&Subject::Container("web".into()), node.now), [node.plan("80")]);
 }
 
 #[test]
@@ -42,27 +32,127 @@ fn some_holders_are_never_signalled() {
     ] {
         let mut node = Node::new();
         let (web, holder) = (node.start("web", 2), node.process("holder", role));
-        let survivor = Process { isolated: true, ..node.process("survivor", Role::Plain) };
+        let survivor = node.escapee(&web);
         node.socket(tcp(80), made_in(&web), vec![survivor, holder]);
         node.pass(1);
         node.kill("web");
         node.pass(GRACE);
-        assert!(refusal(&node, 80).contains(reason), "{}", refusal(&node, 80));
-        assert!(!node.ledger.scan().leaks[0].remedy.reclaimable);
+        assert!(node.refusal("80").contains(reason), "{}", node.refusal("80"));
+        assert_only_words_are_advised(&node);
+    }
+}
+
+fn assert_only_words_are_advised(node: &Node) {
+    let remedy = node.ledger.scan().leaks.remove(0).remedy;
+    assert!(!remedy.reclaimable && remedy.by_hand.is_empty());
+    assert_eq!(remedy.commands, ["portleak reclaim 80/tcp"]);
+}
+
+/// Port 80 is leaked by a process that has outlived `web`.
+fn with_survivor() -> (Node, Process) {
+    let mut node = Node::new();
+    let web = node.start("web", 2);
+    let survivor = node.escapee(&web);
+    node.socket(tcp(80), made_in(&web), vec![survivor.clone()]);
+    node.pass(1);
+    node.kill("web");
+    node.pass(GRACE);
+    (node, survivor)
+}
+
+#[test]
+fn a_survivor_that_also_serves_a_healthy_port_is_left_alone() {
+    for way in ["shared with a container", "shared with a service", "ignored"] {
+        let (mut node, survivor) = with_survivor();
+        let other = match way {
+            "shared with a container" => node.start("live", 3).process(),
+            "shared with a service" => Process { own_cgroup: own_cgroup("vm"), ..survivor.clone() },
+            _ => survivor.clone(),
+        };
+        node.ledger.policy.ignore.ports.extend((way == "ignored").then_some((81..=81, None)));
+        node.socket(tcp(81), Origin::Host, vec![survivor, other]);
+        node.pass(GRACE);
+        assert!(node.refusal("80").contains("also serves 81/tcp, which is healthy"), "{way}");
+        assert_only_words_are_advised(&node);
     }
 }
 
 #[test]
-fn a_process_that_also_serves_a_live_container_is_left_alone() {
-    let mut node = Node::new();
-    let (dead, live) = (node.start("dead", 2), node.start("live", 3));
-    let shared = Process { isolated: true, ..node.process("shared", Role::Plain) };
-    node.socket(tcp(80), made_in(&dead), vec![shared.clone()]);
-    node.socket(tcp(81), made_in(&live), vec![shared]);
+fn an_alert_advises_only_the_command_that_judges_anew() {
+    let (node, survivor) = with_survivor();
+    let Some(Change::LeakStarted(leak)) = node.changes.last() else { panic!() };
+    assert_eq!(leak.remedy.commands, ["portleak reclaim 80/tcp --yes"]);
+    assert!(leak.remedy.by_hand.is_empty());
+    assert_eq!(node.ledger.scan().leaks[0].remedy.by_hand, [format!("kill -KILL {}", survivor.key.pid)]);
+}
+
+#[test]
+fn a_look_that_is_stale_or_incomplete_gives_no_plan() {
+    let (mut node, _) = with_survivor();
+    node.now.0 += 1;
+    assert!(node.refusal("80").contains("the look is stuck"));
+    let whole = node.complete;
+    for complete in [
+        Completeness { processes: false, ..whole },
+        Completeness { sockets: false, ..whole },
+        Completeness { forwards: false, ..whole },
+    ] {
+        node.complete = complete;
+        node.pass(1);
+        assert!(node.refusal("80").contains("not complete"));
+        assert_only_words_are_advised(&node);
+    }
+    node.complete = whole;
     node.pass(1);
-    node.kill("dead");
+    assert_eq!(node.plan("80").steps.len(), 1);
+}
+
+#[test]
+fn an_address_narrows_the_plan() {
+    let (mut node, _) = with_survivor();
+    let healthy = node.process("healthy", Role::Plain);
+    node.socket(tcp(80), Origin::Host, vec![healthy]);
+    node.sockets[1].address = "127.0.0.1:80".parse().unwrap();
+    for leaked in ["127.0.0.2:80", "[::]:80"] {
+        node.sockets[0].address = leaked.parse().unwrap();
+        node.pass(GRACE);
+        assert!(node.refusal("127.0.0.1:80").contains("it is no leak: healthy"));
+        assert!(
+            ["127.0.0.2:80", "0.0.0.0:80", "80"].iter().all(|subject| node.plan(subject).steps.len() == 1)
+        );
+    }
+}
+
+#[test]
+fn a_users_container_costs_no_other_user_a_process() {
+    for (user, is_ended) in [(1000, true), (1001, false), (0, false)] {
+        for is_watched in [true, false] {
+            let mut node = Node::new();
+            let fake = node.start("fake", 2);
+            let holder = Process { account: Some(Account { uid: user, user }), ..node.escapee(&fake) };
+            node.socket(tcp(80), made_in(&fake), vec![holder]);
+            node.sockets[0].uid = Some(1000);
+            if is_watched {
+                let mut snapshot = node.snapshot();
+                snapshot.containers[0].user = Some(1000);
+                node.tell(Observation::Snapshot(Box::new(snapshot)));
+            }
+            node.kill("fake");
+            node.pass(GRACE);
+            assert_eq!((node.leaks().len(), node.plan("80").refusal.is_none()), (1, is_ended));
+        }
+    }
+}
+
+#[test]
+fn a_forward_to_a_live_container_is_not_deleted_without_a_witness() {
+    let mut node = Node::new();
+    let web = node.start("web", 2);
+    node.rule(web.mapping(tcp(80)), None);
     node.pass(GRACE);
-    assert!(refusal(&node, 80).contains("also serves 81/tcp"));
+    assert_eq!(node.leaks(), ["80 stale_forward ? >web"]);
+    assert!(node.refusal("80").contains("nobody saw its owner die"));
+    assert_only_words_are_advised(&node);
 }
 
 #[test]
@@ -74,7 +164,7 @@ fn a_stale_rule_is_deleted_and_the_live_one_beside_it_is_not() {
     node.close(tcp(80));
     node.publish("new", 3, tcp(80));
     node.pass(FORWARD_GRACE);
-    let [Step { operation: Operation::DeleteRule(forward), .. }] = &plan(&node, 80).steps[..] else {
+    let [Step { operation: Operation::DeleteRule(forward), .. }] = &node.plan("80").steps[..] else {
         panic!()
     };
     assert_eq!(forward.mapping, old.mapping(tcp(80)));

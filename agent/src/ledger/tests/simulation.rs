@@ -1,191 +1,137 @@
-//! Containers come and go on a few ports and addresses, and some leave a leak. Events are dropped,
-//! delayed and so shuffled; looks arrive late or incomplete; Docker hangs; the agent restarts.
-
-use std::collections::BTreeMap;
+//! An agent watches the made-up world. Events are dropped, delayed and so shuffled; looks arrive
+//! late or incomplete; Docker hangs; the agent restarts.
 
 use proptest::prelude::*;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
 use super::node::*;
+use super::world::*;
 use crate::model::*;
 
-const TICK: u64 = 500;
-const PORTS: u16 = 6;
-
-#[derive(Clone, Copy, Debug)]
-enum Fate {
-    Clean { sockets_after: u64, rules_after: u64 },
-    Leaks { socket: bool },
-}
-
-/// One container's use of one port, from its start until the port is free again.
-struct Life {
-    container: Container,
-    dies: Time,
-    fate: Fate,
-    times_announced: usize,
-}
-
 struct Simulation {
-    node: Node,
-    dice: TestRng,
-    lives: BTreeMap<u16, Life>,
+    world: World,
     /// With the time at which each arrives.
     in_transit: Vec<(Time, Observation)>,
     looking_until: Time,
     last_look: Time,
-    /// The start of the last complete look that the ledger has had.
-    last_seen_whole: Time,
-    freed: BTreeMap<u16, Time>,
     has_faults: bool,
     docker_may_hang: bool,
 }
 
 impl Simulation {
-    fn roll(&mut self, sides: u64) -> u64 {
-        self.dice.next_u64() % sides
-    }
-
-    fn send(&mut self, event: Observation) {
-        let delay = self.roll(4) * self.roll(2000);
-        if self.roll(4) > 0 {
-            self.in_transit.push((Time(self.node.now.0 + delay), event));
-        }
-    }
-
-    fn start_container(&mut self, port: u16) {
-        // Names and addresses are reused as soon as they are free, as an engine does it.
-        let name = format!("c{port}-{}", self.roll(2));
-        let is_taken = |host: &u8| {
-            self.node
-                .containers
-                .values()
-                .any(|other| other.address == std::net::IpAddr::from([172, 17, 0, *host]))
-        };
-        let host = (2..).find(|host| !is_taken(host)).unwrap();
-        let (style, leaks) = (self.roll(3), self.roll(8) == 0);
-        let container =
-            if style == 0 { self.node.publish(&name, host, tcp(port)) } else { self.node.start(&name, host) };
-        if style == 1 {
-            self.node
-                .rule(container.mapping(tcp(port)), Some(RuleOwner::ContainerId(container.id().to_string())));
-        } else if style == 2 {
-            let keeper = self.node.process("keeper", Role::Plain);
-            self.node.socket(tcp(port), made_in(&container), vec![container.process(), keeper]);
-        }
-        let fate = match leaks {
-            true => Fate::Leaks { socket: style == 2 || self.roll(2) == 0 },
-            false => Fate::Clean {
-                sockets_after: self.roll(GRACE * 1000 - TICK),
-                rules_after: self.roll(FORWARD_GRACE * 1000 - TICK),
-            },
-        };
-        self.send(self.node.event(Happening::CgroupFilled, container.init.pid, Some(&container)));
-        let dies = Time(self.node.now.0 + TICK * (1 + self.roll(4) * self.roll(60)));
-        self.lives.insert(port, Life { container, dies, fate, times_announced: 0 });
-    }
-
-    fn move_world(&mut self, may_start: bool) {
-        for port in 1..=PORTS {
-            let now = self.node.now;
-            // If a rule goes and its twin comes and is orphaned, all between two looks, nothing can tell.
-            let is_unseen = self.freed.get(&port).is_some_and(|freed| self.last_seen_whole < *freed);
-            if let Some(life) = self.lives.get_mut(&port).filter(|life| life.dies == now && is_unseen) {
-                life.dies.0 += TICK;
-            }
-            let Some(life) = self.lives.get(&port) else {
-                if may_start && self.roll(6) == 0 {
-                    self.start_container(port);
-                }
-                continue;
-            };
-            let (container, fate, Some(dead_for)) =
-                (life.container.clone(), life.fate, now.0.checked_sub(life.dies.0))
-            else {
-                continue;
-            };
-            if dead_for == 0 {
-                self.node.kill(&container.name);
-                for happening in [Happening::Exit, Happening::CgroupEmptied] {
-                    self.send(self.node.event(happening, container.init.pid, Some(&container)));
-                }
-            }
-            match fate {
-                Fate::Clean { sockets_after, rules_after } if dead_for >= sockets_after.max(rules_after) => {
-                    self.node.free(tcp(port));
-                    self.lives.remove(&port);
-                    self.freed.insert(port, now);
-                }
-                Fate::Clean { sockets_after, .. } if dead_for >= sockets_after => self.node.close(tcp(port)),
-                Fate::Leaks { socket: false } => self.node.close(tcp(port)),
-                _ => {}
-            }
-        }
-    }
-
     fn run_agent(&mut self) {
-        let now = self.node.now;
-        if self.has_faults && self.roll(300) == 0 {
-            self.node.restart_agent();
+        let (world, has_faults) = (&mut self.world, self.has_faults);
+        let now = world.node.now;
+        for event in std::mem::take(&mut world.events) {
+            let delay = world.roll(4) * world.roll(2000);
+            self.in_transit.extend((world.roll(4) > 0).then_some((Time(now.0 + delay), event)));
+        }
+        if has_faults && world.roll(300) == 0 {
+            world.node.restart_agent();
             self.in_transit.clear();
         }
-        if self.roll(60) == 0 || !self.has_faults {
-            self.node.docker_answers = !(self.has_faults && self.docker_may_hang && self.roll(2) == 0);
+        if world.roll(60) == 0 || !has_faults {
+            world.node.docker_answers = !(has_faults && self.docker_may_hang && world.roll(2) == 0);
         }
         self.in_transit.sort_by_key(|(arrives, _)| *arrives);
-        for (_, observation) in
-            self.in_transit.extract_if(.., |(arrives, _)| *arrives <= now).collect::<Vec<_>>()
-        {
+        for (_, observation) in self.in_transit.extract_if(.., |(arrives, _)| *arrives <= now) {
             if let Observation::Snapshot(snapshot) = &observation
                 && snapshot.complete == Node::new().complete
             {
-                self.last_seen_whole = snapshot.started.time;
+                world.last_seen_whole = snapshot.started.time;
             }
-            self.node.tell(observation);
+            world.node.tell(observation);
         }
-        let ledger = &self.node.ledger;
-        let due = [ledger.next_look(), ledger.next_deadline(), Some(Time(self.last_look.0 + 15_000))]
-            .into_iter()
-            .flatten()
-            .min();
-        if due <= Some(now) && self.looking_until < now {
-            let mut works = || !(self.has_faults && self.roll(12) == 0);
-            self.node.complete =
+        let ledger = &world.node.ledger;
+        let wanted = [ledger.next_look(), ledger.next_deadline(), Some(Time(self.last_look.0 + 15_000))];
+        if wanted.into_iter().flatten().min() <= Some(now) && self.looking_until < now {
+            let mut works = || !(has_faults && world.roll(12) == 0);
+            world.node.complete =
                 Completeness { processes: works(), sockets: works(), forwards: works(), flows: true };
-            (self.last_look, self.looking_until) = (now, Time(now.0 + self.roll(1500)));
-            self.in_transit.push((self.looking_until, Observation::Snapshot(Box::new(self.node.snapshot()))));
-            if self.node.docker_answers {
-                let arrives = Time(self.looking_until.0 + self.roll(1500));
-                self.in_transit.push((arrives, Observation::Report(self.node.report())));
+            (self.last_look, self.looking_until) = (now, Time(now.0 + world.roll(1500)));
+            self.in_transit
+                .push((self.looking_until, Observation::Snapshot(Box::new(world.node.snapshot()))));
+            if world.node.docker_answers {
+                let arrives = Time(self.looking_until.0 + world.roll(1500));
+                self.in_transit.push((arrives, Observation::Report(world.node.report())));
             }
         }
     }
 
+    fn leak_on(&mut self, port: Port) -> Option<&mut Life> {
+        self.world.lives.iter_mut().find(|life| life.port == port && life.is_leak())
+    }
+
     fn check_announcements(&mut self) {
-        for change in std::mem::take(&mut self.node.changes) {
+        let now = self.world.node.now;
+        for change in std::mem::take(&mut self.world.node.changes) {
             match change {
                 Change::LeakStarted(leak) => {
-                    let life =
-                        self.lives.get_mut(&leak.port).filter(|life| matches!(life.fate, Fate::Leaks { .. }));
-                    let life =
-                        life.unwrap_or_else(|| panic!("a false alarm at {:?}: {leak:?}", self.node.now));
-                    assert!(self.node.now.0 >= life.dies.0 + GRACE * 1000, "too early: {leak:?}");
+                    let life = self
+                        .leak_on(leak.key())
+                        .unwrap_or_else(|| panic!("a false alarm at {now:?}: {leak:?}"));
+                    assert!(now.0 >= life.dies.0 + GRACE * 1000, "too early: {leak:?}");
+                    assert_eq!(
+                        leak.owner.as_ref().map(|owner| &owner.id),
+                        Some(&life.container.id),
+                        "{leak:?}"
+                    );
                     life.times_announced += 1;
                 }
-                Change::LeakEnded(leak) => {
-                    assert!(!self.lives.contains_key(&leak.port), "ended while it lasts: {leak:?}")
+                Change::LeakEnded(leak) if let Some(life) = self.leak_on(leak.key()) => {
+                    assert!(life.was_adopted, "ended while it lasts: {leak:?}");
+                    life.times_announced -= 1;
                 }
                 _ => {}
+            }
+        }
+    }
+
+    /// No plan and no remedy touches anything that is alive. A plan comes from a look that began after
+    /// the question, so it is asked for as of the last change on its port.
+    fn check_nothing_alive_is_touched(&mut self) {
+        for port in PORTS {
+            let asked = *self.world.changed(port);
+            let (ledger, lives) = (&self.world.node.ledger, &self.world.lives);
+            let steps = ledger.plans(&Subject::Port(port.into()), asked).remove(0).steps;
+            for step in &steps {
+                let touches = |life: &Life| match &step.operation {
+                    Operation::EndProcess(key) => {
+                        *key == life.container.init
+                            || (life.holder.as_ref().is_some_and(|holder| holder.key == *key)
+                                && life.holder_is_alive())
+                    }
+                    Operation::DeleteRule(forward) => {
+                        !life.is_dead
+                            && Some(&forward.rule) == life.rule.as_ref()
+                            && forward.mapping == life.mapping()
+                    }
+                    Operation::DeleteFlows(flows) => {
+                        !life.is_dead && (flows.port(), flows.target) == (life.port, life.mapping().target)
+                    }
+                };
+                assert!(!lives.iter().any(touches), "at {:?}: {step:?}", self.world.node.now);
+            }
+            let Some(remedy) = ledger.leak(port).map(|leak| leak.remedy) else { continue };
+            assert!(remedy.commands.iter().all(|command| command.starts_with("portleak reclaim ")));
+            if ledger.look.started.time >= asked {
+                assert_eq!(remedy.reclaimable, !steps.is_empty());
+                assert!(
+                    remedy
+                        .by_hand
+                        .iter()
+                        .all(|command| steps.iter().any(|step| step.commands.contains(command)))
+                );
             }
         }
     }
 
     fn run(&mut self, seconds: u64, may_start: bool) {
         for _ in 0..seconds * 1000 / TICK {
-            self.node.now.0 += TICK;
-            self.move_world(may_start);
+            self.world.step(may_start);
             self.run_agent();
             self.check_announcements();
+            self.check_nothing_alive_is_touched();
         }
     }
 }
@@ -193,29 +139,34 @@ impl Simulation {
 proptest! {
     #![proptest_config(ProptestConfig { cases: crate::fuzz::config().cases / 8, max_shrink_iters: 0, ..crate::fuzz::config() })]
     #[test]
-    fn no_healthy_port_is_ever_leaked_and_every_real_leak_is_found(seed: [u8; 32], docker_may_hang: bool) {
-        let mut simulation = Simulation {
+    fn nothing_alive_is_ever_blamed_or_touched_and_every_real_leak_is_found(seed: [u8; 32], docker_may_hang: bool) {
+        let world = World {
             node: Node::new(),
             dice: TestRng::from_seed(RngAlgorithm::ChaCha, &seed),
-            lives: BTreeMap::new(),
-            in_transit: Vec::new(),
-            looking_until: Time(0),
-            last_look: Time(0),
+            lives: Vec::new(),
+            events: Vec::new(),
+            changed: Default::default(),
             last_seen_whole: Time(0),
-            freed: BTreeMap::new(),
-            has_faults: true,
-            docker_may_hang,
         };
-        simulation.run(300, true);
+        let mut simulation =
+            Simulation { world, in_transit: Vec::new(), looking_until: Time(0), last_look: Time(0), has_faults: true, docker_may_hang };
+        simulation.run(400, true);
         simulation.has_faults = false;
-        simulation.run(100 + FORWARD_GRACE + 20, false);
+        while !simulation.world.lives.iter().all(Life::is_leak) {
+            simulation.run(10, false);
+        }
+        simulation.run(2 * FORWARD_GRACE, false);
 
-        let found: Vec<u16> = simulation.node.ledger.scan().leaks.iter().map(|leak| leak.port).collect();
-        prop_assert_eq!(found, simulation.lives.keys().copied().collect::<Vec<_>>());
-        prop_assert!(simulation.lives.values().all(|life| life.times_announced == 1));
-
-        std::mem::take(&mut simulation.lives).into_keys().for_each(|port| simulation.node.free(tcp(port)));
+        let lives = std::mem::take(&mut simulation.world.lives);
+        let found = simulation.world.node.ledger.scan().leaks;
+        prop_assert_eq!(found.len(), lives.len());
+        for life in &lives {
+            let leak = found.iter().find(|leak| leak.key() == life.port).unwrap();
+            prop_assert_eq!((life.times_announced, leak.remedy.reclaimable), (1, life.style != Style::Keeper), "{:?}", leak);
+            simulation.world.release(life, false, false);
+        }
+        simulation.world.node.flows.clear();
         simulation.run(20, false);
-        prop_assert!(simulation.node.ledger.port_states().is_empty());
+        prop_assert!(simulation.world.node.ledger.port_states().is_empty());
     }
 }

@@ -25,24 +25,6 @@ fn a_proxy_and_its_rule_are_one_leak_from_the_end_of_the_grace_until_both_are_go
 }
 
 #[test]
-fn the_grace_starts_over_while_the_engine_is_still_releasing_but_not_for_ever() {
-    let mut node = Node::new();
-    for index in 0..12 {
-        node.publish(&format!("worker{index}"), 2 + index as u8, tcp(8000 + index));
-    }
-    node.pass(5);
-    (0..12).for_each(|index| node.kill(&format!("worker{index}")));
-    for index in 0..7 {
-        node.pass(8);
-        node.free(tcp(8000 + index));
-    }
-    node.pass(3);
-    assert_eq!(node.announced(), (0, 0));
-    node.pass(1);
-    assert_eq!(node.leaks().len(), 5);
-}
-
-#[test]
 fn a_socket_is_judged_by_who_holds_it_after_the_death() {
     let mut node = Node::new();
     let (blue, green) = (node.start("blue", 2), node.start("green", 3));
@@ -114,12 +96,8 @@ fn a_proxys_socket_that_a_stranger_keeps_is_still_the_containers() {
 #[test]
 fn a_proxy_that_its_engine_has_just_launched_waits_for_its_container() {
     let mut node = Node::new();
-    let serves = Serves::Target("172.17.0.2:80".parse().unwrap());
-    let proxy = node.process(
-        "docker-proxy",
-        Role::Proxy(Proxy { runtime: Runtime::Docker, serves, child_of_engine: true }),
-    );
-    node.socket(tcp(80), Origin::Host, vec![proxy]);
+    let host = "0.0.0.0:80".parse().unwrap();
+    node.proxy(Mapping { protocol: Protocol::Tcp, host, target: "172.17.0.2:80".parse().unwrap() }, true);
     node.pass(FORWARD_GRACE - 1);
     assert_eq!(node.leaks(), NONE);
     node.pass(1);
@@ -216,30 +194,29 @@ fn a_socket_from_a_cgroup_that_cannot_be_named_is_unknown_unless_it_was_seen_as_
 }
 
 #[test]
-fn successors_that_fail_to_start_do_not_put_the_alarm_off() {
+fn a_starting_successors_proxy_does_not_join_the_leak() {
     let mut node = Node::new();
     let web = node.publish("web", 2, tcp(80));
     node.pass(5);
     node.kill("web");
-    for _ in 0..GRACE / 2 {
-        node.rule(Mapping { target: "172.17.0.3:80".parse().unwrap(), ..web.mapping(tcp(80)) }, None);
-        node.pass(1);
-        node.forwards.clear();
-        node.pass(1);
-    }
-    assert_eq!(node.leaks(), ["80 orphaned_proxy web"]);
+    node.close(tcp(80));
+    node.pass(FORWARD_GRACE);
+    node.proxy(web.mapping(tcp(80)), true);
+    node.pass(GRACE + 5);
+    assert_eq!(node.leaks(), ["80 stale_forward web"]);
+    assert!(node.refusal("80").contains("a container that is starting"));
 }
 
 #[test]
-fn many_deaths_at_once_give_the_engine_longer_for_its_first_release() {
-    let mut node = Node::new();
-    for index in 0..14 {
-        node.publish(&format!("worker{index}"), 2 + index as u8, tcp(8000 + index));
+fn a_socket_that_no_process_ever_held_may_be_a_tunnels() {
+    for (was_held, expected) in [(false, State::Unknown), (true, State::Leaked)] {
+        let mut node = Node::new();
+        let plugin = node.start("plugin", 2);
+        node.socket(tcp(80), made_in(&plugin), was_held.then(|| plugin.process()).into_iter().collect());
+        node.pass(1);
+        node.kill("plugin");
+        node.sockets[0].may_be_kernels = true;
+        node.pass(GRACE);
+        assert_eq!(node.states(), [expected]);
     }
-    node.pass(5);
-    (0..14).for_each(|index| node.kill(&format!("worker{index}")));
-    node.pass(GRACE + 13 * GRACE / 5 - 1);
-    assert_eq!(node.announced(), (0, 0));
-    node.pass(1);
-    assert_eq!(node.leaks().len(), 14);
 }

@@ -13,7 +13,11 @@ const SCOPES: [(&str, Runtime); 7] = [
     ("containerd-", Runtime::Containerd),
     ("crio-", Runtime::CriO),
 ];
-const SUPERVISORS: [&str; 2] = ["libpod-conmon-", "crio-conmon-"];
+/// A cgroup with one of these before the id is for the process that watches over the container.
+const SUPERVISORS: [&str; 3] = ["conmon", "monitor", "shim"];
+/// The cgroups that engines run in, and those that they put their containers under.
+const ENGINES_OWN: [&str; 8] =
+    ["docker", "containerd", "crio", "podman", "k8s.io", "libpod_parent", "kubepods", "conmon"];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Place {
@@ -25,8 +29,11 @@ pub struct Place {
     /// The user whose own systemd the cgroup is under.
     pub user: Option<u32>,
     pub service: Option<String>,
-    /// In a virtual machine's, a system container's or a desktop sandbox's cgroup.
-    pub is_other_sandbox: bool,
+    /// In a virtual machine's or a system container's cgroup.
+    pub is_guest: bool,
+    /// Under cgroup v1, the memory controller's path if that names no container. libvirt moves a
+    /// process in the controllers' hierarchies, and leaves it where it was in systemd's.
+    pub memory_path: Option<String>,
     /// It has an engine's shape and no id that can be read.
     pub is_unreadable: bool,
 }
@@ -55,10 +62,17 @@ fn classify<'a>(name: &'a str, parent: &str) -> Name<'a> {
         (_, "", "libpod_parent") => Name::Other,
         (_, "", "docker") => Name::Container(id, Some(Runtime::Docker)),
         (_, "", "k8s.io") => Name::Container(id, Some(Runtime::Containerd)),
-        (_, "" | "kata_", _) => Name::Container(id, None),
-        _ if SUPERVISORS.contains(&prefix) => Name::Other,
-        _ => Name::Unreadable,
+        _ if SUPERVISORS.iter().any(|word| prefix.contains(word)) => Name::Other,
+        _ if prefix.ends_with(|last: char| last.is_ascii_hexdigit()) => Name::Unreadable,
+        // An engine that is not known here still has containers, which live and die as others do.
+        _ => Name::Container(id, None),
     }
+}
+
+/// Whether a cgroup's name is one that an engine uses for itself.
+pub fn is_engines_name(name: &str) -> bool {
+    let stem = name.trim_end_matches(".service").trim_end_matches(".slice");
+    ENGINES_OWN.contains(&stem) || stem.starts_with("kubepods-") || stem.contains("-conmon-")
 }
 
 /// `names` runs from a cgroup to its ancestors. Returns how far up the container's own cgroup is.
@@ -74,19 +88,21 @@ pub fn innermost_container<'a>(names: &[&'a str]) -> Option<(usize, &'a str, Opt
 /// Reads the text of `/proc/PID/cgroup`. The ids in `host_ids` are those of the container that
 /// this whole node runs in, as under kind.
 pub fn place(file: &str, host_ids: &[ContainerId]) -> Place {
-    let mut place = Place::default();
+    let (mut place, mut memory_path) = (Place::default(), None);
     for line in file.lines() {
         let mut fields = line.splitn(3, ':').skip(1);
         let (Some(controllers), Some(path)) = (fields.next(), fields.next()) else { continue };
         let found = read_path(path.strip_suffix(" (deleted)").unwrap_or(path), host_ids);
+        if controllers == "memory" && found.container.is_none() {
+            memory_path = Some(found.path.clone());
+        }
         let is_systemds = controllers == "name=systemd" || (controllers.is_empty() && place.path.len() <= 1);
-        if found.container.is_some() {
-            return found;
-        } else if is_systemds || place.path.is_empty() {
+        if place.container.is_none() && (found.container.is_some() || is_systemds || place.path.is_empty()) {
             place = found;
         }
     }
-    place
+    // A rootless container gets no controller under v1.
+    Place { memory_path: memory_path.filter(|_| place.user.is_none()), ..place }
 }
 
 fn read_path(path: &str, host_ids: &[ContainerId]) -> Place {
@@ -108,12 +124,14 @@ fn read_path(path: &str, host_ids: &[ContainerId]) -> Place {
                 let user = name.strip_prefix("user@").and_then(|rest| rest.strip_suffix(".service"));
                 if let Some(user) = user {
                     place.user = place.user.or(user.parse().ok().filter(|uid| *uid != 0));
-                } else if name.ends_with(".service") && place.user.is_none() && !place.is_other_sandbox {
+                } else if name.ends_with(".service") && place.user.is_none() && !place.is_guest {
                     place.service = Some(text::name(name.as_bytes()));
                 }
-                place.is_other_sandbox |= ["lxc", "machine-", "systemd-nspawn@", "app-", "snap."]
-                    .iter()
-                    .any(|start| name.starts_with(start));
+                place.is_guest |= name == "machine"
+                    || ["lxc.payload", "lxc@", "machine-", "systemd-nspawn@"]
+                        .iter()
+                        .any(|start| name.starts_with(start))
+                    || name == "lxc";
             }
         }
     }
@@ -174,6 +192,8 @@ mod tests {
             ),
             ("/k8s.io/ID", Some(Containerd)),
             ("/kubepods/ID", None),
+            ("/system.slice/newengine-ID.scope", None),
+            ("/kubepods/pod1/kata_ID", None),
             ("/../../../system.slice/docker-ID.scope (deleted)", Some(Docker)),
         ] {
             let place = read(path);
@@ -189,6 +209,7 @@ mod tests {
             "/machine.slice/libpod-conmon-ID.scope",
             "/kubepods/pod1/crio-conmon-ID",
             "/libpod_parent/ID/conmon",
+            "/lxc.monitor.ID",
             "/machine.slice/machine-libpod_pod_ID.slice",
             "/system.slice/ID.service",
             "/system.slice/docker.service",
@@ -199,7 +220,7 @@ mod tests {
 
     #[test]
     fn a_shape_that_is_not_known_is_unreadable_and_no_guess() {
-        for path in ["/system.slice/docker-1234.scope", "/system.slice/newengine-ID.scope"] {
+        for path in ["/system.slice/docker-1234.scope", "/system.slice/0ID.scope"] {
             assert_eq!((read(path).container, read(path).is_unreadable), (None, true), "{path}");
         }
     }
@@ -223,6 +244,9 @@ mod tests {
         assert_eq!(place(&both, &[]).container, Some((id.into(), Some(Docker))));
         let host = place("3:rdma:/\n1:name=systemd:/system.slice/ssh.service\n0::/\n", &[]);
         assert_eq!(host.service.as_deref(), Some("ssh.service"));
+        let moved =
+            place(&format!("2:memory:/machine/qemu-1\n1:name=systemd:/docker/{}\n", "a".repeat(64)), &[]);
+        assert_eq!(moved.memory_path.as_deref(), Some("/machine/qemu-1"));
     }
 
     #[test]

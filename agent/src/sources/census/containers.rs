@@ -5,12 +5,12 @@ use std::net::IpAddr;
 
 use super::networks;
 use super::procfs::Proc;
+use super::supervision::Supervision;
 use super::supervisors::Supervised;
-use super::tasks::{Task, Tasks};
+use super::tasks::{MAX_ANCESTORS, Task, Tasks};
 use crate::model::{ContainerId, Init, Network, Owner, Sighting};
 
 pub const MAX_CONTAINERS: usize = 8192;
-const MAX_ANCESTORS: usize = 64;
 
 #[derive(Default)]
 pub struct Containers {
@@ -62,8 +62,7 @@ impl Containers {
         }
         if !(inits.is_empty() && found.by_cgroup.is_empty()) {
             for task in tasks.live().filter(|task| task.place.container.is_none()) {
-                let mut lineage =
-                    std::iter::successors(Some(task), |task| tasks.parent(task)).take(MAX_ANCESTORS);
+                let mut lineage = [task].into_iter().chain(tasks.ancestors(task)).take(MAX_ANCESTORS);
                 let id = found
                     .by_cgroup
                     .get(&task.place.path)
@@ -72,6 +71,11 @@ impl Containers {
                     found.admit(&id, task, own_netns);
                 }
             }
+        }
+        for sighting in found.by_id.values_mut() {
+            let oldest = sighting.oldest.and_then(|oldest| tasks.by_pid.get(&oldest.pid));
+            sighting.is_orphan =
+                oldest.and_then(|task| tasks.parent(task)).is_some_and(Task::is_service_manager);
         }
         // An engine in a container on the host's network writes its rules into the host's tables.
         let is_behind_outer_network = |sighting: &Sighting| {
@@ -130,6 +134,7 @@ impl Containers {
         let sighting = self.by_id.entry(id.clone()).or_default();
         sighting.owner = Owner { id: id.clone(), ..one.owner.clone() };
         (sighting.init, sighting.supervisor, sighting.user) = (one.init, one.supervisor, one.user);
+        sighting.engine_home.clone_from(&one.engine_home);
         if let Some(init) = init {
             sighting.netns = init.netns.filter(|netns| Some(*netns) != own_netns);
         }
@@ -140,6 +145,7 @@ impl Containers {
         &self,
         proc: &mut Proc,
         tasks: &Tasks,
+        supervision: &Supervision,
         own_netns: Option<u64>,
     ) -> Result<Vec<Network>, String> {
         let mut inhabitants: BTreeMap<u64, Vec<&Task>> = BTreeMap::new();
@@ -170,7 +176,9 @@ impl Containers {
                     }
                 }
             }
-            found.push(Network { inode, addresses });
+            let services = tasks.iter().filter(|task| supervision.own_cgroup(task).is_some());
+            let oldest_service = services.map(|task| task.key().started).min();
+            found.push(Network { inode, addresses, oldest_service });
         }
         Ok(found)
     }

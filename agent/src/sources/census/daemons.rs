@@ -2,13 +2,14 @@
 //! wherever a distribution keeps them, and never a socket that would start a stopped service.
 
 use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 
 use super::containers::Containers;
 use super::procfs::Proc;
 use super::tasks::{Task, Tasks};
 use crate::model::{ProcessKey, Runtime};
 use crate::sources::engines::{Api, Endpoint, Listener};
-use crate::sources::files::{HOST, Root};
+use crate::sources::files::{HOST, Root, without_var};
 
 const MAX_DAEMONS: usize = 32;
 /// In `/proc/net/unix`, the flag of a listening socket.
@@ -16,7 +17,13 @@ const ACCEPTING: &str = "00010000";
 
 /// The socket of each daemon whose socket has been found.
 #[derive(Default)]
-pub struct Daemons(HashMap<ProcessKey, (String, Listener)>);
+pub struct Daemons(HashMap<ProcessKey, Found>);
+
+struct Found {
+    path: String,
+    listener: Listener,
+    home: Option<Arc<str>>,
+}
 
 fn apis_of(comm: &str) -> &'static [Api] {
     match comm {
@@ -37,16 +44,23 @@ impl Daemons {
         };
         let mut daemons: Vec<(Option<u32>, &Task)> =
             tasks.live().filter(is_daemon).map(|task| (task.user(proc), task)).collect();
+        // A system container's daemon has the same paths as the host's, and knows none of the host's containers.
+        daemons.retain(|(user, task)| {
+            !task.place.is_guest
+                && (user.is_some()
+                    || proc.namespace(&task.directory, "pid").ok() == proc.namespace("self", "pid").ok())
+        });
         daemons.sort_by_key(|(user, _)| *user);
         daemons.truncate(MAX_DAEMONS);
         let mut known = std::mem::take(&mut self.0);
         let mut endpoints = Vec::new();
         for (user, task) in &daemons {
-            let socket = known
-                .remove(&task.key())
-                .filter(|(_, listener)| listener.is_open())
-                .or_else(|| api_socket(proc, task));
-            let Some((path, listener)) = socket else { continue };
+            let found = known.remove(&task.key()).filter(|found| found.listener.is_open());
+            let found = found.or_else(|| {
+                api_socket(proc, task).map(|(path, listener)| Found { path, listener, home: None })
+            });
+            let Some(Found { path, listener, home: known_home }) = found else { continue };
+            let home = known_home.or_else(|| home(proc, task, &path));
             // One inside a container counts too: its containers' cgroups need not be under its own.
             let namesakes = tasks.live().filter(|other| other.stat.comm == task.stat.comm);
             let is_alone = namesakes.filter(|other| other.user(proc) == *user).count() == 1;
@@ -57,8 +71,10 @@ impl Daemons {
                 user: *user,
                 listener: Some(listener),
                 is_alone,
+                // The CRI shows only one of containerd's namespaces.
+                home: home.clone().filter(|_| *api != Api::Cri),
             }));
-            self.0.insert(task.key(), (path, listener));
+            self.0.insert(task.key(), Found { path, listener, home });
         }
         endpoints.extend(podman_users(containers).into_iter().take(MAX_DAEMONS).map(|user| Endpoint {
             api: Api::Podman,
@@ -67,6 +83,7 @@ impl Daemons {
             user,
             listener: None,
             is_alone: false,
+            home: None,
         }));
         endpoints
     }
@@ -104,16 +121,39 @@ fn parse_listeners(table: &str) -> HashMap<u64, String> {
     table.lines().filter_map(parse).collect()
 }
 
-fn api_socket(proc: &mut Proc, task: &Task) -> Option<(String, Listener)> {
+/// The Unix sockets that a process listens on, by path.
+pub fn unix_listeners(proc: &mut Proc, task: &Task) -> Vec<(String, Listener)> {
     let mut listeners = listeners(proc, &task.directory);
-    let own: Vec<(String, Listener)> = (proc.descriptors(&task.directory, "socket").ok()?.into_iter())
+    (proc.descriptors(&task.directory, "socket").unwrap_or_default().into_iter())
         .filter_map(|(descriptor, inode)| {
             Some((listeners.remove(&inode)?, Listener { pid: task.key().pid, descriptor, inode }))
         })
-        .collect();
+        .collect()
+}
+
+fn api_socket(proc: &mut Proc, task: &Task) -> Option<(String, Listener)> {
+    let own = unix_listeners(proc, task);
     let paths: Vec<&str> = own.iter().map(|(path, _)| path.as_str()).collect();
     let chosen = choose(&task.stat.comm, &paths)?;
     own.iter().find(|(path, _)| path == chosen).cloned()
+}
+
+/// What a daemon's containers show of it. dockerd keeps one file of its data directory open, and
+/// no two daemons can share that.
+fn home(proc: &mut Proc, task: &Task, socket: &str) -> Option<Arc<str>> {
+    if task.stat.comm == "containerd" {
+        return super::supervisors::containerd_home(proc, task, socket);
+    }
+    let mut found = None;
+    if task.stat.comm.starts_with("dockerd") {
+        let _ = proc.numbers(format_args!("{}/fd", task.directory), |proc, number| {
+            let link = proc.link(format_args!("{}/fd/{number}", task.directory)).unwrap_or_default();
+            if let Some(directory) = link.strip_suffix(b"/volumes/metadata.db") {
+                found = Some(String::from_utf8_lossy(directory).into());
+            }
+        });
+    }
+    found
 }
 
 /// Daemons also listen for metrics, debugging and their own helpers.
@@ -128,7 +168,7 @@ fn choose<'a>(comm: &str, paths: &[&'a str]) -> Option<&'a str> {
 /// Whether connecting to a socket would have systemd start its service.
 pub fn is_only_held_by_systemd(path: &str) -> bool {
     let Ok(mut proc) = Proc::open() else { return false };
-    let same = |other: &str| other.trim_start_matches("/var") == path.trim_start_matches("/var");
+    let same = |other: &str| without_var(other) == without_var(path);
     let inodes: Vec<u64> = listeners(&mut proc, "1")
         .into_iter()
         .filter(|(_, other)| same(other))

@@ -4,17 +4,22 @@ pub mod cgroup;
 mod connections;
 mod containers;
 mod daemons;
+mod empty_networks;
+mod engine_load;
+mod isolation;
 mod networks;
 mod origins;
 mod procfs;
 mod roles;
 mod sock_diag;
 mod sockets;
+mod supervision;
 mod supervisors;
+mod targets;
 mod tasks;
 mod view;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 pub use connections::connections;
@@ -22,17 +27,19 @@ pub use daemons::is_only_held_by_systemd;
 
 use self::containers::{Containers, MAX_CONTAINERS};
 use self::daemons::Daemons;
+use self::engine_load::EngineLoad;
 use self::origins::Origins;
 use self::procfs::Proc;
 use self::roles::Describer;
 use self::sockets::{Made, Sockets};
+use self::supervision::Supervision;
 use self::supervisors::Specs;
 use self::tasks::{Arguments, KernelThreads, Tasks};
 use super::engines::Endpoint;
 use super::nat::NatReader;
 use super::probes::Iterators;
 use super::{clock, conntrack};
-use crate::model::{Health, Process, ProcessKey, Snapshot, Socket, source};
+use crate::model::{Extras, Health, Process, ProcessKey, Snapshot, Socket, source};
 use crate::text;
 
 const MAX_UNREADABLE: usize = 100;
@@ -45,6 +52,9 @@ pub struct Census {
     specs: Specs,
     daemons: Daemons,
     unheld: HashMap<u64, Made>,
+    kernels_sockets: HashSet<u64>,
+    /// Kept only from one look that asks for it to the next.
+    engine_load: Option<EngineLoad>,
     layout: &'static str,
 }
 
@@ -69,13 +79,16 @@ impl Census {
             specs: Specs::default(),
             daemons: Daemons::default(),
             unheld: HashMap::new(),
+            kernels_sockets: HashSet::new(),
+            engine_load: None,
             layout: cgroup::layout(),
         }
     }
 
     /// Claims are read before processes. A container that starts meanwhile is then seen without
     /// its claims, and never its claims without it.
-    pub fn look(&mut self, flow_ports: BTreeSet<u16>) -> Look {
+    pub fn look(&mut self, Extras { flow_ports, engine_load }: Extras) -> Look {
+        self.engine_load = engine_load.then(|| self.engine_load.take().unwrap_or_default());
         let mut snapshot = Snapshot { started: clock::moment(), flow_ports, ..Snapshot::default() };
         self.read_forwarding(&mut snapshot);
         let mut sockets = Sockets::default();
@@ -142,8 +155,10 @@ impl Census {
         self.arguments.keep_live(&tasks);
         let supervised = supervisors::find(proc, &tasks, &mut self.arguments, &mut self.specs, own_netns);
         let containers = Containers::find(&tasks, supervised, own_netns);
-        let networks =
-            containers.networks(proc, &tasks, own_netns).map(|networks| snapshot.networks = networks);
+        let supervision = Supervision::new(&tasks, &containers);
+        let networks = containers
+            .networks(proc, &tasks, &supervision, own_netns)
+            .map(|networks| snapshot.networks = networks);
         let too_many = (containers.by_id.len() > MAX_CONTAINERS)
             .then(|| format!("there are more than {MAX_CONTAINERS} containers"));
         let failure = view.failure.or(tasks.failure.clone()).or(too_many).or(networks.err());
@@ -158,11 +173,13 @@ impl Census {
         if !has_holders {
             sockets.add_holders(proc, &tasks);
         }
+        sockets.find_kernels(proc, &tasks, &mut self.kernels_sockets);
         let host_mounts = proc.namespace("1", "mnt").ok();
         let mut describer = Describer {
             proc,
             tasks: &tasks,
             containers: &containers,
+            supervision: &supervision,
             arguments: &mut self.arguments,
             reservers: None,
             host_mounts,
@@ -188,7 +205,16 @@ impl Census {
                 listening,
                 origin: origins.of(&found.made),
                 holders,
+                uid: found.uid,
+                may_be_kernels: found.may_be_kernels(),
             });
+        }
+        snapshot.targets = targets::find(proc, &tasks, snapshot);
+        snapshot.unattended_allocations =
+            supervisors::unattended_allocations(proc, &tasks, &mut self.arguments);
+        snapshot.leases = targets::leases(snapshot, &containers);
+        if let Some(load) = &mut self.engine_load {
+            snapshot.engine_load_percent = load.sample(proc, &tasks, &containers, snapshot.started.time);
         }
 
         let unreadable: BTreeSet<&str> = (tasks.live())

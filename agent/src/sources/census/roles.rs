@@ -5,8 +5,10 @@ use std::net::{IpAddr, SocketAddr};
 
 use super::containers::Containers;
 use super::procfs::Proc;
+use super::supervision::Supervision;
 use super::supervisors::conmon_owner;
 use super::tasks::{Arguments, Task, Tasks, option};
+use super::{daemons, isolation};
 use crate::model::{ContainerId, Process, Proxy, Role, Runtime, Serves, is_hex_id};
 use crate::sources::files::HOST;
 
@@ -25,6 +27,11 @@ pub fn daemon(comm: &str) -> Option<Runtime> {
     }
 }
 
+/// Whether it is a daemon or a shim, whose cgroup a container's processes may be dropped into.
+pub fn runs_containers(comm: &str) -> bool {
+    comm == "crio" || comm.starts_with("dockerd") || comm.starts_with("containerd")
+}
+
 pub fn is_network_helper(task: &Task) -> bool {
     task.is_on_host()
         && ["rootlessport", "containers-root", "slirp4netns", "pasta", "passt"]
@@ -36,6 +43,7 @@ pub struct Describer<'a> {
     pub proc: &'a mut Proc,
     pub tasks: &'a Tasks,
     pub containers: &'a Containers,
+    pub supervision: &'a Supervision<'a>,
     pub arguments: &'a mut Arguments,
     /// nerdctl's containers by the pid that reserves their ports; read when first needed.
     pub reservers: Option<HashMap<u32, ContainerId>>,
@@ -52,24 +60,26 @@ impl Describer<'_> {
             Some(_) => Role::Plain,
             None => self.role(task),
         };
-        let isolated = container.is_none() && role == Role::Plain && self.is_isolated(task);
-        let mounts =
-            isolated.then(|| self.proc.read(format_args!("{}/mountinfo", task.directory)).ok()).flatten();
+        let isolation = (container.is_none() && role == Role::Plain)
+            .then(|| isolation::of(self.proc, task, self.host_mounts, self.tasks, self.containers))
+            .flatten();
+        let may_be_signalled = container.is_some() || isolation.is_some() || matches!(role, Role::Proxy(_));
         Process {
             key: task.key(),
             comm: task.stat.comm.clone(),
-            mounts_of: mounts.and_then(|mounts| container_in_mounts(&String::from_utf8_lossy(mounts))),
+            own_cgroup: self.supervision.own_cgroup(task),
+            account: may_be_signalled.then(|| isolation::account(self.proc, task)).flatten(),
             unit: task.place.service.clone().filter(|_| container.is_none()),
             stopped: task.stat.is_stopped,
             role,
             container,
-            isolated,
+            isolation,
         }
     }
 
     fn role(&mut self, task: &Task) -> Role {
         let comm = task.stat.comm.as_str();
-        if task.key().pid == 1 || comm == "systemd" {
+        if task.is_service_manager() {
             return Role::ServiceManager;
         } else if let Some(runtime) = daemon(comm) {
             return Role::Daemon(runtime);
@@ -104,7 +114,7 @@ impl Describer<'_> {
                     _ => return Role::Plain,
                 }
             }
-            _ if program.ends_with("rootlessport") => (Runtime::Podman, self.conmon_at_end_of_pipe(task)),
+            _ if program.ends_with("rootlessport") => (Runtime::Podman, self.served_by_rootlessport(task)),
             // By its arguments, because distributions and wrappers give it other names.
             _ if option(&arguments, &["-container-ip", "--container-ip"]).is_some()
                 && task.user(self.proc).is_none() =>
@@ -142,7 +152,20 @@ impl Describer<'_> {
         found
     }
 
-    /// rootlessport ends when conmon closes a pipe, and that pipe is all that ties the two.
+    /// Once its conmon has gone, the id is left in the names of its socket and of its log.
+    fn served_by_rootlessport(&mut self, task: &Task) -> Serves {
+        let by_pipe = self.conmon_at_end_of_pipe(task);
+        if matches!(by_pipe, Serves::Container { .. }) {
+            return by_pipe;
+        }
+        let log = self.proc.link(format_args!("{}/fd/2", task.directory)).unwrap_or_default();
+        let log = String::from_utf8_lossy(log).into_owned();
+        let sockets = daemons::unix_listeners(self.proc, task).into_iter().map(|(path, _)| path);
+        let id = sockets.chain([log]).find_map(|path| id_in_file_name(&path));
+        id.map_or(by_pipe, |id| Serves::Container { id, supervisor: None })
+    }
+
+    /// rootlessport ends when conmon closes a pipe, which ties the two to one run.
     fn conmon_at_end_of_pipe(&mut self, task: &Task) -> Serves {
         const FIRST_AFTER_STDERR: u32 = 3;
         let mut pipes = |task: &Task| -> Option<Vec<u64>> {
@@ -184,33 +207,6 @@ impl Describer<'_> {
         });
         reservers.get(&task.key().pid).cloned()
     }
-
-    /// Services and desktop sandboxes have namespaces too, but their cgroup says what they are.
-    fn is_isolated(&mut self, task: &Task) -> bool {
-        let proc = &mut *self.proc;
-        if task.place.is_other_sandbox
-            || proc.namespace(&task.directory, "mnt").ok().is_none_or(|own| Some(own) == self.host_mounts)
-        {
-            return false;
-        }
-        let mut has_own =
-            |kind: &str| match (proc.namespace(&task.directory, kind), proc.namespace("1", kind)) {
-                (Ok(own), Ok(hosts)) => own != hosts,
-                _ => false,
-            };
-        if !(has_own("uts") || has_own("ipc")) {
-            return false;
-        }
-        let mut root = |directory: &str| {
-            proc.metadata(format_args!("{directory}/root/")).map(|stat| (stat.st_dev, stat.st_ino)).ok()
-        };
-        let has_own_root = root(&task.directory) != root("1");
-        let has_engines_mounts =
-            |mounts: &[u8]| container_in_mounts(&String::from_utf8_lossy(mounts)).is_some();
-        has_own_root
-            && (task.place.service.is_none()
-                || proc.read(format_args!("{}/mountinfo", task.directory)).is_ok_and(has_engines_mounts))
-    }
 }
 
 fn proxy_target(arguments: &[String]) -> Option<SocketAddr> {
@@ -218,15 +214,8 @@ fn proxy_target(arguments: &[String]) -> Option<SocketAddr> {
     Some(SocketAddr::new(address, option(arguments, &["-container-port", "--container-port"])?.parse().ok()?))
 }
 
-/// Engines mount these three files from a directory that is named after the container.
-fn container_in_mounts(mountinfo: &str) -> Option<ContainerId> {
-    ["/etc/hostname", "/etc/hosts", "/etc/resolv.conf"].into_iter().find_map(|file| {
-        mountinfo.lines().find_map(|line| {
-            let mut fields = line.split(' ').skip(3);
-            let (source, target) = (fields.next()?, fields.next()?);
-            source.split('/').rfind(|name| target == file && is_hex_id(name)).map(ContainerId::from)
-        })
-    })
+fn id_in_file_name(path: &str) -> Option<ContainerId> {
+    path.rsplit('/').next()?.split(['-', '.']).find(|part| is_hex_id(part)).map(ContainerId::from)
 }
 
 #[cfg(test)]
@@ -268,14 +257,13 @@ mod tests {
     }
 
     #[test]
-    fn only_an_engines_own_mounts_name_a_container() {
-        let (own, other) = ("a".repeat(64), "b".repeat(64));
-        let logs = format!("1 0 8:1 /var/lib/docker/containers/{other} /logs rw - ext4 /dev/sda rw\n");
-        let hostname = format!(
-            "2 0 8:1 /var/lib/docker/containers/{own}/hostname//deleted /etc/hostname rw - ext4 /dev/sda rw\n"
-        );
-        assert_eq!(container_in_mounts(&logs), None);
-        assert_eq!(container_in_mounts(&(logs + &hostname)), Some(own.into()));
+    fn rootlessports_files_name_its_container() {
+        let id = "a".repeat(64);
+        for path in [format!("/proc/self/fd/7/{id}"), format!("/run/user/1/rootlessport-{id}.log (deleted)")]
+        {
+            assert_eq!(id_in_file_name(&path).as_deref(), Some(&*id));
+        }
+        assert_eq!(id_in_file_name(&format!("/{id}/null")), None);
     }
 
     proptest! {
@@ -283,7 +271,7 @@ mod tests {
         #[test]
         fn damaged_arguments_never_panic(bytes in crate::fuzz::damaged(format!("p -c {0} /{0} /etc/hosts -n=k8s_a -container-ip 1.2.3.4 -container-port 1", "a".repeat(64)))) {
             let text = String::from_utf8_lossy(&bytes);
-            let _ = (proxy_target(&words(&text)), conmon_owner(&words(&text)), container_in_mounts(&text));
+            let _ = (proxy_target(&words(&text)), conmon_owner(&words(&text)), id_in_file_name(&text));
         }
     }
 }

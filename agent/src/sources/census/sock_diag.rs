@@ -23,6 +23,7 @@ pub struct Entry {
     pub local: SocketAddr,
     pub peer: SocketAddr,
     pub inode: u64,
+    pub uid: u32,
     /// Until its timer fires.
     pub timer_millis: u32,
     pub cgroup: Option<u64>,
@@ -104,6 +105,7 @@ fn parse(protocol: Protocol, bytes: &[u8]) -> Option<Entry> {
         local: endpoint(4, 8)?,
         peer: endpoint(6, 24)?,
         timer_millis: u32::from_ne_bytes(array(bytes, 52)?),
+        uid: u32::from_ne_bytes(array(bytes, 64)?),
         inode: u32::from_ne_bytes(array(bytes, 68)?).into(),
         cgroup: cgroup.map(u64::from_ne_bytes),
     })
@@ -148,6 +150,7 @@ fn parse_line(protocol: Protocol, line: &str) -> Option<Entry> {
         state: u8::from_str_radix(fields.get(3)?, 16).ok()?,
         local: endpoint(fields.get(1)?)?,
         peer: endpoint(fields.get(2)?)?,
+        uid: fields.get(7)?.parse().ok()?,
         inode: fields.get(9)?.parse().ok()?,
         timer_millis: ticks.saturating_mul(10),
         cgroup: None,

@@ -1,11 +1,11 @@
 //! The sockets that take a port, with the pids that hold them and the cgroup that they were made in.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::SocketAddr;
 
 use super::procfs::{Proc, is_gone};
 use super::sock_diag::{self, LISTEN};
-use super::tasks::Tasks;
+use super::tasks::{Task, Tasks};
 use crate::model::Protocol;
 use crate::sources::probes::{Iterators, Listed};
 
@@ -28,6 +28,14 @@ pub struct Found {
     pub listening: bool,
     pub made: Made,
     pub pids: Vec<u32>,
+    pub uid: Option<u32>,
+}
+
+impl Found {
+    /// Only an iterator tells a tunnel's socket from one in flight.
+    pub fn may_be_kernels(&self) -> bool {
+        self.pids.is_empty() && matches!(self.made, Made::Unknown | Made::Cgroup(_))
+    }
 }
 
 /// By inode.
@@ -58,7 +66,8 @@ impl Sockets {
     pub fn add_held(&mut self, iterators: &mut Iterators) -> anyhow::Result<()> {
         iterators.held_sockets(|listed| {
             let Listed { protocol, address, listening, .. } = listed;
-            let new = || Found { protocol, address, listening, made: made(&listed), pids: Vec::new() };
+            let new =
+                || Found { protocol, address, listening, made: made(&listed), pids: Vec::new(), uid: None };
             let Some(found) = self.add(listed.inode, new) else { return };
             if let Some(pid) = listed.pid.filter(|pid| found.pids.last() != Some(pid)) {
                 found.pids.push(pid);
@@ -72,8 +81,11 @@ impl Sockets {
             let made = entry.cgroup.map_or(Made::Unknown, Made::Cgroup);
             let (protocol, address, listening) = (entry.protocol, entry.local, entry.state == LISTEN);
             // A socket that is being torn down has lost its inode.
-            if entry.inode != 0 {
-                self.add(entry.inode, || Found { protocol, address, listening, made, pids: Vec::new() });
+            let new = || Found { protocol, address, listening, made, pids: Vec::new(), uid: None };
+            if entry.inode != 0
+                && let Some(found) = self.add(entry.inode, new)
+            {
+                found.uid = Some(entry.uid);
             }
         });
         if let Err(error) = dumped {
@@ -111,6 +123,21 @@ impl Sockets {
         }
     }
 
+    /// A socket that nobody holds is the kernel's if no descriptor is in flight anywhere. That is
+    /// slow to learn, so `known` keeps the answers from one look to the next.
+    pub fn find_kernels(&mut self, proc: &mut Proc, tasks: &Tasks, known: &mut HashSet<u64>) {
+        let unheld = self.by_inode.iter().filter(|(_, found)| found.may_be_kernels());
+        let unheld: HashSet<u64> = unheld.map(|(inode, _)| *inode).collect();
+        if unheld.is_subset(known) || !tasks.live().any(|task| has_descriptors_queued(proc, task)) {
+            *known = unheld;
+        }
+        for (_, found) in
+            self.by_inode.iter_mut().filter(|(inode, found)| found.may_be_kernels() && known.contains(inode))
+        {
+            found.made = Made::ByKernel;
+        }
+    }
+
     /// Finds the origin of the sockets that nobody holds. That means walking every connection of
     /// the protocol, so `known` keeps the answers from one look to the next.
     pub fn trace_unheld(&mut self, iterators: &mut Iterators, known: &mut HashMap<u64, Made>) {
@@ -136,4 +163,11 @@ impl Sockets {
             }
         }
     }
+}
+
+fn has_descriptors_queued(proc: &mut Proc, task: &Task) -> bool {
+    proc.descriptors(&task.directory, "socket").unwrap_or_default().into_iter().any(|(number, _)| {
+        let info = proc.read_short(format_args!("{}/fdinfo/{number}", task.directory)).unwrap_or_default();
+        String::from_utf8_lossy(info).lines().any(|line| line.starts_with("scm_fds:") && line != "scm_fds: 0")
+    })
 }

@@ -1,8 +1,9 @@
 //! containerd's shims and conmon. They show which process is a container's init, and often its
 //! name, with no engine's help.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use rustix::fs::{self, Mode, OFlags};
 use serde::Deserialize;
@@ -16,10 +17,12 @@ use crate::text;
 
 const MAX_SPEC_BYTES: u64 = 4 << 20;
 
+#[derive(Clone, Default)]
 pub struct Supervised {
     pub owner: Owner,
     pub init: Init,
     pub supervisor: Option<ProcessKey>,
+    pub engine_home: Option<Arc<str>>,
     pub user: Option<u32>,
     /// Its engine's networks are not this host's.
     pub in_other_network: bool,
@@ -27,7 +30,7 @@ pub struct Supervised {
 
 /// What containers' specs say, by their init. A spec is large, and does not change.
 #[derive(Default)]
-pub struct Specs(HashMap<(String, Option<ProcessKey>), Owner>);
+pub struct Specs(HashMap<(String, Option<ProcessKey>), Supervised>);
 
 pub fn is_shim(task: &Task) -> bool {
     task.stat.comm.starts_with("containerd-shim")
@@ -64,38 +67,81 @@ pub fn find(
 ) -> Vec<Supervised> {
     let mut found = Vec::new();
     let mut children: HashMap<u32, Vec<&Task>> = HashMap::new();
-    for task in tasks
-        .by_pid
-        .values()
-        .filter(|task| tasks.parent(task).is_some_and(|parent| parent.stat.comm == "conmon"))
-    {
+    let is_supervisor = |task: &Task| is_shim(task) || task.stat.comm == "conmon";
+    for task in tasks.by_pid.values().filter(|task| tasks.parent(task).is_some_and(is_supervisor)) {
         children.entry(task.stat.parent).or_default().push(task);
     }
-    let mut bundles =
-        Bundles { tasks, known: std::mem::take(&mut specs.0), specs, directories: HashSet::new() };
+    let mut bundles = Bundles { tasks, known: std::mem::take(specs), specs, directories: HashSet::new() };
+    let mut shims = Vec::new();
     // Supervisors inside a container count pids in their own way.
-    for task in tasks.live().filter(|task| task.is_on_host() && (is_shim(task) || task.stat.comm == "conmon"))
-    {
+    for task in tasks.live().filter(|task| task.is_on_host() && is_supervisor(task)) {
         let words = arguments.of(proc, task);
-        let supervised = match conmon_owner(&words).filter(|_| !is_shim(task)) {
-            Some(owner) => vec![(
-                owner,
-                conmon_init(proc, task, children.remove(&task.key().pid).unwrap_or_default()),
-                Some(task.key()),
-            )],
-            None if is_shim(task) => bundles.beside(proc, task, &words),
-            None => continue,
-        };
+        let children = children.remove(&task.key().pid).unwrap_or_default();
         let (user, in_other_network) = (task.user(proc), task.netns != own_netns);
-        found.extend(supervised.into_iter().map(|(owner, init, supervisor)| Supervised {
-            owner,
-            init,
-            supervisor,
-            user,
-            in_other_network,
-        }));
+        let of_task = |one: Supervised| Supervised { user, in_other_network, ..one };
+        if is_shim(task) {
+            found.extend(bundles.beside(proc, task, &words).into_iter().map(of_task));
+            shims.push((task, words, children));
+        } else if let Some(owner) = conmon_owner(&words) {
+            let (init, supervisor) = (conmon_init(proc, task, children), Some(task.key()));
+            found.push(of_task(Supervised { owner, init, supervisor, ..Supervised::default() }));
+        }
+    }
+    let known: HashSet<_> = found.iter().map(|one| one.owner.id.clone()).collect();
+    for (shim, words, children) in shims {
+        let id = option(&words, &["-id"]).filter(|id| !known.contains(*id));
+        found.extend(id.and_then(|id| without_bundle(proc, shim, id, &words, &children, own_netns)));
     }
     found
+}
+
+/// Nomad's executor stays after its task has exited, until a client has collected the exit.
+pub fn unattended_allocations(proc: &mut Proc, tasks: &Tasks, arguments: &mut Arguments) -> BTreeSet<String> {
+    let mut found = BTreeSet::new();
+    for task in tasks.live().filter(|task| task.stat.comm == "nomad") {
+        if let [_, command, settings, ..] = &arguments.of(proc, task)[..]
+            && command == "executor"
+            && task.user(proc).is_none()
+            && !tasks.live().any(|child| child.stat.parent == task.key().pid)
+        {
+            // The path of its log has the allocation's id.
+            let is_uuid = |part: &&str| part.len() == 36 && part.matches('-').count() == 4;
+            found.extend(settings.split('/').rfind(is_uuid).map(str::to_owned));
+        }
+    }
+    found
+}
+
+/// A socket's path means something only within one mount namespace.
+pub fn containerd_home(proc: &mut Proc, task: &Task, socket: &str) -> Option<Arc<str>> {
+    Some(format!("{} in {}", files::without_var(socket), proc.namespace(&task.directory, "mnt").ok()?).into())
+}
+
+/// The containerd that started a shim, unless it did so for Docker.
+fn containerd_of(proc: &mut Proc, shim: &Task, arguments: &[String]) -> Option<Arc<str>> {
+    option(arguments, &["-namespace"]).filter(|name| !name.contains("moby"))?;
+    containerd_home(proc, shim, option(arguments, &["-address"])?)
+}
+
+/// containerd deletes the bundle of a container that it has lost the record of, and leaves the shim running.
+fn without_bundle(
+    proc: &mut Proc,
+    shim: &Task,
+    id: &str,
+    arguments: &[String],
+    children: &[&Task],
+    own_netns: Option<u64>,
+) -> Option<Supervised> {
+    let is_member = |task: &&&Task| task.place.container.as_ref().is_some_and(|(own, _)| **own == *id);
+    let init = children.iter().filter(is_member).min_by_key(|task| task.key().started)?;
+    Some(Supervised {
+        owner: Owner::new(id.into(), Some(Runtime::Containerd)),
+        init: Init::Running(init.key()),
+        supervisor: Some(shim.key()),
+        engine_home: Some(containerd_of(proc, shim, arguments)?),
+        user: shim.user(proc),
+        in_other_network: shim.netns != own_netns,
+    })
 }
 
 /// conmon's children are the init, orphans of the container, and for a moment the OCI runtime
@@ -123,18 +169,13 @@ fn conmon_init(proc: &mut Proc, conmon: &Task, mut children: Vec<&Task>) -> Init
 /// A shim works in its container's bundle, next to all the other bundles of that containerd namespace.
 struct Bundles<'a> {
     tasks: &'a Tasks,
-    known: HashMap<(String, Option<ProcessKey>), Owner>,
+    known: Specs,
     specs: &'a mut Specs,
     directories: HashSet<(u64, u64)>,
 }
 
 impl Bundles<'_> {
-    fn beside(
-        &mut self,
-        proc: &mut Proc,
-        shim: &Task,
-        arguments: &[String],
-    ) -> Vec<(Owner, Init, Option<ProcessKey>)> {
+    fn beside(&mut self, proc: &mut Proc, shim: &Task, arguments: &[String]) -> Vec<Supervised> {
         let is_dockers = option(arguments, &["-namespace"]).is_some_and(|name| name.ends_with("moby"));
         let runtime = if is_dockers { Runtime::Docker } else { Runtime::Containerd };
         let Ok(directory) = proc.open_at(format_args!("{}/cwd/..", shim.directory), OFlags::DIRECTORY) else {
@@ -146,11 +187,8 @@ impl Bundles<'_> {
             && !program.contains("runc")
             && let Some(id) = option(arguments, &["-id"])
         {
-            found.push((
-                self.describe(&directory, id, runtime, Init::Hidden),
-                Init::Hidden,
-                Some(shim.key()),
-            ));
+            let described = self.describe(&directory, id, runtime, Init::Hidden);
+            found.push(Supervised { supervisor: Some(shim.key()), ..described });
         }
         let is_new =
             fs::fstat(&directory).is_ok_and(|stat| self.directories.insert((stat.st_dev, stat.st_ino)));
@@ -160,11 +198,20 @@ impl Bundles<'_> {
         {
             return found;
         }
+        let (user, containerd) = (shim.user(proc), containerd_of(proc, shim, arguments));
         for id in directory.try_clone().and_then(files::entries).unwrap_or_default() {
             let pid = read_in(&directory, &format!("{id}/init.pid"), 32)
                 .and_then(|text| str::from_utf8(&text).ok()?.trim().parse().ok());
             let Some(pid) = pid else { continue };
             let task = self.tasks.by_pid.get(&pid);
+            // A user's shim can write any pid into that file.
+            if user.is_some()
+                && task.is_some_and(|task| {
+                    self.tasks.parent(task).is_some_and(|parent| is_shim(parent) && parent.user(proc) != user)
+                })
+            {
+                continue;
+            }
             let parent = task.and_then(|task| self.tasks.parent(task)).filter(|parent| is_shim(parent));
             let is_member = |task: &Task| task.place.container.as_ref().is_some_and(|(own, _)| **own == id);
             let init = match task {
@@ -176,29 +223,55 @@ impl Bundles<'_> {
                 None if proc.stat(&pid.to_string()).is_ok() => Init::Unknown,
                 _ => Init::Exited,
             };
-            found.push((self.describe(&directory, &id, runtime, init), init, parent.map(Task::key)));
+            let described = self.describe(&directory, &id, runtime, init);
+            // Two namespaces may each have a container of one name, and then it is known by another.
+            let engine_home = described.engine_home.clone().or(containerd.clone().filter(|_| is_hex_id(&id)));
+            found.push(Supervised { supervisor: parent.map(Task::key), engine_home, ..described });
         }
         found
     }
 
-    fn describe(&mut self, directory: &OwnedFd, id: &str, runtime: Runtime, init: Init) -> Owner {
-        #[derive(Default, Deserialize)]
-        #[serde(default)]
-        struct Spec {
-            annotations: BTreeMap<String, String>,
-        }
-        let id = text::name(id.as_bytes());
-        if runtime == Runtime::Docker {
-            return Owner::new(id.into(), Some(runtime));
-        }
-        let key = (id, if let Init::Running(init) = init { Some(init) } else { None });
-        let owner = self.known.remove(&key).unwrap_or_else(|| {
+    fn describe(&mut self, directory: &OwnedFd, id: &str, runtime: Runtime, init: Init) -> Supervised {
+        let key = (text::name(id.as_bytes()), if let Init::Running(init) = init { Some(init) } else { None });
+        let described = self.known.0.remove(&key).unwrap_or_else(|| {
             let spec = read_in(directory, &format!("{}/config.json", key.0), MAX_SPEC_BYTES);
             let spec: Spec = spec.and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default();
-            labels::owner(&key.0, runtime, &spec.annotations)
+            spec.describe(&key.0, runtime)
         });
-        self.specs.0.insert(key, owner.clone());
-        owner
+        self.specs.0.insert(key, described.clone());
+        Supervised { init, ..described }
+    }
+}
+
+/// A bundle's `config.json`.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Spec {
+    annotations: BTreeMap<String, String>,
+    mounts: Vec<Mount>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Mount {
+    source: String,
+}
+
+impl Spec {
+    fn describe(&self, id: &str, runtime: Runtime) -> Supervised {
+        if runtime != Runtime::Docker {
+            return Supervised {
+                owner: labels::owner(id, runtime, &self.annotations),
+                ..Supervised::default()
+            };
+        }
+        let own_directory = format!("/containers/{id}/");
+        let data_directory = self.mounts.iter().find_map(|mount| mount.source.split_once(&own_directory));
+        Supervised {
+            owner: Owner::new(id.into(), Some(runtime)),
+            engine_home: data_directory.map(|(directory, _)| text::name(directory.as_bytes()).into()),
+            ..Supervised::default()
+        }
     }
 }
 

@@ -12,6 +12,7 @@ use crate::text;
 
 const MAX_PROCESSES: usize = 131_072;
 const MAX_ARGUMENTS: usize = 256;
+pub const MAX_ANCESTORS: usize = 64;
 
 pub struct Task {
     pub stat: Stat,
@@ -43,6 +44,11 @@ impl Task {
 
     pub fn is_on_host(&self) -> bool {
         self.is_alive && self.place.container.is_none()
+    }
+
+    /// PID 1, or a user's systemd.
+    pub fn is_service_manager(&self) -> bool {
+        self.key().pid == 1 || self.stat.comm == "systemd"
     }
 
     /// `None` for root.
@@ -108,6 +114,11 @@ impl Tasks {
 
     pub fn parent(&self, task: &Task) -> Option<&Task> {
         self.by_pid.get(&task.stat.parent)
+    }
+
+    /// Its parent first. Pids are reused while the table is read, so the caller bounds this.
+    pub fn ancestors(&self, task: &Task) -> impl Iterator<Item = &Task> {
+        std::iter::successors(self.parent(task), |task| self.parent(task))
     }
 }
 

@@ -111,9 +111,9 @@ pub async fn list(endpoint: &Endpoint, wanted: &[ContainerId], known: &mut Known
             else {
                 continue;
             };
-            described.state = task.map_or(EngineState::Stopped, |task| state(task.status));
+            described.state = task.map_or(EngineState::Absent, |task| state(task.status));
             // Two namespaces may each have a container of one name.
-            if found.get(&described.owner.id).is_none_or(|other| other.state == EngineState::Stopped) {
+            if found.get(&described.owner.id).is_none_or(|other| other.state.is_down()) {
                 found.insert(described.owner.id.clone(), described);
             }
         }
@@ -128,7 +128,7 @@ fn state(status: i32) -> EngineState {
     const PAUSING: i32 = 5;
     match status {
         RUNNING | PAUSED | PAUSING => EngineState::Running,
-        STOPPED => EngineState::Stopped,
+        STOPPED => EngineState::Exited,
         _ => EngineState::Unclear,
     }
 }

@@ -108,7 +108,7 @@ fn combine(version: &Version, sandboxes: Sandboxes, containers: Containers) -> L
     let pods: HashMap<&str, Option<&SandboxMetadata>> =
         sandboxes.items.iter().map(|sandbox| (sandbox.id.as_str(), sandbox.metadata.as_ref())).collect();
     let sandboxes = sandboxes.items.iter().map(|sandbox| {
-        let state = if sandbox.is_not_ready { EngineState::Stopped } else { EngineState::Running };
+        let state = if sandbox.is_not_ready { EngineState::Exited } else { EngineState::Running };
         let pod = sandbox.metadata.as_ref();
         Described {
             lives_without_process: runtime == Some(Runtime::CriO),
@@ -118,7 +118,7 @@ fn combine(version: &Version, sandboxes: Sandboxes, containers: Containers) -> L
     let containers = containers.containers.iter().map(|container| {
         let state = match container.state {
             RUNNING => EngineState::Running,
-            EXITED => EngineState::Stopped,
+            EXITED => EngineState::Exited,
             _ => EngineState::Unclear,
         };
         let name = container.metadata.as_ref().map(|metadata| metadata.name.as_str());
@@ -149,7 +149,7 @@ mod tests {
         let listing = combine(&version, decode(SANDBOXES).unwrap(), decode(CONTAINERS).unwrap());
         let [sandbox, container] = &listing.containers[..] else { panic!() };
         assert!(sandbox.lives_without_process && sandbox.state == EngineState::Running);
-        assert_eq!((container.owner.label().as_str(), container.state), ("shop/web", EngineState::Stopped));
+        assert_eq!((container.owner.label().as_str(), container.state), ("shop/web", EngineState::Exited));
         assert_eq!(container.owner.name.as_deref(), Some("app"));
     }
 

@@ -68,7 +68,7 @@ fn describe(container: Container) -> Result<Described> {
     anyhow::ensure!(is_hex_id(&container.id), "its answer has a container without an id");
     let state = match container.state.as_str() {
         "running" | "paused" => EngineState::Running,
-        "exited" | "dead" | "removing" => EngineState::Stopped,
+        "exited" | "dead" | "removing" => EngineState::Exited,
         _ => EngineState::Unclear,
     };
     let mut owner = labels::owner(&container.id, Runtime::Docker, &container.labels.unwrap_or_default());
@@ -122,7 +122,7 @@ mod tests {
         assert_eq!(web.addresses, [IpAddr::from([172, 17, 0, 2])]);
         assert_eq!(
             (sandbox.owner.label().as_str(), sandbox.state, &sandbox.published),
-            ("shop/web-0", EngineState::Stopped, &None)
+            ("shop/web-0", EngineState::Exited, &None)
         );
     }
 

@@ -57,18 +57,19 @@ pub struct Endpoint {
     pub listener: Option<Listener>,
     /// Its user runs no second daemon of its kind.
     pub is_alone: bool,
+    /// What its containers show of it.
+    pub home: Option<Arc<str>>,
 }
 
 impl Endpoint {
     /// A socket from the settings, which may be mounted into the agent's container or be the host's.
     pub fn named(api: Api, path: &str) -> Self {
         let root = if std::path::Path::new(path).exists() { Root(std::process::id()) } else { files::HOST };
-        Self { api, path: path.to_owned(), root, user: None, listener: None, is_alone: false }
+        Self { api, path: path.to_owned(), root, user: None, listener: None, is_alone: false, home: None }
     }
 
     pub fn name(&self) -> Arc<str> {
-        let path =
-            self.path.strip_prefix("/var").filter(|rest| rest.starts_with("/run/")).unwrap_or(&self.path);
+        let path = files::without_var(&self.path);
         format!("{}:{}:{path}", self.api.source(), self.user.unwrap_or(0)).into()
     }
 

@@ -155,6 +155,7 @@ impl Engines {
                     user,
                     lists_all_running,
                     sole_engine_of,
+                    home: slot.endpoint.home.clone(),
                     containers,
                 });
                 status

@@ -24,7 +24,7 @@ use std::io::{self, ErrorKind};
 use std::time::Duration;
 
 use self::legacy::Legacy;
-use self::nftables::kernel::Nftables;
+use self::nftables::kernel::{Kernel, Nftables, Query};
 use self::ranking::Summary;
 pub use self::removal::{Removed, remove};
 use self::table::{Backend, Family};
@@ -114,6 +114,15 @@ impl NatReader {
     fn forget_nftables(&mut self) {
         *self = Self { legacy: self.legacy, ..Self::default() };
     }
+}
+
+/// Whether the calling thread's network namespace has any table in nf_tables.
+pub fn has_nftables() -> io::Result<bool> {
+    let mut has_table = false;
+    if let Some(mut kernel) = Nftables::open()? {
+        kernel.ask(Query::Tables, &mut |_, _| has_table = true)?;
+    }
+    Ok(has_table)
 }
 
 fn read_legacy(family: Family) -> io::Result<Option<Summary>> {

@@ -1,0 +1,178 @@
+//! What is at the addresses that rules and proxies lead to, where no process shows it. On most
+//! nodes there is no such address, and nothing here runs.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::io;
+use std::net::IpAddr;
+
+use rustix::fs::OFlags;
+
+use super::containers::Containers;
+use super::empty_networks::EmptyNetworks;
+use super::procfs::Proc;
+use super::tasks::Tasks;
+use crate::model::{Role, RuleOwner, Serves, Snapshot, Target};
+use crate::sources::files::HOST;
+use crate::sources::routing::{Link, LinkKind, Mac, NamespaceId, Route, Routing};
+
+const MAX_TARGETS: usize = 4096;
+/// The plugin's default, and Nomad's choice.
+const LEASES: [&str; 2] = ["/var/lib/cni/networks", "/run/cni"];
+const MAX_CNI_NETWORKS: usize = 64;
+
+pub fn find(proc: &mut Proc, tasks: &Tasks, snapshot: &Snapshot) -> BTreeMap<IpAddr, Target> {
+    let holders = snapshot.sockets.iter().flat_map(|socket| &socket.holders);
+    let of_proxies = holders.filter_map(|holder| match &holder.role {
+        Role::Proxy(proxy) if let Serves::Target(target) = proxy.serves => Some(target.ip()),
+        _ => None,
+    });
+    let mut missing: BTreeSet<IpAddr> =
+        snapshot.forwards.iter().map(|forward| forward.mapping.target.ip()).chain(of_proxies).collect();
+    let shown: BTreeSet<IpAddr> =
+        snapshot.networks.iter().flat_map(|network| &network.addresses).copied().collect();
+    missing.retain(|address| !shown.contains(address));
+    if missing.is_empty() {
+        return BTreeMap::new();
+    }
+    let mut search = Search::begin(proc, tasks, snapshot, &missing, shown).ok();
+    let mut locate =
+        |index: usize, address: IpAddr| search.as_mut().filter(|_| index < MAX_TARGETS)?.locate(address).ok();
+    (missing.iter().enumerate())
+        .map(|(index, address)| (*address, locate(index, *address).unwrap_or(Target::Unreadable)))
+        .collect()
+}
+
+struct Search {
+    routing: Routing,
+    /// The addresses of the networks that have a process.
+    shown: BTreeSet<IpAddr>,
+    owners: HashMap<IpAddr, NamespaceId>,
+    /// The inodes of the networks that have a process and show no address.
+    sandboxes: HashMap<NamespaceId, u64>,
+    empty: EmptyNetworks,
+    /// By link: the link itself, or a bridge's ports.
+    exits: HashMap<u32, Vec<Link>>,
+}
+
+impl Search {
+    fn begin(
+        proc: &mut Proc,
+        tasks: &Tasks,
+        snapshot: &Snapshot,
+        missing: &BTreeSet<IpAddr>,
+        shown: BTreeSet<IpAddr>,
+    ) -> io::Result<Self> {
+        let mut routing = Routing::open()?;
+        let families: BTreeSet<i32> = missing
+            .iter()
+            .map(|address| if address.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 })
+            .collect();
+        let mut owners = HashMap::new();
+        // The host may have an id for itself.
+        let own = routing.id_of(&proc.open_at(format_args!("self/ns/net"), OFlags::RDONLY)?);
+        for namespace in routing.namespaces()?.into_iter().filter(|id| Some(*id) != own) {
+            for family in &families {
+                owners.extend(
+                    routing.addresses(namespace, *family)?.into_iter().map(|address| (address, namespace)),
+                );
+            }
+        }
+        let mut sandboxes = HashMap::new();
+        for network in snapshot.networks.iter().filter(|network| network.addresses.is_empty()) {
+            let mut members = tasks.live().filter(|task| task.netns == Some(network.inode));
+            let file = members.find_map(|task| {
+                proc.open_at(format_args!("{}/ns/net", task.directory), OFlags::RDONLY).ok()
+            });
+            sandboxes.extend(file.and_then(|file| routing.id_of(&file)).map(|id| (id, network.inode)));
+        }
+        let empty = match missing.iter().any(|address| owners.contains_key(address)) {
+            true => EmptyNetworks::find(proc, tasks, &snapshot.networks, &mut routing),
+            false => EmptyNetworks::default(),
+        };
+        Ok(Self { routing, shown, owners, sandboxes, empty, exits: HashMap::new() })
+    }
+
+    fn locate(&mut self, address: IpAddr) -> io::Result<Target> {
+        if let Some(namespace) = self.owners.get(&address).filter(|_| !address.is_loopback()) {
+            return Ok(match self.sandboxes.get(namespace) {
+                Some(inode) => Target::Sandbox(*inode),
+                None => Target::Empty(self.empty.describe(*namespace, &mut self.routing)?),
+            });
+        }
+        let is_router = |gateway: &IpAddr| self.shown.contains(gateway) || self.owners.contains_key(gateway);
+        match self.routing.route(address) {
+            Some(Route { is_local: true, .. }) => Ok(Target::OnHost),
+            Some(Route { gateway: Some(gateway), .. }) if is_router(&gateway) => Ok(Target::OnHost),
+            Some(Route { gateway: None, link, .. }) => self.on_link(link, address),
+            // The default route also takes the addresses of a container network that has been removed.
+            _ => Ok(Target::Nothing),
+        }
+    }
+
+    /// No kernel on this host has the address, but a stack in user space or a machine may.
+    fn on_link(&mut self, link: u32, address: IpAddr) -> io::Result<Target> {
+        let answered = self.routing.neighbour(link, address);
+        let heard_on = answered.map(|mac| self.routing.port_with(link, mac).unwrap_or(link));
+        if !self.exits.contains_key(&link) {
+            let exits = match self.routing.link(link) {
+                Some(Link { kind: LinkKind::Bridge, .. }) => self.routing.ports_of(link)?,
+                itself => itself.into_iter().collect(),
+            };
+            self.exits.insert(link, exits);
+        }
+        let (mut sandboxes, mut has_virtual_machine) = (Vec::new(), false);
+        for exit in self.exits.get(&link).into_iter().flatten() {
+            let has_answered = heard_on == Some(exit.index);
+            match (exit.kind, exit.peer) {
+                (LinkKind::Tap, _) if has_answered => return Ok(Target::OnHost),
+                (LinkKind::Tap, _) => has_virtual_machine = true,
+                (_, None) if has_answered => return Ok(Target::OtherMachine),
+                (_, Some(peer)) if let Some(inode) = self.sandboxes.get(&peer) => {
+                    let is_its = |inner: &Link| {
+                        inner.mac.is_some() && [answered, dockers_mac(address)].contains(&inner.mac)
+                    };
+                    if has_answered || self.routing.links_in(peer)?.iter().any(is_its) {
+                        return Ok(Target::Sandbox(*inode));
+                    }
+                    sandboxes.push(*inode);
+                }
+                _ => {}
+            }
+        }
+        Ok(match sandboxes.is_empty() && !has_virtual_machine {
+            true => Target::Nothing,
+            false => Target::Unclear { sandboxes, has_virtual_machine },
+        })
+    }
+}
+
+/// Before version 28, Docker makes a container's MAC from its address.
+fn dockers_mac(address: IpAddr) -> Option<Mac> {
+    let IpAddr::V4(address) = address else { return None };
+    let [a, b, c, d] = address.octets();
+    Some([0x02, 0x42, a, b, c, d])
+}
+
+/// CNI's host-local plugin keeps a file for each address, whose first line is the id that it is for.
+pub fn leases(snapshot: &Snapshot, containers: &Containers) -> BTreeMap<IpAddr, Vec<String>> {
+    let unexplained = snapshot.forwards.iter().filter(|forward| match &forward.rule.owner {
+        Some(RuleOwner::ContainerId(id) | RuleOwner::Text(id)) => {
+            containers.by_id.get(id.as_str()).is_none_or(|one| one.oldest.is_none())
+        }
+        _ => false,
+    });
+    let addresses: BTreeSet<IpAddr> = unexplained.map(|forward| forward.mapping.target.ip()).collect();
+    let networks_in = |directory: &'static str| {
+        HOST.list(directory).into_iter().map(move |name| format!("{directory}/{name}"))
+    };
+    let networks: Vec<String> =
+        LEASES.into_iter().filter(|_| !addresses.is_empty()).flat_map(networks_in).collect();
+    let holder = |network: &String, address: IpAddr| {
+        let file = HOST.read(&format!("{network}/{address}"), 512).ok()?;
+        Some(String::from_utf8_lossy(&file).lines().next()?.to_owned())
+    };
+    let holders = |address| {
+        networks.iter().take(MAX_CNI_NETWORKS).filter_map(|network| holder(network, address)).collect()
+    };
+    addresses.into_iter().take(MAX_TARGETS).map(|address| (address, holders(address))).collect()
+}

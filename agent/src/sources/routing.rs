@@ -1,0 +1,246 @@
+//! Links, addresses, routes and neighbours. The kernel answers for any namespace that the host has
+//! a link into, by its id, so none has to be entered.
+
+use std::io;
+use std::net::IpAddr;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use super::netlink::{DUMP, Netlink, array, attribute, put_attribute};
+
+const GET_LINK: u16 = 18;
+const GET_ADDRESS: u16 = 22;
+const GET_ROUTE: u16 = 26;
+const GET_NEIGHBOUR: u16 = 30;
+const GET_NAMESPACE_ID: u16 = 90;
+const LINK_HEADER: usize = 16;
+const ADDRESS_HEADER: usize = 8;
+/// A neighbour's is as long.
+const ROUTE_HEADER: usize = 12;
+const ID_HEADER: usize = 4;
+const MAX_ENTRIES: usize = 65_536;
+
+pub type Mac = [u8; 6];
+/// The host's number for another network namespace.
+pub type NamespaceId = i32;
+
+pub struct Route {
+    pub is_local: bool,
+    pub link: u32,
+    pub gateway: Option<IpAddr>,
+}
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Link {
+    pub index: u32,
+    pub kind: LinkKind,
+    pub mac: Option<Mac>,
+    /// The namespace of a veth's other end.
+    pub peer: Option<NamespaceId>,
+    /// It is up, is not loopback, and passes on what arrives for others.
+    pub forwards: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum LinkKind {
+    Bridge,
+    /// A virtual machine's, as a rule.
+    Tap,
+    #[default]
+    Other,
+}
+
+pub struct Routing(Netlink);
+
+fn request(header: &[u8], attributes: &[(u16, &[u8])]) -> Vec<u8> {
+    let mut request = header.to_vec();
+    attributes.iter().for_each(|(kind, value)| put_attribute(&mut request, *kind, value));
+    request
+}
+
+fn family_and_bytes(address: IpAddr) -> (u8, Vec<u8>) {
+    match address {
+        IpAddr::V4(address) => (libc::AF_INET as u8, address.octets().to_vec()),
+        IpAddr::V6(address) => (libc::AF_INET6 as u8, address.octets().to_vec()),
+    }
+}
+
+fn field<const N: usize>(reply: &[u8], header: usize, kind: u16) -> Option<[u8; N]> {
+    attribute(reply.get(header..)?, kind)?.try_into().ok()
+}
+
+fn address_field(reply: &[u8], header: usize, kind: u16) -> Option<IpAddr> {
+    field::<4>(reply, header, kind).map(IpAddr::from).or(field::<16>(reply, header, kind).map(IpAddr::from))
+}
+
+impl Routing {
+    pub fn open() -> io::Result<Self> {
+        let netlink = Netlink::open(None)?;
+        netlink.check_strictly()?;
+        Ok(Self(netlink))
+    }
+
+    fn list<T>(
+        &mut self,
+        kind: u16,
+        request: &[u8],
+        read: impl Fn(&[u8]) -> Option<T>,
+    ) -> io::Result<Vec<T>> {
+        let mut found = Vec::new();
+        self.0.request(kind, DUMP, request, |_, reply| {
+            found.extend(read(reply).filter(|_| found.len() < MAX_ENTRIES))
+        })?;
+        Ok(found)
+    }
+
+    /// The kernel says "there is none" with an error.
+    fn get<T>(&mut self, kind: u16, request: &[u8], read: impl Fn(&[u8]) -> Option<T>) -> Option<T> {
+        let mut found = None;
+        self.0.request(kind, 0, request, |_, reply| found = read(reply)).ok()?;
+        found
+    }
+
+    pub fn namespaces(&mut self) -> io::Result<Vec<NamespaceId>> {
+        self.list(GET_NAMESPACE_ID, &[0; ID_HEADER], read_id)
+    }
+
+    pub fn id_of(&mut self, namespace: &OwnedFd) -> Option<NamespaceId> {
+        const DESCRIPTOR: u16 = 3;
+        let request = request(&[0; ID_HEADER], &[(DESCRIPTOR, &namespace.as_raw_fd().to_ne_bytes())]);
+        self.get(GET_NAMESPACE_ID, &request, read_id)
+    }
+
+    /// Empty for a namespace that has just gone.
+    pub fn addresses(&mut self, namespace: NamespaceId, family: i32) -> io::Result<Vec<IpAddr>> {
+        const ADDRESS: u16 = 1;
+        const LOCAL: u16 = 2;
+        const IN_NAMESPACE: u16 = 10;
+        let header = [family as u8, 0, 0, 0, 0, 0, 0, 0];
+        let request = request(&header, &[(IN_NAMESPACE, &namespace.to_ne_bytes())]);
+        let read = |reply: &[u8]| {
+            [LOCAL, ADDRESS].into_iter().find_map(|kind| address_field(reply, ADDRESS_HEADER, kind))
+        };
+        match self.list(GET_ADDRESS, &request, read) {
+            Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(Vec::new()),
+            result => result,
+        }
+    }
+
+    pub fn links_in(&mut self, namespace: NamespaceId) -> io::Result<Vec<Link>> {
+        const IN_NAMESPACE: u16 = 46;
+        self.list(
+            GET_LINK,
+            &request(&[0; LINK_HEADER], &[(IN_NAMESPACE, &namespace.to_ne_bytes())]),
+            read_link,
+        )
+    }
+
+    pub fn ports_of(&mut self, bridge: u32) -> io::Result<Vec<Link>> {
+        const MASTER: u16 = 10;
+        self.list(GET_LINK, &request(&[0; LINK_HEADER], &[(MASTER, &bridge.to_ne_bytes())]), read_link)
+    }
+
+    pub fn link(&mut self, index: u32) -> Option<Link> {
+        let mut header = [0; LINK_HEADER];
+        header[4..8].copy_from_slice(&index.to_ne_bytes());
+        self.get(GET_LINK, &header, read_link)
+    }
+
+    pub fn route(&mut self, address: IpAddr) -> Option<Route> {
+        const DESTINATION: u16 = 1;
+        const OUT_LINK: u16 = 4;
+        const GATEWAY: u16 = 5;
+        let (family, bytes) = family_and_bytes(address);
+        let mut header = [0; ROUTE_HEADER];
+        header[..2].copy_from_slice(&[family, 8 * bytes.len() as u8]);
+        self.get(GET_ROUTE, &request(&header, &[(DESTINATION, &bytes)]), |reply| {
+            Some(Route {
+                is_local: *reply.get(7)? == libc::RTN_LOCAL,
+                link: u32::from_ne_bytes(field(reply, ROUTE_HEADER, OUT_LINK)?),
+                gateway: address_field(reply, ROUTE_HEADER, GATEWAY),
+            })
+        })
+    }
+
+    /// Who last answered for an address on a link.
+    pub fn neighbour(&mut self, link: u32, address: IpAddr) -> Option<Mac> {
+        let (family, bytes) = family_and_bytes(address);
+        let mut header = [0; ROUTE_HEADER];
+        header[0] = family;
+        header[4..8].copy_from_slice(&link.to_ne_bytes());
+        let request = request(&header, &[(libc::NDA_DST, &bytes)]);
+        self.get(GET_NEIGHBOUR, &request, |reply| field(reply, ROUTE_HEADER, libc::NDA_LLADDR))
+    }
+
+    /// The port on which a bridge last heard from `mac`.
+    pub fn port_with(&mut self, bridge: u32, mac: Mac) -> Option<u32> {
+        const MASTER: u16 = 9;
+        let mut header = [0; ROUTE_HEADER];
+        header[0] = libc::AF_BRIDGE as u8;
+        let request = request(&header, &[(libc::NDA_LLADDR, &mac), (MASTER, &bridge.to_ne_bytes())]);
+        self.get(GET_NEIGHBOUR, &request, |reply| array(reply, 4).map(u32::from_ne_bytes))
+    }
+}
+
+fn read_id(reply: &[u8]) -> Option<NamespaceId> {
+    const ID: u16 = 1;
+    field(reply, ID_HEADER, ID).map(i32::from_ne_bytes).filter(|id| *id >= 0)
+}
+
+fn read_link(reply: &[u8]) -> Option<Link> {
+    const MAC: u16 = 1;
+    const INFO: u16 = 18;
+    const KIND: u16 = 1;
+    const BY_FAMILY: u16 = 26;
+    const PEER_NAMESPACE: u16 = 37;
+    let (flags, attributes) = (i32::from_ne_bytes(array(reply, 8)?), reply.get(LINK_HEADER..)?);
+    // Each family's settings begin with `forwarding`.
+    let forwards = |family: i32, settings: u16| {
+        let settings = attribute(attribute(attribute(attributes, BY_FAMILY)?, family as u16)?, settings)?;
+        Some(array::<4>(settings, 0)? != [0; 4])
+    };
+    Some(Link {
+        index: u32::from_ne_bytes(array(reply, 4)?),
+        kind: match attribute(attributes, INFO).and_then(|info| attribute(info, KIND)) {
+            Some(b"bridge\0") => LinkKind::Bridge,
+            Some(b"tun\0") if array(reply, 2) == Some(libc::ARPHRD_ETHER.to_ne_bytes()) => LinkKind::Tap,
+            _ => LinkKind::Other,
+        },
+        mac: field(reply, LINK_HEADER, MAC),
+        peer: field(reply, LINK_HEADER, PEER_NAMESPACE).map(i32::from_ne_bytes),
+        forwards: flags & (libc::IFF_UP | libc::IFF_LOOPBACK) == libc::IFF_UP
+            && [forwards(libc::AF_INET, 1), forwards(libc::AF_INET6, 2)].contains(&Some(true)),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::super::netlink::put_nested;
+    use super::*;
+
+    fn bridge() -> Vec<u8> {
+        let mut reply = [0, 7, libc::IFF_UP, 0].map(i32::to_ne_bytes).concat();
+        put_nested(&mut reply, 18, |info| put_attribute(info, 1, b"bridge\0"));
+        put_nested(&mut reply, 26, |all| {
+            put_nested(all, 2, |ipv4| put_attribute(ipv4, 1, &1u32.to_ne_bytes()))
+        });
+        reply
+    }
+
+    #[test]
+    fn a_link_is_read() {
+        assert_eq!(
+            read_link(&bridge()),
+            Some(Link { index: 7, kind: LinkKind::Bridge, forwards: true, ..Link::default() })
+        );
+    }
+
+    proptest! {
+        #![proptest_config(crate::fuzz::config())]
+        #[test]
+        fn a_damaged_reply_never_panics(bytes in crate::fuzz::damaged(bridge())) {
+            let _ = (read_link(&bytes), read_id(&bytes), address_field(&bytes, LINK_HEADER, 18));
+        }
+    }
+}
