@@ -1,13 +1,14 @@
 """containerd in the places where Kubernetes distributions keep its socket."""
 
+import signal
 from pathlib import Path
 
 from rig import net
-from rig.agent import Agent
+from rig.agent import Agent, Cli
 from rig.catalog import SYSTEMD, case
 from rig.containerd import Task
 from rig.engines import web_server
-from rig.system import Background, eventually, scratch
+from rig.system import Background, defer, eventually, run, scratch, send_signal, sh
 
 K3S = "/run/k3s/containerd/containerd.sock"
 MICROK8S = "/var/snap/microk8s/common/run/containerd.sock"
@@ -31,3 +32,17 @@ def four_containerds_share_a_node() -> None:
         agent.knows(port, task.container.id, task.container.name)
         assert net.answer(port) == task.container.name
     agent.stays_quiet()
+
+
+@case(wide=[SYSTEMD], seconds=600)
+def containerd_forgets_a_container() -> None:
+    """Its database is lost. It deletes the bundle when it comes back, and leaves the shim running."""
+    task = Task("lost", web_server("lost", 8810), "--net-host")
+    (server,) = eventually(lambda: net.held_by(8810, "httpd"))
+    assert Cli().finds_nothing()
+    task.forget()
+    defer(send_signal, signal.SIGKILL, server)
+    sh("systemctl stop containerd; rm -r /var/lib/containerd/io.containerd.metadata.*; systemctl start containerd")
+    assert not run("ctr", "containers", "ls", "-q").out and net.answer(8810) == "lost"
+    leak = Cli().only_leak()
+    assert (leak["kind"], leak["port"], leak["owner"]["id"]) == ("surviving_process", 8810, task.container.id)

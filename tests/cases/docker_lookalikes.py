@@ -1,7 +1,9 @@
 """Healthy states of Docker that look like leaks. A false alarm is worse than a late one."""
 
 import os
+import signal
 import socket
+from pathlib import Path
 
 from rig import net
 from rig.agent import Agent
@@ -10,7 +12,7 @@ from rig.engines import Docker, web_server
 from rig.handover import Handover
 from rig.judge import is_no_leak, patient_agent
 from rig.processes import Process
-from rig.system import Background, defer, eventually, run, succeeds
+from rig.system import Background, defer, eventually, has_exited, run, send_signal, succeeds
 
 
 @case(SYSTEMD, wide=OTHER_HOSTS)
@@ -20,7 +22,9 @@ def ok_docker_restart() -> None:
     steady = docker.publish("steady", 8090)
     agent.knows(8090, steady.id, "steady")
     for _ in range(3):
+        init = docker.init_pid(steady)
         docker("restart", "-t", "0", "steady")
+        assert has_exited(init)
     is_no_leak(agent, 8090, lambda: net.answer(8090) == "steady")
     agent.knows(8090, steady.id, "steady")
 
@@ -31,6 +35,7 @@ def ok_docker_paused_and_slow() -> None:
     docker, agent = Docker(), patient_agent()
     frozen, stubborn = docker.publish("frozen", 8112), docker.publish("stubborn", 8113)
     docker("pause", "frozen")
+    assert docker.inspect(frozen, ".State.Status") == "paused"
     docker("stop", "-t", int(agent.grace) + 3, "stubborn")
     assert docker.inspect(stubborn, ".State.ExitCode") == "137"
     is_no_leak(agent, 8112, lambda: net.held_by(8112, "docker-proxy") and not net.holders(8113))
@@ -41,6 +46,7 @@ def tear_down_at_once(agent: Agent, count: int) -> None:
     docker, ports = Docker(), range(8121, 8121 + count)
     workers = [docker.publish(f"worker{port}", port) for port in ports]
     agent.knows(ports[-1], workers[-1].id)
+    assert all(net.held_by(port, "docker-proxy") for port in ports)
     docker.remove(*workers)
     assert not any(map(net.holders, ports))
     agent.stays_quiet(seconds=3)
@@ -59,6 +65,56 @@ def ok_slow_teardown_of_many() -> None:
     tear_down_at_once(agent, 14)
     metrics, released = agent.metrics(), "portleak_port_release_seconds"
     print("mean seconds to release:", metrics.total(f"{released}_sum") / metrics.total(f"{released}_count"))
+
+
+def hog_the_cpu(count: int) -> None:
+    for _ in range(count):
+        Background("sh", "-c", "while :; do :; done")
+
+
+@case(wide=[SYSTEMD], seconds=900)
+def ok_eight_at_once_on_a_slow_node() -> None:
+    """The teardown takes longer than both graces, and Docker is at work all that time."""
+    agent, docker, ports = patient_agent(), Docker(), range(8121, 8129)
+    workers = [docker.publish(f"worker{port}", port) for port in ports]
+    agent.knows(ports[-1], workers[-1].id)
+    hog_the_cpu(2)
+    removal = Background("docker", "rm", "-f", *(worker.name for worker in workers))
+    eventually(lambda: not removal.running and not any(map(net.holders, ports)), 400)
+    agent.stays_quiet(seconds=3)
+    metrics, released = agent.metrics(), "portleak_port_release_seconds"
+    mean = metrics.total(f"{released}_sum") / metrics.total(f"{released}_count")
+    print("mean seconds to release:", mean)
+    assert mean > agent.grace, "the node was not slow enough to show anything"
+
+
+@case(wide=[SYSTEMD], seconds=900)
+def ok_starts_and_stops_under_load() -> None:
+    docker, agent = Docker(), Agent(grace=5, forward_grace=5)
+    hog_the_cpu(3)
+    for turn in range(3):
+        container = docker.publish(f"turn{turn}", 8140)
+        agent.knows(8140, container.id)
+        docker.remove(container)
+    agent.stays_quiet(seconds=3)
+
+
+@case(SYSTEMD, wide=OTHER_HOSTS)
+def ok_vm_outlives_manager() -> None:
+    """libvirt in a container moves each machine out of the container's cgroups, and is then replaced."""
+    docker, agent = Docker(), Agent(grace=2, forward_grace=2)
+    script = f"({web_server('console', 8233)}) > /dev/null 2>&1 & exec sleep 1d"
+    libvirt = docker.start("libvirt", script, "--network", "host", "--pid", "host")
+    (machine,) = eventually(lambda: net.held_by(8233, "httpd"))
+    agent.knows(8233, libvirt.id)
+    for hierarchy in run("findmnt", "-rn", "-t", "cgroup,cgroup2", "-o", "TARGET").out.split():
+        # A new cpuset has no CPUs, and so takes no process.
+        cgroup = Path(hierarchy, "" if "cpuset" in hierarchy else "machine/qemu-1-instance.libvirt-qemu")
+        cgroup.mkdir(parents=True, exist_ok=True)
+        (cgroup / "cgroup.procs").write_text(str(machine))
+    defer(send_signal, signal.SIGKILL, machine)
+    docker.remove(libvirt)
+    is_no_leak(agent, 8233, lambda: net.answer(8233) == "console")
 
 
 @case(SYSTEMD)
@@ -94,7 +150,9 @@ def ok_host_sockets() -> None:
 
     is_no_leak(agent, 8114, lambda: run("ss", "-Htn", "state", "time-wait", "sport = :8114").out)
     assert [claim["state"] for claim in agent.claims(8116)] == ["healthy"]
-    assert {claim["state"] for claim in agent.claims(8117)} <= {"healthy"}
+    assert run("ss", "-Huln", "sport = :8117").out and not net.holders(8117)
+    assert {claim["state"] for claim in agent.claims(8117)} == {"healthy"}
+    assert run("ss", "-Htn", "state", "established", "sport = :8115").out
     assert not agent.claims(8115)
 
 
@@ -106,6 +164,7 @@ def ok_live_restore() -> None:
     agent.knows(8111, durable.id, "durable")
     # With docker.socket still listening, a careless question would start the daemon again.
     run("systemctl", "stop", "docker.service")
+    assert any("--dport 8111" in rule for rule in net.nat_rules("DOCKER"))
     is_no_leak(agent, 8111, lambda: net.answer(8111, "172.17.0.1") == "durable")
     assert not succeeds("pgrep", "-x", "dockerd")
     agent.stop()

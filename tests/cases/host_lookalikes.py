@@ -38,8 +38,10 @@ def ok_foreign_nat() -> None:
     run("iptables-restore", stdin=FOREIGN_RULES)
     defer(run, "nft", "flush", "ruleset")
     rules = net.nat_rules()
+    assert sum("-j DNAT" in rule for rule in rules) == 2
     is_no_leak(agent, 8208, lambda: net.nat_rules() == rules)
-    assert {claim["state"] for port in (8208, 30208) for claim in agent.claims(port)} <= {"healthy"}
+    assert "nat" not in agent.metrics().sources_down()
+    assert not agent.claims(8208) and not agent.claims(30208)
 
 
 @case(BARE)
@@ -66,10 +68,10 @@ def ok_exec_ends() -> None:
 
     with here, there:
         binder = container.start(bind_and_pass_on, keep=[there.fileno()])
-        container.start(lambda: socket.recv_fds(here, 1, 1), keep=[here.fileno()])
+        receiver = container.start(lambda: socket.recv_fds(here, 1, 1), keep=[here.fileno()])
     agent.knows(8000, container.id)
     binder.kill()
-    is_no_leak(agent, 8000, lambda: net.holders(8000))
+    is_no_leak(agent, 8000, lambda: net.holders(8000).keys() == {receiver.pid})
 
 
 @case(SYSTEMD)

@@ -1,17 +1,18 @@
 """Sockets that a Docker container on the host's network made, and that outlive it."""
 
+import shutil
 import signal
 import socket
 from pathlib import Path
 
 from rig import net
-from rig.agent import holders_of
+from rig.agent import Cli, holders_of
 from rig.catalog import OTHER_HOSTS, SYSTEMD, case
 from rig.engines import Docker, web_server
 from rig.handover import Handover
 from rig.judge import Leak, socket_agent
 from rig.processes import Process, rename
-from rig.system import defer, eventually, has_exited, run, send_signal
+from rig.system import defer, eventually, has_exited, run, send_signal, sh
 
 
 @case(SYSTEMD, wide=OTHER_HOSTS)
@@ -65,3 +66,30 @@ def socket_bound_only() -> None:
     keeper.kill()
     leak.clears()
     socket.create_server(("", 8107)).close()
+
+
+@case(SYSTEMD, wide=OTHER_HOSTS)
+def forgotten_under_its_shim() -> None:
+    """Docker has lost the container's record, and the container goes on running."""
+    docker = Docker()
+    old = docker.start("lb-old", web_server("lb-old", 8425), "--network", "host")
+    eventually(lambda: net.answer(8425) == "lb-old")
+    ctr = f"ctr --address {containerd_of(docker.init_pid(old))} -n moby"
+    defer(sh, f"{ctr} tasks rm -f {old.id}; {ctr} containers rm {old.id}", status=None)
+    daemon = docker.daemon_pid
+    send_signal(signal.SIGSTOP, daemon)
+    shutil.rmtree(f"/var/lib/docker/containers/{old.id}")
+    send_signal(signal.SIGKILL, daemon)
+    eventually(lambda: docker.daemon_pid != daemon, 120)
+    run("systemctl", "start", "docker")
+    docker.forget(old)
+    assert docker("inspect", old.id, status=1) and net.answer(8425) == "lb-old"
+
+    leak = Cli().only_leak()
+    assert (leak["kind"], leak["port"], leak["owner"]["id"]) == ("surviving_process", 8425, old.id)
+
+
+def containerd_of(init: int) -> str:
+    shim = run("ps", "-o", "ppid=", init).out.strip()
+    arguments = Path(f"/proc/{shim}/cmdline").read_text().split("\0")
+    return arguments[arguments.index("-address") + 1]

@@ -76,7 +76,7 @@ def the_suggested_commands_delete_every_shape() -> None:
     for container in [published(agent, publish, 8300 + n, n, path) for n, (publish, path, _) in shapes]:
         container.remove()
     eventually(lambda: len(agent.leaks()) == len(SHAPES))
-    commands = [command for leak in agent.leaks() for command in leak["remedy"]["commands"]]
+    commands = [command for leak in agent.leaks() for command in leak["remedy"]["by_hand"]]
     run("sh", "-e", stdin="\n".join(commands))
     eventually(agent.finds_nothing)
     assert not [rule for rule in bridged.ruleset() if "10.77.0." in rule or "fd00:77:" in rule]

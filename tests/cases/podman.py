@@ -1,6 +1,7 @@
 """Real Podman, which has no daemon: conmon, pasta or rootlessport holds each port."""
 
 import signal
+from typing import Literal
 
 from rig import net
 from rig.agent import Agent
@@ -54,7 +55,7 @@ def podman_conmon_killed() -> None:
     agent.stop()
 
 
-def rootless_helper_is_wedged(name: str, port: int, helper: str, *flags: str) -> None:
+def rootless_helper_is_wedged(name: str, port: int, helper: str, cold: Literal["owner", "port"], *flags: str) -> None:
     podman, agent = RootlessPodman(), socket_agent()
     container = podman.publish(name, port, *flags)
     agent.knows(port, container.id, name)
@@ -64,19 +65,24 @@ def rootless_helper_is_wedged(name: str, port: int, helper: str, *flags: str) ->
     podman.remove(container)
 
     leak = Leak(agent, "orphaned_proxy", port, container, lambda: net.held_by(port, helper))
-    leak.is_found()
+    leak.is_found(cold)
     leak.is_reclaimed()
     assert all(map(has_exited, helpers))
 
 
 @case(SYSTEMD)
 def podman_pasta_stopped() -> None:
-    rootless_helper_is_wedged("journal", 8203, "pas")
+    rootless_helper_is_wedged("journal", 8203, "pas", "port")
 
 
 @case(SYSTEMD)
 def podman_rootlessport_stopped() -> None:
-    rootless_helper_is_wedged("diary", 8210, "rootlessport", "--network", "slirp4netns")
+    rootless_helper_is_wedged("diary", 8210, "rootlessport", "owner", "--network", "slirp4netns")
+
+
+@case(wide=[SYSTEMD])
+def podman_rootlessport_on_a_bridge_stopped() -> None:
+    rootless_helper_is_wedged("notes", 8213, "rootlessport", "owner", "--network", "bridge")
 
 
 @case(SYSTEMD)

@@ -1,8 +1,11 @@
 """What `reclaim` ends, and what it never touches. Each kind of leak is also reclaimed in its own case."""
 
+import ctypes
 import os
 import signal
 import threading
+from functools import partial
+from pathlib import Path
 
 from rig import net
 from rig.agent import Agent, Cli
@@ -12,6 +15,8 @@ from rig.judge import reclaim_refuses, socket_agent
 from rig.processes import Process, reuse_pid
 from rig.shaped import Leaky, Shaped, leak
 from rig.system import eventually, has_exited, run, send_signal
+
+PTRACE_DETACH, PTRACE_SEIZE, PTRACE_INTERRUPT = 17, 0x4206, 0x4207
 
 
 @case(SYSTEMD)
@@ -116,3 +121,40 @@ def only_the_flag_says_yes() -> None:
     run(*agent.argv("reclaim", 8000), env={"PORTLEAK_YES": "true"})
     run(*agent.argv("reclaim", 8000, "--yes"), env={"PORTLEAK_RECLAIM": "disabled"}, status=1)
     assert not has_exited(server.pid)
+
+
+@case(BARE)
+def reclaim_keeps_to_the_address_that_it_is_given() -> None:
+    agent, healthy = Agent(), Process(lambda: net.listener(8110, "127.0.0.1"))
+    dead = [Leaky(8110, partial(net.listener, 8110, f"127.0.0.{host}")) for host in (2, 3)]
+    for container in dead:
+        container.die()
+    eventually(lambda: len(agent.only_leak()["claims"]) == 2)
+    assert agent.json("reclaim", "127.0.0.1:8110", "--yes", status=1)["outcome"] == "refused"
+    assert agent.json("reclaim", "127.0.0.2:8110", "--yes")["outcome"] == "done"
+    assert net.holders(8110).keys() == {healthy.pid, dead[1].server.pid}
+
+
+@case(BARE)
+def a_survivor_that_also_serves_a_healthy_port_is_left_alone() -> None:
+    agent = Agent("--ignore-port", 8001)
+    server = leak(agent, 8000, lambda: net.listener(8000), lambda: net.listener(8001)).server
+    assert [claim["state"] for claim in agent.claims(8001)] == ["healthy"]
+    assert "also serves 8001/tcp" in reclaim_refuses(agent, 8000)["reason"]
+    remedy = agent.only_leak()["remedy"]
+    assert not remedy["reclaimable"] and "kill" not in str(remedy)
+    assert not has_exited(server.pid)
+
+
+@case(wide=[BARE])
+def a_stuck_look_gives_no_plan() -> None:
+    agent = Agent()
+    server = leak(agent, 8000).server
+    threads = Path(f"/proc/{agent.process.pid}/task").iterdir()
+    (census,) = [int(thread.name) for thread in threads if "census" in (thread / "comm").read_text()]
+    ptrace = ctypes.CDLL(None).ptrace
+    assert ptrace(PTRACE_SEIZE, census, None, None) == ptrace(PTRACE_INTERRUPT, census, None, None) == 0
+    assert "stuck" in reclaim_refuses(agent, 8000)["reason"]
+    assert not agent.only_leak()["remedy"]["reclaimable"] and not has_exited(server.pid)
+    assert ptrace(PTRACE_DETACH, census, None, None) == 0
+    eventually(lambda: agent.only_leak()["remedy"]["reclaimable"])

@@ -64,7 +64,7 @@ def hostile_process_names() -> None:
     assert len(agent.metrics().series("portleak_leak_info")) == len(names)
 
     for found in agent.leaks():
-        sh("\n".join(found["remedy"]["commands"]))
+        sh("\n".join(found["remedy"]["by_hand"]))
     assert not Path("/tmp/ran").exists(), "a suggested command is safe to paste"
     eventually(lambda: all(has_exited(server.pid) for server in servers))
     assert not CONTROL_CHARACTER.search(watch.output)
@@ -81,7 +81,8 @@ def hostile_container_name() -> None:
     found = agent.webhook.wait_for("firing", 8500)["leak"]
     assert "FORGED" in found["owner"]["name"]
     stays_plain_text(agent, 8500)
-    sh("\n".join(found["remedy"]["commands"]))
+    assert (found["remedy"]["commands"], found["remedy"]["by_hand"]) == (["portleak reclaim 8500/tcp --yes"], [])
+    run("sh", "-ec", found["remedy"]["commands"][0], env={"PORTLEAK_STATE_DIR": str(agent.state_dir)})
     assert not Path("/tmp/ran").exists(), "a suggested command is safe to paste"
     agent.webhook.wait_for("resolved", 8500)
 

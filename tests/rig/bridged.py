@@ -5,6 +5,7 @@ import hashlib
 import os
 import socket
 import threading
+from typing import Protocol
 
 from rig import net
 from rig.shaped import Shaped
@@ -50,7 +51,7 @@ class Bridged(Shaped):
     def __init__(self, number: int, path: str = "system.slice/docker-{id}.scope"):
         super().__init__(path)
         self.address, self.address6 = f"10.77.0.{number}", f"fd00:77::{number}"
-        pid = self.start(lambda: os.unshare(os.CLONE_NEWNET), lambda: _serve(self.id)).pid
+        self.pid = pid = self.start(lambda: os.unshare(os.CLONE_NEWNET), lambda: _serve(self.id)).pid
         link = f"link add v{pid} up master br77 type veth peer eth0 address 02:00:00:00:77:{number:02}"
         run("ip", *link.split(), "netns", pid)
         inside = f"""link set eth0 up
@@ -60,6 +61,14 @@ class Bridged(Shaped):
 
     def answers(self, port: int, host: str = HOST) -> bool:
         return net.answer(port, host) == self.id
+
+
+class Target(Protocol):
+    """What a rule leads to, and is named after."""
+
+    id: str
+    address: str
+    address6: str
 
 
 def ruleset() -> list[str]:
@@ -94,19 +103,19 @@ def _crio_hash(text: str) -> str:
     return base64.b32encode(hashlib.sha256(text.encode()).digest()).decode()[:16]
 
 
-def docker_iptables(to: Bridged, port: int, tool: str = "iptables-nft", protocol: str = "tcp") -> None:
+def docker_iptables(to: Target, port: int, tool: str = "iptables-nft", protocol: str = "tcp") -> None:
     target = f"[{to.address6}]" if tool.startswith("ip6") else to.address
     rule = f"-A DOCKER ! -i br77 -p {protocol} --dport {port} -j DNAT --to-destination {target}:80"
     _iptables(tool, "DOCKER", "DOCKER", rule)
 
 
-def docker_nftables(to: Bridged, port: int) -> None:
+def docker_nftables(to: Target, port: int) -> None:
     table, chain = "ip6 docker-bridges", "nat-prerouting-and-output"
     rule = f"iifname != br77 ip6 saddr != fe80::/10 tcp dport {port} counter dnat to [{to.address6}]:80"
     _nft(table, ("nat-PREROUTING", "nat-OUTPUT"), chain, f"add rule {table} {chain} {rule} comment DNAT")
 
 
-def nerdctl(to: Bridged, port: int, tool: str = "iptables-nft") -> None:
+def nerdctl(to: Target, port: int, tool: str = "iptables-nft") -> None:
     """portmap under iptables, with the id that nerdctl gives it."""
     chain = f"CNI-DN-{to.id[:21]}"
     comment = f'-m comment --comment "dnat name: \\"bridge\\" id: \\"default-{to.id}\\""'
@@ -115,12 +124,12 @@ def nerdctl(to: Bridged, port: int, tool: str = "iptables-nft") -> None:
     _iptables(tool, "CNI-HOSTPORT-DNAT", chain, jump, dnat)
 
 
-def portmap_nftables(to: Bridged, port: int) -> None:
+def portmap_nftables(to: Target, port: int) -> None:
     rule = f'add rule ip cni_hostport hostports tcp dport {port} dnat to {to.address}:80 comment "{to.id}"'
     _nft("ip cni_hostport", ("prerouting", "output"), "hostports", rule)
 
 
-def netavark_nftables(to: Bridged, port: int) -> None:
+def netavark_nftables(to: Target, port: int) -> None:
     """As netavark 2.1 writes it, with a conntrack mark."""
     table, entrance, chain = "inet netavark", "NETAVARK-HOSTPORT-DNAT", "nv_2f259bab_10_77_0_0_nm24_dnat"
     dnat = f"ct mark set meta mark | 0x1000 dnat ip to {to.address}:80"
@@ -134,7 +143,7 @@ def netavark_nftables(to: Bridged, port: int) -> None:
     )
 
 
-def crio_iptables(to: Bridged, port: int) -> None:
+def crio_iptables(to: Target, port: int) -> None:
     chain = "KUBE-HP-" + _crio_hash(f"{to.id}{port}TCP")
     match = f'-m comment --comment "k8s_shop_prod_0f9e_0 hostport {port}" -m tcp -p tcp'
     jump = f"-I KUBE-HOSTPORTS {match} --dport {port} -j {chain}"
@@ -142,7 +151,7 @@ def crio_iptables(to: Bridged, port: int) -> None:
     _iptables("iptables-nft", "KUBE-HOSTPORTS", chain, jump, dnat)
 
 
-def crio_nftables(to: Bridged, port: int) -> None:
+def crio_nftables(to: Target, port: int) -> None:
     named = "ip crio-hostports hostports"
     _nft(
         "ip crio-hostports",

@@ -29,6 +29,10 @@ class Task:
         self._exists = True
         defer(self.remove)
 
+    def forget(self) -> None:
+        """It need not be removed when the case ends."""
+        self._exists = False
+
     def remove(self) -> None:
         if self._exists:
             self._exists = False

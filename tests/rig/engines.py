@@ -60,6 +60,10 @@ class Engine:
 
     def remove(self, *containers: Container) -> None:
         self(*self._remove, *(container.name for container in containers))
+        self.forget(*containers)
+
+    def forget(self, *containers: Container) -> None:
+        """These need not be removed when the case ends."""
         for container in containers:
             self._names.remove(container.name)
 

@@ -12,7 +12,7 @@ from rig.processes import Action, Process, rename
 from rig.system import defer
 
 CGROUPS = Path("/sys/fs/cgroup")
-MS_REC, MS_PRIVATE, MNT_DETACH = 1 << 14, 1 << 18, 2
+MS_BIND, MS_REC, MS_PRIVATE, MNT_DETACH = 1 << 12, 1 << 14, 1 << 18, 2
 
 
 class Shaped:
@@ -32,15 +32,13 @@ class Shaped:
 
     def _enter(self) -> None:
         (self.cgroup / "cgroup.procs").write_text("0")
-        namespaces = os.CLONE_NEWNS | os.CLONE_NEWUTS | os.CLONE_NEWIPC
         if self._members:
-            os.setns(os.pidfd_open(self._members[0].pid), namespaces)
+            os.setns(os.pidfd_open(self._members[0].pid), _namespaces())
         else:
-            os.unshare(namespaces)
-            _make_root()
+            isolate(self.id)
 
-    def let_escape(self, process: Process) -> None:
-        (CGROUPS / "cgroup.procs").write_text(str(process.pid))
+    def let_escape(self, process: Process, to: str = "") -> None:
+        move(process, to)
         self._members.remove(process)
 
     def remove(self) -> None:
@@ -50,13 +48,34 @@ class Shaped:
             self.cgroup.rmdir()
 
 
-def _make_root() -> None:
-    """Gives the new mount namespace an empty root, as a runtime gives it the image."""
+def _namespaces() -> int:
+    """No constant, because the Python that lists the cases may be too old to have these."""
+    return os.CLONE_NEWNS | os.CLONE_NEWUTS | os.CLONE_NEWIPC
+
+
+def isolate(id: str | None = None) -> None:
+    """Gives the caller namespaces and an empty root, as a runtime gives it the image. With an id, its
+    /etc/hostname comes from a directory of that name."""
+    os.unshare(_namespaces())
     libc = ctypes.CDLL(None)
     assert libc.mount(None, b"/", None, MS_REC | MS_PRIVATE, None) == 0
     assert libc.mount(b"image", b"/mnt", b"tmpfs", 0, None) == 0
     os.chdir("/mnt")
+    if id:
+        for directory in (id, "etc"):
+            Path(directory).mkdir()
+            Path(directory, "hostname").touch()
+        assert libc.mount(f"{id}/hostname".encode(), b"etc/hostname", None, MS_BIND, None) == 0
     assert libc.pivot_root(b".", b".") == 0 and libc.umount2(b".", MNT_DETACH) == 0
+
+
+def move(process: Process, cgroup: str) -> None:
+    """Puts a process into a cgroup, which is made if need be."""
+    if not (CGROUPS / cgroup).exists():
+        (CGROUPS / cgroup).mkdir(parents=True)
+        defer((CGROUPS / cgroup).rmdir)
+        defer(process.kill)
+    (CGROUPS / cgroup / "cgroup.procs").write_text(str(process.pid))
 
 
 class Leaky(Shaped):
