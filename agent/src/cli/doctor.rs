@@ -33,6 +33,12 @@ struct Check {
     fix: Option<String>,
 }
 
+impl Diagnosis {
+    pub fn new(node: String, sources: impl Iterator<Item = Health>) -> Self {
+        Self { schema: SCHEMA, node, checks: sources.map(Check::from).collect() }
+    }
+}
+
 impl From<Health> for Check {
     fn from(health: Health) -> Self {
         let name = if health.source == source::PROCESSES { "host_view".to_owned() } else { health.source };
@@ -72,16 +78,12 @@ pub fn run(settings: &Settings, format: Format) -> Result<Exit> {
     let checks = (host.into_iter().map(|(name, outcome)| Health::new(name, outcome)))
         .chain(sources)
         .chain((!has_webhook).then(|| Health::new("webhook", Ok(no_webhook.to_owned()))));
-    let diagnosis = Diagnosis { schema: SCHEMA, node, checks: checks.map(Check::from).collect() };
-    match format {
-        Format::Json => screen::print_json(&diagnosis)?,
-        Format::Text => show(&diagnosis)?,
-    }
+    let diagnosis = Diagnosis::new(node, checks);
+    screen::print_as(format, &diagnosis, show)?;
     Ok(if diagnosis.checks.iter().all(|check| check.ok) { Exit::Fine } else { Exit::Trouble })
 }
 
-fn show(Diagnosis { node, checks, .. }: &Diagnosis) -> Result<()> {
-    let mut screen = Screen::new();
+pub fn show(screen: &mut Screen, Diagnosis { node, checks, .. }: &Diagnosis) {
     match checks.iter().filter(|check| !check.ok).count() {
         0 => screen.paragraph(Tone::Good, &format!("All is well on {node}.")),
         failing => screen.paragraph(
@@ -97,7 +99,6 @@ fn show(Diagnosis { node, checks, .. }: &Diagnosis) -> Result<()> {
             screen.hanging(&[(Tone::Plain, "", 26)], &format!("Fix: {fix}"));
         }
     }
-    screen.flush().map(drop)
 }
 
 fn kernel() -> Result<String, String> {

@@ -3,6 +3,8 @@
 mod args;
 mod client;
 mod doctor;
+#[cfg(test)]
+mod goldens;
 mod judge;
 mod own_look;
 mod ports;

@@ -9,23 +9,23 @@ use super::Exit;
 use super::args::Format;
 use super::judge::{Judge, mismatch};
 use super::screen::{self, Row, Screen};
-use crate::model::{Answer, ClaimReport, ClaimType, Query};
+use crate::model::{Answer, ClaimReport, ClaimType, Ports, Query};
 use crate::settings::Settings;
 
 pub fn run(settings: &Settings, format: Format) -> Result<Exit> {
     let Answer::Ports(ports) = Judge::new(settings).ask(&Query::Ports)? else { return Err(mismatch()) };
-    if format == Format::Json {
-        return screen::print_json(&ports).map(|()| Exit::Fine);
-    }
-    let mut screen = Screen::new();
+    screen::print_as(format, &ports, show)?;
+    // The process ends now, and freeing every row one by one would only delay that.
+    std::mem::forget(ports);
+    Ok(Exit::Fine)
+}
+
+pub fn show(screen: &mut Screen, ports: &Ports) {
     screen.table(["PORT", "ADDRESS", "TYPE", "STATE", "OWNER", "HELD BY"], ports.ports.iter().map(row));
     if !ports.blind_spots.is_empty() {
         screen.blank();
         screen.blind_spots(&ports.blind_spots);
     }
-    // The process ends now, and freeing every row one by one would only delay that.
-    std::mem::forget(ports);
-    screen.flush().map(|_| Exit::Fine)
 }
 
 fn row(claim: &ClaimReport) -> Row<6> {

@@ -18,15 +18,12 @@ const MAX_LISTED: usize = 10;
 
 pub fn run(settings: &Settings, format: Format) -> Result<Exit> {
     let Answer::Scan(scan) = Judge::new(settings).ask(&Query::Scan)? else { return Err(mismatch()) };
-    match format {
-        Format::Json => screen::print_json(&scan)?,
-        Format::Text => show(&scan)?,
-    }
+    screen::print_as(format, &scan, show)?;
     Ok(Exit::of_search(!scan.leaks.is_empty(), scan.blind))
 }
 
-fn show(scan: &Scan) -> Result<()> {
-    let (mut screen, node) = (Screen::new(), &scan.node);
+pub fn show(screen: &mut Screen, scan: &Scan) {
+    let node = &scan.node;
     match (scan.leaks.len(), scan.blind) {
         (0, false) => screen.paragraph(
             Tone::Good,
@@ -39,8 +36,8 @@ fn show(scan: &Scan) -> Result<()> {
         (leaks, _) => {
             screen.paragraph(Tone::Bad, &format!("{} on {node}", count(leaks, "leaked port")));
             screen.blank();
-            screen
-                .table(["PORT", "KIND", "DEAD OWNER", "HELD BY", "FOR", "HARM"], scan.leaks.iter().map(row));
+            let rows: Vec<_> = scan.leaks.iter().map(|leak| row(leak, screen.age(&leak.since))).collect();
+            screen.table(["PORT", "KIND", "DEAD OWNER", "HELD BY", "FOR", "HARM"], rows.into_iter());
         }
     }
     if scan.leaks.len() > MAX_EXPLAINED {
@@ -54,20 +51,19 @@ fn show(scan: &Scan) -> Result<()> {
         for (index, line) in evidence.into_iter().take(MAX_LISTED).enumerate() {
             screen.field(&if index == 0 { leak.key().to_string() } else { String::new() }, line);
         }
-        show_fix(&mut screen, leak, false);
+        show_fix(screen, leak, false);
     }
     let lists = [("Unknown", &scan.unknown), ("Releasing", &scan.releasing), ("Ignored", &scan.ignored)];
     if !scan.blind_spots.is_empty() || lists.iter().any(|(_, claims)| !claims.is_empty()) {
         screen.blank();
     }
     for (label, claims) in lists {
-        show_claims(&mut screen, label, claims);
+        show_claims(screen, label, claims);
     }
     screen.blind_spots(&scan.blind_spots);
-    screen.flush().map(drop)
 }
 
-fn row(leak: &Leak) -> Row<6> {
+fn row(leak: &Leak, age: String) -> Row<6> {
     let misroutes = leak.misroutes_to.as_ref().map(|container| format!("misroutes to {}", container.label()));
     let harm: Vec<String> =
         leak.blocking.then(|| "blocking".to_owned()).into_iter().chain(misroutes).collect();
@@ -76,7 +72,7 @@ fn row(leak: &Leak) -> Row<6> {
         leak.kind.name().to_owned(),
         leak.owner.as_ref().map_or("(never seen)".to_owned(), Owner::label),
         leak.claims.first().map(held_by).unwrap_or_default(),
-        screen::age(&leak.since),
+        age,
         if harm.is_empty() { "-".to_owned() } else { harm.join(", ") },
     ];
     (Tone::Plain, cells.map(Into::into))

@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
+use super::args::Format;
 use crate::model::{BlindSpot, State};
 use crate::text;
 
@@ -51,24 +52,19 @@ pub fn print_json(value: &impl Serialize) -> Result<()> {
     print(&(text::json_for_terminal(serde_json::to_string_pretty(value)?) + "\n"))
 }
 
+/// Prints a report as JSON, or as `show` writes it.
+pub fn print_as<T: Serialize>(format: Format, report: &T, show: impl FnOnce(&mut Screen, &T)) -> Result<()> {
+    if format == Format::Json {
+        return print_json(report);
+    }
+    let mut screen = Screen::new();
+    show(&mut screen, report);
+    screen.flush().map(drop)
+}
+
 /// A line on standard error.
 pub fn remark(line: &str) {
     let _ = writeln!(io::stderr(), "{}", text::plain(line));
-}
-
-/// `3m 5s ago`
-pub fn ago(rfc3339: &str) -> String {
-    format!("{} ago", age(rfc3339))
-}
-
-pub fn age(rfc3339: &str) -> String {
-    let then = humantime::parse_rfc3339(rfc3339).ok();
-    match then.and_then(|then| SystemTime::now().duration_since(then).ok()).map_or(0, |age| age.as_secs()) {
-        seconds @ ..60 => format!("{seconds}s"),
-        seconds @ ..3600 => format!("{}m {}s", seconds / 60, seconds % 60),
-        seconds @ ..86_400 => format!("{}h {}m", seconds / 3600, seconds % 3600 / 60),
-        seconds => format!("{}d {}h", seconds / 86_400, seconds % 86_400 / 3600),
-    }
 }
 
 fn width(text: &str) -> usize {
@@ -99,15 +95,35 @@ fn wrap(text: &str, room: usize) -> Vec<&str> {
 pub type Row<const N: usize> = (Tone, [Cow<'static, str>; N]);
 
 pub struct Screen {
-    text: String,
+    pub text: String,
     has_colour: bool,
+    /// What ages are counted up to.
+    now: SystemTime,
 }
 
 impl Screen {
     pub fn new() -> Self {
         let is_unwanted = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
         let is_dumb = std::env::var_os("TERM").is_some_and(|term| term == "dumb");
-        Self { text: String::new(), has_colour: io::stdout().is_terminal() && !is_unwanted && !is_dumb }
+        Self {
+            has_colour: io::stdout().is_terminal() && !is_unwanted && !is_dumb,
+            ..Self::plain(SystemTime::now())
+        }
+    }
+
+    pub fn plain(now: SystemTime) -> Self {
+        Self { text: String::new(), has_colour: false, now }
+    }
+
+    /// `3m 5s`
+    pub fn age(&self, rfc3339: &str) -> String {
+        let then = humantime::parse_rfc3339(rfc3339).ok();
+        match then.and_then(|then| self.now.duration_since(then).ok()).map_or(0, |age| age.as_secs()) {
+            seconds @ ..60 => format!("{seconds}s"),
+            seconds @ ..3600 => format!("{}m {}s", seconds / 60, seconds % 60),
+            seconds @ ..86_400 => format!("{}h {}m", seconds / 3600, seconds % 3600 / 60),
+            seconds => format!("{}d {}h", seconds / 86_400, seconds % 86_400 / 3600),
+        }
     }
 
     /// Prints what has been added since the last time, and says whether the reader is still there.
@@ -228,7 +244,7 @@ mod tests {
         #![proptest_config(crate::fuzz::config())]
         #[test]
         fn any_name_stays_plain_and_within_the_width(name in "[a-z \n\x1b\u{202e}é世]{0,300}") {
-            let mut screen = Screen { text: String::new(), has_colour: false };
+            let mut screen = Screen::plain(SystemTime::now());
             screen.paragraph(Tone::Bad, &name);
             screen.field("Owner", &name);
             screen.table(["A", "B", "C"], [(Tone::Plain, [name.clone().into(), "80".into(), name.clone().into()])].into_iter());

@@ -21,23 +21,12 @@ pub fn run(settings: &Settings, watch: Watch) -> Result<Exit> {
     let mut screen = Screen::new();
     loop {
         let line: WatchLine = reply.next().map_err(explain)?;
-        let tone = match line.event {
-            Activity::Leak => Tone::Bad,
-            Activity::Resolved => Tone::Good,
-            Activity::Death | Activity::Lost => Tone::Warning,
-            _ if line.error.is_some() => Tone::Warning,
-            _ => Tone::Plain,
-        };
         let is_read = match watch.output {
             Format::Json => {
                 screen::try_print(&(text::json_for_terminal(serde_json::to_string(&line)?) + "\n"))?
             }
             Format::Text => {
-                screen.line(&[
-                    (Tone::Plain, &line.time),
-                    (tone, &format!("  {:<10}", line.event.name())),
-                    (Tone::Plain, &line.text),
-                ]);
+                show(&mut screen, &line);
                 screen.flush()?
             }
         };
@@ -45,6 +34,18 @@ pub fn run(settings: &Settings, watch: Watch) -> Result<Exit> {
             return Ok(Exit::Fine);
         }
     }
+}
+
+pub fn show(screen: &mut Screen, line: &WatchLine) {
+    let tone = match line.event {
+        Activity::Leak => Tone::Bad,
+        Activity::Resolved => Tone::Good,
+        Activity::Death | Activity::Lost => Tone::Warning,
+        _ if line.error.is_some() => Tone::Warning,
+        _ => Tone::Plain,
+    };
+    let event = format!("  {:<10}", line.event.name());
+    screen.line(&[(Tone::Plain, &line.time), (tone, &event), (Tone::Plain, &line.text)]);
 }
 
 /// Being interrupted is how a watch is meant to end, so the status is 0.

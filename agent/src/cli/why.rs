@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use super::Exit;
 use super::args::Format;
 use super::judge::{Judge, mismatch};
-use super::screen::{self, Screen, Tone, ago};
+use super::screen::{self, Screen, Tone};
 use crate::model::{
     Answer, ClaimReport, ClaimType, Conflict, Holder, Leak, Owner, Query, State, Story, Subject, Verdict,
 };
@@ -37,15 +37,11 @@ pub fn run(settings: &Settings, subject: Subject, format: Format) -> Result<Exit
         }
         _ => return Err(mismatch()),
     };
-    match format {
-        Format::Json => screen::print_json(&story)?,
-        Format::Text => show(&story)?,
-    }
+    screen::print_as(format, &story, show)?;
     Ok(Exit::of_search(story.verdict == Verdict::Leaked, story.blind))
 }
 
-fn show(story: &Story) -> Result<()> {
-    let mut screen = Screen::new();
+pub fn show(screen: &mut Screen, story: &Story) {
     let tone = match story.verdict {
         Verdict::Leaked => Tone::Bad,
         Verdict::Releasing | Verdict::Unknown => Tone::Warning,
@@ -54,8 +50,8 @@ fn show(story: &Story) -> Result<()> {
     };
     screen.paragraph(tone, &story.summary);
     screen.blank();
-    show_owners(&mut screen, &story.claims);
-    show_claims(&mut screen, &story.claims);
+    show_owners(screen, &story.claims);
+    show_claims(screen, &story.claims);
     for leak in story.leaks.iter().take(MAX_OF_A_KIND) {
         if let Some(container) = &leak.misroutes_to {
             screen.field(
@@ -74,29 +70,28 @@ fn show(story: &Story) -> Result<()> {
         );
     }
     for conflict in story.conflicts.iter().take(MAX_OF_A_KIND) {
-        screen.field("Refused", &refused(conflict));
+        screen.field("Refused", &refused(conflict, &screen.age(&conflict.time)));
     }
     for past in story.recent_leaks.iter().take(MAX_OF_A_KIND) {
         let owner = past.owner.as_ref().map(|owner| format!(" by {owner}")).unwrap_or_default();
         screen.field(
             "Earlier",
             &format!(
-                "{}/{} was leaked{owner} ({}), and cleared {}",
+                "{}/{} was leaked{owner} ({}), and cleared {} ago",
                 past.port,
                 past.protocol,
                 past.kind.name(),
-                ago(&past.until)
+                screen.age(&past.until)
             ),
         );
     }
     for leak in story.leaks.iter().take(MAX_OF_A_KIND) {
-        show_fix(&mut screen, leak, story.leaks.len() == 1);
+        show_fix(screen, leak, story.leaks.len() == 1);
     }
     for note in story.notes.iter().take(MAX_OF_A_KIND) {
         screen.field("Note", note);
     }
     screen.blind_spots(&story.blind_spots);
-    screen.flush().map(drop)
 }
 
 fn show_owners(screen: &mut Screen, claims: &[ClaimReport]) {
@@ -104,7 +99,7 @@ fn show_owners(screen: &mut Screen, claims: &[ClaimReport]) {
     for claim in claims {
         let Some(owner) = &claim.owner else { continue };
         let life = match &claim.owner_died {
-            Some(time) => format!("died {}, at {time}", ago(time)),
+            Some(time) => format!("died {} ago, at {time}", screen.age(time)),
             None if claim.state == State::Healthy && claim.reason.is_none() => "alive".to_owned(),
             None => "died before portleak looked".to_owned(),
         };
@@ -193,7 +188,7 @@ fn holders(holders: &[Holder]) -> String {
     }
 }
 
-fn refused(conflict: &Conflict) -> String {
+fn refused(conflict: &Conflict, age: &str) -> String {
     let container =
         conflict.container.as_ref().map(|container| format!(" of {container}")).unwrap_or_default();
     let times = if conflict.count == 1 { String::new() } else { format!("{} times, last ", conflict.count) };
@@ -204,15 +199,18 @@ fn refused(conflict: &Conflict) -> String {
     };
     let endpoint = SocketAddr::new(conflict.address, conflict.port);
     format!(
-        "{} {}{container} failed to bind {endpoint} {times}{}: {blocker}",
-        conflict.comm,
-        conflict.pid,
-        ago(&conflict.time)
+        "{} {}{container} failed to bind {endpoint} {times}{age} ago: {blocker}",
+        conflict.comm, conflict.pid,
     )
 }
 
 pub fn show_fix(screen: &mut Screen, leak: &Leak, also_by_hand: bool) {
-    screen.field("Fix", &format!("{}:", leak.remedy.summary));
+    let how = if leak.remedy.reclaimable {
+        ":"
+    } else {
+        ". portleak will not do this itself; to see why, and the commands:"
+    };
+    screen.field("Fix", &format!("{}{how}", leak.remedy.summary));
     leak.remedy.commands.iter().for_each(|command| screen.command(command));
     if also_by_hand && !leak.remedy.by_hand.is_empty() {
         screen.field("By hand", "The same, without the checks that reclaim makes before each step:");

@@ -80,15 +80,15 @@ pub fn follow(scene: &Scene, claim: &Claim, lead: &Lead, subject: &str) -> Findi
     let which = match (&finding.standing, case.occupant) {
         (Standing::Live(_), _) => format!("which is {}", scene.label(&finding.standing)),
         (Standing::Unowned, Occupant::Empty(network)) if network.purpose == Purpose::Forwarding => {
-            "which a network namespace has that passes traffic on".to_owned()
+            "which is a network namespace that passes traffic on".to_owned()
         }
         (Standing::Unowned, Occupant::Empty(_)) => {
-            "which a network namespace has that may be waiting for its task".to_owned()
+            "which is a network namespace that may be waiting for its task".to_owned()
         }
         (Standing::Unowned, Occupant::Host) => {
-            "which this host, or a machine or a router on it, has".to_owned()
+            "which is this host, or a machine or a router on it".to_owned()
         }
-        (Standing::Unowned, Occupant::OtherMachine) => "which another machine has".to_owned(),
+        (Standing::Unowned, Occupant::OtherMachine) => "which is another machine".to_owned(),
         (Standing::Unowned, _) => "which a process outside any container has".to_owned(),
         (_, Occupant::Container(_, run)) => format!("which now belongs to {}", run.owner),
         _ => "which no container has".to_owned(),

@@ -21,7 +21,7 @@ mod settle;
 mod sockets;
 mod story;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 mod views;
 mod wants;
 
@@ -61,7 +61,7 @@ struct LastLook {
 
 pub struct Ledger {
     node: String,
-    policy: Policy,
+    pub policy: Policy,
     runs: Runs,
     claims: BTreeMap<ClaimKey, Claim>,
     leaks: BTreeMap<Port, OpenLeak>,

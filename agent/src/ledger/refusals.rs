@@ -70,7 +70,7 @@ impl Ledger {
             }
             (.., Some(holder)) if holder.role != Role::ServiceManager => {
                 let (command, stops) = stop_command(holder, "stop");
-                let reason = format!("it is no leak: {holder} holds it, and it never had a container");
+                let reason = format!("it is no leak: {holder} holds it, and is alive outside any container");
                 refusal(reason, "Use another port, or stop the holder", vec![command], Some(stops))
             }
             _ => refusal(format!("it is no leak: {evidence}"), "Use another port", why, None),
@@ -194,7 +194,7 @@ impl Ledger {
                 other.state.name(),
                 other.finding.evidence
             ),
-            &format!("See whether {port} is still needed, before you end what serves both"),
+            &format!("End what serves both ports by hand, if {port} is not needed"),
             vec![format!("portleak why {port}")],
             Some(format!("port {port} too")),
         ))

@@ -1,19 +1,19 @@
 //! `portleak reclaim`. The ledger makes the plan, and makes it anew before every step.
 
 mod act;
-mod report;
+pub mod report;
 
 use std::time::Duration;
 
 use anyhow::Result;
 pub use report::Reclaimed;
 
-use self::report::{Done, Outcome, PortReport};
+use self::report::{Done, Outcome};
 use super::Exit;
 use super::args::{Format, Reclaim};
 use super::judge::{Judge, mismatch};
 use super::screen::{self, Screen};
-use crate::model::{Answer, Operation, Plan, Query, Refusal, SCHEMA, Subject};
+use crate::model::{Answer, Operation, Plan, Query, Refusal, Subject};
 use crate::settings::Settings;
 use crate::sources::clock;
 
@@ -28,10 +28,7 @@ pub fn run(settings: &Settings, args: Reclaim) -> Result<Exit> {
     if args.yes && !settings.may_reclaim {
         plans.iter_mut().filter(|plan| plan.refusal.is_none()).for_each(switch_off);
     }
-    let is_refused = plans.is_empty() || plans.iter().any(|plan| plan.refusal.is_some());
-    let outcome = if is_refused { Outcome::Refused } else { Outcome::Planned };
-    let mut report =
-        Reclaimed { schema: SCHEMA, node, outcome, ports: plans.iter().map(PortReport::new).collect() };
+    let mut report = Reclaimed::new(node, &plans);
     let (mut screen, is_text) = (Screen::new(), args.common.output == Format::Text);
     if is_text {
         report.show_plans(&mut screen, &subject, args.yes);

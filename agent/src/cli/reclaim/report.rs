@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::super::screen::{Screen, Tone};
-use crate::model::{ClaimReport, Owner, Plan, Protocol, Refusal, State, Subject};
+use crate::model::{ClaimReport, Owner, Plan, Protocol, Refusal, SCHEMA, State, Subject};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
@@ -77,6 +77,12 @@ impl PortReport {
 }
 
 impl Reclaimed {
+    pub fn new(node: String, plans: &[Plan]) -> Self {
+        let is_refused = plans.is_empty() || plans.iter().any(|plan| plan.refusal.is_some());
+        let outcome = if is_refused { Outcome::Refused } else { Outcome::Planned };
+        Self { schema: SCHEMA, node, outcome, ports: plans.iter().map(PortReport::new).collect() }
+    }
+
     pub fn port(&mut self, plan: &Plan) -> &mut PortReport {
         let known = self
             .ports

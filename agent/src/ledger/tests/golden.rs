@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::node::*;
+use super::nodes::troubled_node;
 use crate::ledger::Ledger;
 use crate::model::*;
 use crate::outputs::alerts::{Announcer, Status};
@@ -15,31 +16,6 @@ use crate::sources::usage::Usage;
 
 fn golden(name: &str) -> PathBuf {
     PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("tests/golden").join(name)
-}
-
-/// A leak of each type of claim, a live container, a leak that has ended and a clean release.
-fn troubled_node() -> Node {
-    let (mut node, udp) = (Node::new(), Port { number: 53, protocol: Protocol::Udp });
-    let (gateway, dns) = (node.start("gateway", 9), node.publish("dns", 3, udp));
-    let holder = node.process("a\"b\\c\nd\x1b[2J", Role::Plain);
-    node.socket(tcp(8106), made_in(&gateway), vec![holder]);
-    for (name, host, port) in [("web", 2, 80), ("shop", 4, 81), ("tidy", 5, 82), ("mended", 6, 83)] {
-        node.publish(name, host, tcp(port));
-    }
-    node.pass(5);
-    ["web", "gateway", "dns", "tidy", "mended"].into_iter().for_each(|name| node.kill(name));
-    node.free(udp);
-    node.flows.push(Flows { mapping: dns.mapping(udp), entries: 2, seconds_left: 30 });
-    node.pass(2);
-    node.free(tcp(82));
-    node.start("payroll", 2);
-    node.pass(FORWARD_GRACE + 5);
-    node.free(tcp(83));
-    node.fail_to_bind(tcp(80));
-    node.tell(Observation::Health(Health::new(source::DOCKER, Err("no answer in 5 s".into()))));
-    node.tell(Observation::Health(Health::new(source::NAT, Ok(String::new()))));
-    node.pass(1);
-    node
 }
 
 /// `UPDATE_GOLDEN=1 cargo test` rewrites the file.

@@ -363,6 +363,10 @@ impl Node {
         self.ledger.scan().leaks.iter().map(describe).collect()
     }
 
+    pub fn ask(&self, query: &Query) -> Answer {
+        self.ledger.answer(query, self.now)
+    }
+
     pub fn plan(&self, subject: &str) -> Plan {
         self.ledger.plans(&Subject::Port(subject.parse().unwrap()), self.now).remove(0)
     }

@@ -1,0 +1,148 @@
+//! What every command and the webhook say about fixed nodes, held against `tests/golden`.
+//! `UPDATE_GOLDEN=1 cargo test` rewrites the files.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use clap::CommandFactory;
+use serde::Serialize;
+
+use super::reclaim::report::{Done, Reclaimed, show_done};
+use super::screen::Screen;
+use super::{args, doctor, ports, scan, watch, why};
+use crate::ledger::tests::node::*;
+use crate::ledger::tests::nodes::*;
+use crate::model::*;
+use crate::outputs::alerts::Announcer;
+use crate::outputs::watch::{Filter, Watchers, subscription};
+
+fn check(name: &str, text: &str) {
+    let path = format!("{}/tests/golden/{name}", env!("CARGO_MANIFEST_DIR"));
+    if std::env::var_os("UPDATE_GOLDEN").is_some() {
+        std::fs::write(&path, text).unwrap();
+    }
+    let golden = std::fs::read_to_string(path).unwrap();
+    golden.lines().zip(text.lines()).for_each(|(golden, line)| assert_eq!(golden, line, "in {name}"));
+    assert_eq!(golden, text);
+}
+
+/// The text of each command, and a line of its JSON with the name of its schema.
+struct Transcript {
+    screen: Screen,
+    json: String,
+}
+
+impl Transcript {
+    fn add<T: Serialize>(
+        &mut self,
+        command: &str,
+        schema: &str,
+        report: &T,
+        show: impl FnOnce(&mut Screen, &T),
+    ) {
+        self.screen.text += &format!("\n$ {command}\n");
+        show(&mut self.screen, report);
+        self.json += &format!("[{command:?},{schema:?},{}]\n", serde_json::to_string(report).unwrap());
+    }
+
+    fn explain(&mut self, node: &Node, word: &str, connections: Vec<Connection>) {
+        let subject = word.parse().map_or(Subject::Container(word.into()), Subject::Port);
+        match node.ask(&Query::Why { subject: subject.clone(), connections }) {
+            Answer::Why(story) => self.add(&format!("why {word}"), "Story", &story, why::show),
+            other => self.screen.text += &format!("\n$ why {word}\n{other:?}\n"),
+        }
+        let Answer::Plans { node, plans } = node.ask(&Query::Plan(subject.clone())) else { panic!() };
+        let show = |screen: &mut Screen, report: &Reclaimed| report.show_plans(screen, &subject, false);
+        self.add(&format!("reclaim {word}"), "Reclaimed", &Reclaimed::new(node, &plans), show);
+    }
+
+    fn reclaim(&mut self, node: &Node, plan: &Plan) {
+        let mut report = Reclaimed::new(node.ledger.node().into(), std::slice::from_ref(plan));
+        let done = Done { what: "deleted the rule".into(), restore_command: Some("iptables -A".into()) };
+        report.ports[0].done.push(done);
+        self.add(&format!("reclaim {} --yes", plan.port), "Reclaimed", &report, |screen, report| {
+            show_done(screen, &report.ports[0].done[0]);
+            report.show_result(screen);
+        });
+    }
+
+    fn watch(&mut self, node: &Node) {
+        let (mut watchers, (subscriber, mut feed)) = (Watchers::default(), subscription(Filter::default()));
+        watchers.add(subscriber);
+        let address = "[::]:80".parse().unwrap();
+        for (call, errno) in
+            [(Call::Bind, Some(libc::EADDRINUSE)), (Call::Listen, None), (Call::Release, None)]
+        {
+            let Observation::Event(event) =
+                node.event(Happening::Socket { call, protocol: Protocol::Tcp, address, errno }, 7, None)
+            else {
+                panic!()
+            };
+            watchers.tell_event(&event, &node.ledger);
+        }
+        node.changes.iter().for_each(|change| watchers.tell_change(change));
+        watchers.tell_loss(3);
+        drop(watchers);
+        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        while let Some(line) = runtime.block_on(feed.next()) {
+            self.add(
+                "watch",
+                "WatchLine",
+                &WatchLine { time: "2026-03-01T10:15:00Z".into(), ..line },
+                watch::show,
+            );
+        }
+    }
+}
+
+fn transcribe(name: &str, node: &Node, words: &[&str]) {
+    let now = UNIX_EPOCH + Duration::from_millis(node.snapshot().started.unix_millis);
+    let mut out = Transcript { screen: Screen::plain(now), json: String::new() };
+    let answers = [Query::Scan, Query::Ports, Query::Health].map(|query| node.ask(&query));
+    let [Answer::Scan(found), Answer::Ports(taken), Answer::Health { node: host, sources }] = answers else {
+        panic!()
+    };
+    out.add("scan", "Scan", &found, scan::show);
+    out.add("ports", "Ports", &taken, ports::show);
+    out.add("doctor", "Diagnosis", &doctor::Diagnosis::new(host, sources.into_iter()), doctor::show);
+    let mut taken: Vec<String> = taken.ports.iter().map(|claim| claim.port.to_string()).collect();
+    taken.dedup();
+    for word in taken.iter().map(String::as_str).chain(words.iter().copied()) {
+        out.explain(node, word, Vec::new());
+    }
+    for seconds_left in [None, Some(41)] {
+        let (local, peer) = ("10.0.0.1:999".parse().unwrap(), "10.0.0.9:443".parse().unwrap());
+        let (state, holders) = ("ESTAB".into(), vec![Holder { pid: 5, comm: "curl".into(), unit: None }]);
+        out.explain(
+            node,
+            "999",
+            vec![Connection { protocol: Protocol::Tcp, local, peer, state, seconds_left, holders }],
+        );
+    }
+    for leak in found.leaks.iter().filter(|leak| leak.remedy.reclaimable) {
+        out.reclaim(node, &node.plan(&leak.key().to_string()));
+    }
+    out.watch(node);
+    for call in Announcer::default().announce(node.ledger.node(), &node.changes, node.now) {
+        out.add("webhook", "Announcement", &call, |screen, call| screen.text += &format!("{}\n", call.text));
+    }
+    check(&format!("{name}.txt"), &out.screen.text);
+    check(&format!("{name}.jsonl"), &out.json);
+}
+
+#[test]
+fn every_output_is_as_in_its_golden_file() {
+    transcribe("troubled", &troubled_node(), &["83", "web", "shop", "tidy", "shpo"]);
+    transcribe("healthy", &healthy_node(), &["99", "127.0.0.1:3", "shop"]);
+    transcribe("unclear", &unclear_node(), &["99", "dead"]);
+}
+
+#[test]
+fn the_help_is_as_in_its_golden_file() {
+    let mut program = args::Cli::command().term_width(100);
+    program.build();
+    let commands = [program.clone()].into_iter().chain(program.get_subcommands().cloned());
+    check(
+        "help.txt",
+        &commands.map(|mut command| command.render_help().to_string()).collect::<Vec<_>>().join("\n"),
+    );
+}
