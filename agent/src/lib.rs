@@ -1,15 +1,17 @@
 //! The inside of the `portleak` binary. Its command line is the public contract; this API is not.
 //!
-//! Data flows one way: [`sources`] observe, the [`ledger`] judges, [`outputs`] format. [`daemon`]
-//! joins them for `portleak run`, and [`cli`] for the other commands.
+//! Data flows one way: [`sources`] observe, the [`ledger`] judges, [`report`] words it, and [`outputs`]
+//! deliver it. `CONTRIBUTING.md` has the map.
 
 pub mod cli;
 pub mod daemon;
-#[cfg(test)]
-mod fuzz;
 pub mod ledger;
 pub mod model;
 pub mod outputs;
+pub mod profiles;
+pub mod reclaim;
+pub mod report;
 pub mod settings;
 pub mod sources;
-pub mod text;
+#[cfg(test)]
+mod tests;

@@ -75,12 +75,12 @@ def podman_pasta_stopped() -> None:
     rootless_helper_is_wedged("journal", 8203, "pas", "port")
 
 
-@case(SYSTEMD)
-def podman_rootlessport_stopped() -> None:
-    rootless_helper_is_wedged("diary", 8210, "rootlessport", "owner", "--network", "slirp4netns")
-
-
 @case(wide=[SYSTEMD])
+def podman_rootlessport_stopped() -> None:
+    rootless_helper_is_wedged("diary", 8210, "rootlessport", "port", "--network", "slirp4netns")
+
+
+@case(SYSTEMD)
 def podman_rootlessport_on_a_bridge_stopped() -> None:
     rootless_helper_is_wedged("notes", 8213, "rootlessport", "owner", "--network", "bridge")
 

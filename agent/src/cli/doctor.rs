@@ -7,13 +7,13 @@ use serde::Serialize;
 
 use super::Exit;
 use super::args::Format;
-use super::judge::{Judge, mismatch};
+use super::ledger_client::{LedgerClient, mismatch};
 use super::screen::{self, Screen, Tone};
-use crate::model::{Answer, Health, Query, SCHEMA, source};
+use crate::model::text;
+use crate::model::{Answer, Health, Problem, Query, SCHEMA, source};
 use crate::settings::Settings;
-use crate::sources::census::cgroup;
-use crate::sources::files::HOST;
-use crate::text;
+use crate::sources::cgroup;
+use crate::sources::host::{self, HOST};
 
 const OLDEST_KERNEL: (u32, u32) = (5, 10);
 
@@ -43,27 +43,29 @@ impl From<Health> for Check {
     fn from(health: Health) -> Self {
         let name = if health.source == source::PROCESSES { "host_view".to_owned() } else { health.source };
         let unreadable = health.unreadable.first().map(|first| {
-            format!("{} in all cannot be read, among them this: {first}; report it, with the output of portleak scan", health.unreadable.len())
+            let cause =
+                format!("{} in all cannot be read, among them this: {first}", health.unreadable.len());
+            Problem::new(cause, "report it, with the output of portleak scan")
         });
-        match health.failure.or(unreadable).as_deref().map(text::cause_and_fix) {
-            None => Self { name, ok: true, detail: health.detail, fix: None },
-            Some((cause, fix)) => {
-                Self { name, ok: false, detail: cause.to_owned(), fix: Some(fix.to_owned()) }
-            }
-        }
+        let Some(mut problem) = health.failure.or(unreadable) else {
+            return Self { name, ok: true, detail: health.detail, fix: None };
+        };
+        let fix =
+            problem.fix.take().unwrap_or("run with --log-level debug, and see docs/limits.md".to_owned());
+        Self { name, ok: false, detail: problem.to_string(), fix: Some(fix) }
     }
 }
 
 pub fn run(settings: &Settings, format: Format) -> Result<Exit> {
-    let mut judge = Judge::new(settings);
-    let Answer::Health { node, sources } = judge.ask(&Query::Health)? else { return Err(mismatch()) };
-    let agent = match judge.agent_failure.take() {
+    let mut client = LedgerClient::new(settings);
+    let Answer::Health { node, sources } = client.ask(&Query::Health)? else { return Err(mismatch()) };
+    let agent = match client.agent_failure.take() {
         Some(failure) => Err(failure),
-        None if judge.is_agent() => Ok("it runs, and the checks below are its own".to_owned()),
+        None if client.is_agent() => Ok("it runs, and the checks below are its own".to_owned()),
         None => Ok("none runs, so nothing is watched between commands".to_owned()),
     };
     let has_webhook = sources.iter().any(|health| health.source == "webhook");
-    let no_webhook = if judge.is_agent() || settings.webhooks.is_empty() {
+    let no_webhook = if client.is_agent() || settings.webhooks.is_empty() {
         "none is set"
     } else {
         "only a running agent calls it"
@@ -101,31 +103,35 @@ pub fn show(screen: &mut Screen, Diagnosis { node, checks, .. }: &Diagnosis) {
     }
 }
 
-fn kernel() -> Result<String, String> {
+fn kernel() -> Result<String, Problem> {
     let system = rustix::system::uname();
     let release = system.release().to_string_lossy();
     let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
     let description = format!("Linux {release} on {}", system.machine().to_string_lossy());
     match (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)) >= OLDEST_KERNEL {
         true => Ok(description),
-        false => Err(format!("{description} is older than portleak is made for; use Linux 5.10 or later")),
-    }
-}
-
-fn btf() -> Result<String, String> {
-    const PATH: &str = "/sys/kernel/btf/vmlinux";
-    match std::fs::metadata(PATH) {
-        Ok(file) if file.len() > 0 => Ok(PATH.to_owned()),
-        _ => Err(format!(
-            "there is no {PATH}, so the agent can only poll; use a kernel built with CONFIG_DEBUG_INFO_BTF"
+        false => Err(Problem::new(
+            format!("{description} is older than portleak is made for"),
+            "use Linux 5.10 or later",
         )),
     }
 }
 
-fn cgroups() -> Result<String, String> {
+fn btf() -> Result<String, Problem> {
+    const PATH: &str = "/sys/kernel/btf/vmlinux";
+    match host::metadata(PATH) {
+        Ok(file) if file.len() > 0 => Ok(PATH.to_owned()),
+        _ => Err(Problem::new(
+            format!("there is no {PATH}, so the agent can only poll"),
+            "use a kernel built with CONFIG_DEBUG_INFO_BTF",
+        )),
+    }
+}
+
+fn cgroups() -> Result<String, Problem> {
     match cgroup::layout() {
-        _ if !std::path::Path::new("/proc/self/cgroup").exists() => {
-            Err("the kernel has no cgroups; use one that has".to_owned())
+        _ if !host::exists("/proc/self/cgroup") => {
+            Err(Problem::new("the kernel has no cgroups", "use one that has"))
         }
         "v2" => Ok("v2".to_owned()),
         "v1" if !HOST.has("/") => Ok("v1 or hybrid".to_owned()),
@@ -135,7 +141,7 @@ fn cgroups() -> Result<String, String> {
     }
 }
 
-fn capabilities() -> Result<String, String> {
+fn capabilities() -> Result<String, Problem> {
     let own = rustix::thread::capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective);
     let needed = [
         ("CAP_BPF", CapabilitySet::BPF | CapabilitySet::SYS_ADMIN),
@@ -148,9 +154,9 @@ fn capabilities() -> Result<String, String> {
         needed.iter().filter(|(_, any_of)| !own.intersects(*any_of)).map(|(name, _)| *name).collect();
     match missing.is_empty() {
         true => Ok("all that watching needs".to_owned()),
-        false => Err(format!(
-            "this process lacks {}; run it as root, or add them to its container",
-            missing.join(", ")
+        false => Err(Problem::new(
+            format!("this process lacks {}", missing.join(", ")),
+            "run it as root, or add them to its container",
         )),
     }
 }

@@ -6,14 +6,15 @@ use std::time::{Duration, UNIX_EPOCH};
 use clap::CommandFactory;
 use serde::Serialize;
 
-use super::reclaim::report::{Done, Reclaimed, show_done};
+use super::reclaim::output::{Reclaimed, show_done};
 use super::screen::Screen;
 use super::{args, doctor, ports, scan, watch, why};
-use crate::ledger::tests::node::*;
-use crate::ledger::tests::nodes::*;
+use crate::daemon::answers::reporter;
 use crate::model::*;
-use crate::outputs::alerts::Announcer;
+use crate::outputs::alerts::announcer::Announcer;
 use crate::outputs::watch::{Filter, Watchers, subscription};
+use crate::tests::node::*;
+use crate::tests::nodes::*;
 
 fn check(name: &str, text: &str) {
     let path = format!("{}/tests/golden/{name}", env!("CARGO_MANIFEST_DIR"));
@@ -47,7 +48,11 @@ impl Transcript {
     fn explain(&mut self, node: &Node, word: &str, connections: Vec<Connection>) {
         let subject = word.parse().map_or(Subject::Container(word.into()), Subject::Port);
         match node.ask(&Query::Why { subject: subject.clone(), connections }) {
-            Answer::Why(story) => self.add(&format!("why {word}"), "Story", &story, why::show),
+            Answer::Why(found, notes) => {
+                self.add(&format!("why {word}"), "Story", &found, |screen, found| {
+                    why::show(screen, found, &notes)
+                })
+            }
             other => self.screen.text += &format!("\n$ why {word}\n{other:?}\n"),
         }
         let Answer::Plans { node, plans } = node.ask(&Query::Plan(subject.clone())) else { panic!() };
@@ -77,7 +82,7 @@ impl Transcript {
             else {
                 panic!()
             };
-            watchers.tell_event(&event, &node.ledger);
+            watchers.tell_event(&event, reporter(&node.ledger), node.ledger.now());
         }
         node.changes.iter().for_each(|change| watchers.tell_change(change));
         watchers.tell_loss(3);

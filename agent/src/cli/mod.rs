@@ -1,12 +1,12 @@
 //! The commands, one to a file.
 
+mod agent_socket;
 mod args;
-mod client;
 mod doctor;
 #[cfg(test)]
 mod goldens;
-mod judge;
-mod own_look;
+mod ledger_client;
+mod local_ledger;
 mod ports;
 mod reclaim;
 mod reference;

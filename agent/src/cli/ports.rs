@@ -7,13 +7,15 @@ use anyhow::Result;
 
 use super::Exit;
 use super::args::Format;
-use super::judge::{Judge, mismatch};
+use super::ledger_client::{LedgerClient, mismatch};
 use super::screen::{self, Row, Screen};
 use crate::model::{Answer, ClaimReport, ClaimType, Ports, Query};
 use crate::settings::Settings;
 
 pub fn run(settings: &Settings, format: Format) -> Result<Exit> {
-    let Answer::Ports(ports) = Judge::new(settings).ask(&Query::Ports)? else { return Err(mismatch()) };
+    let Answer::Ports(ports) = LedgerClient::new(settings).ask(&Query::Ports)? else {
+        return Err(mismatch());
+    };
     screen::print_as(format, &ports, show)?;
     // The process ends now, and freeing every row one by one would only delay that.
     std::mem::forget(ports);

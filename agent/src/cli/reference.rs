@@ -10,8 +10,8 @@ use super::args::Cli;
 use super::doctor::Diagnosis;
 use super::reclaim::Reclaimed;
 use super::{Exit, screen};
-use crate::model::{Ports, Scan, Story, WatchLine};
-use crate::outputs::alerts::Announcement;
+use crate::model::{Explanation, Ports, Scan, WatchLine};
+use crate::outputs::alerts::announcer::Announcement;
 
 fn print(bytes: &[u8]) -> Result<Exit> {
     screen::print(&String::from_utf8_lossy(bytes)).map(|()| Exit::Fine)
@@ -58,7 +58,7 @@ pub fn manual() -> Result<Exit> {
 enum Document<'a> {
     Scan(Scan),
     Ports(Ports),
-    Why(Story),
+    Why(Explanation),
     Watch(WatchLine),
     Reclaim(Reclaimed),
     Doctor(Diagnosis),

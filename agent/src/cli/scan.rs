@@ -4,20 +4,20 @@ use anyhow::Result;
 
 use super::Exit;
 use super::args::Format;
-use super::judge::{Judge, mismatch};
+use super::ledger_client::{LedgerClient, mismatch};
 use super::ports::held_by;
 use super::screen::{self, Row, Screen, Tone};
 use super::why::show_fix;
+use crate::model::text::count;
 use crate::model::{Answer, ClaimReport, Leak, Owner, Query, Scan};
 use crate::settings::Settings;
-use crate::text::count;
 
 /// With more leaks than this, the table stands alone.
 const MAX_EXPLAINED: usize = 3;
 const MAX_LISTED: usize = 10;
 
 pub fn run(settings: &Settings, format: Format) -> Result<Exit> {
-    let Answer::Scan(scan) = Judge::new(settings).ask(&Query::Scan)? else { return Err(mismatch()) };
+    let Answer::Scan(scan) = LedgerClient::new(settings).ask(&Query::Scan)? else { return Err(mismatch()) };
     screen::print_as(format, &scan, show)?;
     Ok(Exit::of_search(!scan.leaks.is_empty(), scan.blind))
 }

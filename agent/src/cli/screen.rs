@@ -9,8 +9,8 @@ use serde::Serialize;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 use super::args::Format;
+use crate::model::text;
 use crate::model::{BlindSpot, State};
-use crate::text;
 
 const WIDTH: usize = 100;
 const LABEL_WIDTH: usize = 11;
@@ -81,15 +81,9 @@ fn head(text: &str, room: usize) -> &str {
     &text[..end.map_or(text.len(), |(index, _)| index)]
 }
 
-fn wrap(text: &str, room: usize) -> Vec<&str> {
-    let (mut lines, mut rest) = (Vec::new(), text);
-    while width(rest) > room {
-        let end = head(rest, room + 1).rfind(' ').filter(|end| *end > 0).unwrap_or(head(rest, room).len());
-        lines.push(&rest[..end]);
-        rest = rest[end..].trim_start_matches(' ');
-    }
-    lines.push(rest);
-    lines
+fn wrap(text: &str, room: usize) -> Vec<Cow<'_, str>> {
+    // Names and options have hyphens, and must stay whole to be copied.
+    textwrap::wrap(text, textwrap::Options::new(room).word_splitter(textwrap::WordSplitter::NoHyphenation))
 }
 
 pub type Row<const N: usize> = (Tone, [Cow<'static, str>; N]);
@@ -165,7 +159,7 @@ impl Screen {
 
     pub fn paragraph(&mut self, tone: Tone, paragraph: &str) {
         for line in wrap(&text::plain(paragraph), WIDTH) {
-            self.paint(tone, line);
+            self.paint(tone, &line);
             self.blank();
         }
     }
@@ -183,7 +177,7 @@ impl Screen {
         }
         for (index, line) in wrap(&text::plain(value), WIDTH - indent).into_iter().enumerate() {
             self.pad(if index == 0 { 0 } else { indent });
-            self.text.extend([line, "\n"]);
+            self.text.extend([&line, "\n"]);
         }
     }
 
@@ -241,7 +235,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::fuzz::config())]
+        #![proptest_config(crate::tests::fuzz::config())]
         #[test]
         fn any_name_stays_plain_and_within_the_width(name in "[a-z \n\x1b\u{202e}é世]{0,300}") {
             let mut screen = Screen::plain(SystemTime::now());

@@ -3,19 +3,20 @@
 use anyhow::Result;
 
 use super::Exit;
+use super::agent_socket;
 use super::args::{Format, Watch};
-use super::client;
 use super::screen::{self, Screen, Tone};
+use crate::model::text;
 use crate::model::{Activity, WatchLine};
 use crate::outputs::control::Request;
 use crate::outputs::watch::Filter;
 use crate::settings::Settings;
-use crate::text;
 
 pub fn run(settings: &Settings, watch: Watch) -> Result<Exit> {
-    let explain = |failure: client::Failure| failure.explain(&settings.state_dir);
+    let explain = |failure: agent_socket::Failure| failure.explain(&settings.state_dir);
     let filter = Filter { ports: watch.port, containers: watch.container };
-    let mut reply = client::send(&settings.state_dir, &Request::Watch(filter), None).map_err(explain)?;
+    let mut reply =
+        agent_socket::send(&settings.state_dir, &Request::Watch(filter), None).map_err(explain)?;
     end_quietly_on_interrupt();
     screen::remark("portleak is watching; press Ctrl-C to stop");
     let mut screen = Screen::new();

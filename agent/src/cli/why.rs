@@ -6,14 +6,12 @@ use anyhow::{Result, bail};
 
 use super::Exit;
 use super::args::Format;
-use super::judge::{Judge, mismatch};
+use super::ledger_client::{LedgerClient, mismatch};
 use super::screen::{self, Screen, Tone};
-use crate::model::{
-    Answer, ClaimReport, ClaimType, Conflict, Holder, Leak, Owner, Query, State, Story, Subject, Verdict,
-};
+use crate::model::text::count;
+use crate::model::*;
 use crate::settings::Settings;
 use crate::sources::census;
-use crate::text::count;
 
 /// It is meant to fit one screen. The JSON has everything.
 const MAX_CLAIMS: usize = 8;
@@ -27,32 +25,33 @@ pub fn run(settings: &Settings, subject: Subject, format: Format) -> Result<Exit
         }),
         Subject::Container(_) => Vec::new(),
     };
-    let story = match Judge::new(settings).ask(&Query::Why { subject: subject.clone(), connections })? {
-        Answer::Why(story) => story,
-        Answer::NoSuchContainer { nearest: Some(nearest) } => {
-            bail!("portleak knows of no {subject}; the nearest is {nearest}")
-        }
-        Answer::NoSuchContainer { nearest: None } => {
-            bail!("portleak knows of no {subject}; give a port, or see the owners in `portleak ports`")
-        }
-        _ => return Err(mismatch()),
-    };
-    screen::print_as(format, &story, show)?;
-    Ok(Exit::of_search(story.verdict == Verdict::Leaked, story.blind))
+    let (explanation, notes) =
+        match LedgerClient::new(settings).ask(&Query::Why { subject: subject.clone(), connections })? {
+            Answer::Why(explanation, notes) => (explanation, notes),
+            Answer::NoSuchContainer { nearest: Some(nearest) } => {
+                bail!("portleak knows of no {subject}; the nearest is {nearest}")
+            }
+            Answer::NoSuchContainer { nearest: None } => {
+                bail!("portleak knows of no {subject}; give a port, or see the owners in `portleak ports`")
+            }
+            _ => return Err(mismatch()),
+        };
+    screen::print_as(format, &explanation, |screen, explanation| show(screen, explanation, &notes))?;
+    Ok(Exit::of_search(explanation.verdict == Verdict::Leaked, explanation.blind))
 }
 
-pub fn show(screen: &mut Screen, story: &Story) {
-    let tone = match story.verdict {
+pub fn show(screen: &mut Screen, explanation: &Explanation, notes: &[ClaimNote]) {
+    let tone = match explanation.verdict {
         Verdict::Leaked => Tone::Bad,
         Verdict::Releasing | Verdict::Unknown => Tone::Warning,
         Verdict::InUse => Tone::Strong,
         Verdict::Free => Tone::Good,
     };
-    screen.paragraph(tone, &story.summary);
+    screen.paragraph(tone, &explanation.summary);
     screen.blank();
-    show_owners(screen, &story.claims);
-    show_claims(screen, &story.claims);
-    for leak in story.leaks.iter().take(MAX_OF_A_KIND) {
+    show_owners(screen, &explanation.claims);
+    show_claims(screen, &explanation.claims, notes);
+    for leak in explanation.leaks.iter().take(MAX_OF_A_KIND) {
         if let Some(container) = &leak.misroutes_to {
             screen.field(
                 "Misroutes",
@@ -60,7 +59,7 @@ pub fn show(screen: &mut Screen, story: &Story) {
             );
         }
     }
-    for connection in story.connections.iter().take(MAX_OF_A_KIND) {
+    for connection in explanation.connections.iter().take(MAX_OF_A_KIND) {
         let rest = connection
             .seconds_left
             .map_or(format!("held by {}", holders(&connection.holders)), |left| format!("{left} s left"));
@@ -69,10 +68,10 @@ pub fn show(screen: &mut Screen, story: &Story) {
             &format!("{} to {}, {}, {rest}", connection.local, connection.peer, connection.state),
         );
     }
-    for conflict in story.conflicts.iter().take(MAX_OF_A_KIND) {
+    for conflict in explanation.conflicts.iter().take(MAX_OF_A_KIND) {
         screen.field("Refused", &refused(conflict, &screen.age(&conflict.time)));
     }
-    for past in story.recent_leaks.iter().take(MAX_OF_A_KIND) {
+    for past in explanation.recent_leaks.iter().take(MAX_OF_A_KIND) {
         let owner = past.owner.as_ref().map(|owner| format!(" by {owner}")).unwrap_or_default();
         screen.field(
             "Earlier",
@@ -85,13 +84,13 @@ pub fn show(screen: &mut Screen, story: &Story) {
             ),
         );
     }
-    for leak in story.leaks.iter().take(MAX_OF_A_KIND) {
-        show_fix(screen, leak, story.leaks.len() == 1);
+    for leak in explanation.leaks.iter().take(MAX_OF_A_KIND) {
+        show_fix(screen, leak, explanation.leaks.len() == 1);
     }
-    for note in story.notes.iter().take(MAX_OF_A_KIND) {
+    for note in explanation.notes.iter().take(MAX_OF_A_KIND) {
         screen.field("Note", note);
     }
-    screen.blind_spots(&story.blind_spots);
+    screen.blind_spots(&explanation.blind_spots);
 }
 
 fn show_owners(screen: &mut Screen, claims: &[ClaimReport]) {
@@ -125,22 +124,14 @@ fn identify(owner: &Owner) -> String {
     if details.is_empty() { owner.to_string() } else { format!("{owner} ({})", details.join(", ")) }
 }
 
-fn show_claims(screen: &mut Screen, claims: &[ClaimReport]) {
-    for (index, claim) in claims.iter().enumerate().take(MAX_CLAIMS) {
+fn show_claims(screen: &mut Screen, claims: &[ClaimReport], notes: &[ClaimNote]) {
+    for (claim, note) in claims.iter().zip(notes).take(MAX_CLAIMS) {
         let label = match claim.r#type {
             ClaimType::Socket => "Socket",
             ClaimType::Forward => "Rule",
             ClaimType::Conntrack => "Flows",
         };
-        let is_rival = |other: &&ClaimReport| {
-            (other.port, other.protocol) == (claim.port, claim.protocol)
-                && crate::model::addresses_overlap(other.address, claim.address)
-        };
-        let wins = claim.r#type != ClaimType::Socket
-            && !claims[..index].iter().any(|other| is_rival(&other))
-            && claims.iter().filter(is_rival).count() > 1;
-        let is_named = |holder: &Holder| claim.evidence.contains(&format!("{} {}", holder.comm, holder.pid));
-        let held = match claim.holders.iter().all(is_named) {
+        let held = match note.evidence_names_all_holders {
             true => String::new(),
             false => format!("; held by {}", holders(&claim.holders)),
         };
@@ -152,7 +143,7 @@ fn show_claims(screen: &mut Screen, claims: &[ClaimReport]) {
             .filter(|_| has_rival_owner)
             .map(|owner| format!(" of {}", owner.label()))
             .unwrap_or_default();
-        let place = if wins { ", and gets the traffic first" } else { "" };
+        let place = if note.gets_traffic_first { ", and gets the traffic first" } else { "" };
         screen.field(
             label,
             &format!(

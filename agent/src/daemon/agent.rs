@@ -1,29 +1,32 @@
 //! Carries observations to the ledger, and its changes and answers to the outputs.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use tokio::io::unix::AsyncFd;
 
-use super::memory;
-use super::pace::Pace;
+use super::look_pacing::LookPacing;
 use super::questions::Questions;
+use super::{answers, memory};
 use crate::ledger::Ledger;
 use crate::model::{Answer, Change, Health, Observation, Port, Time};
-use crate::outputs::alerts::{Announcer, Status};
+use crate::outputs::alerts::Alerts;
+use crate::outputs::alerts::announcer::Announcer;
+use crate::outputs::alerts::sink::Sink;
+use crate::outputs::alerts::webhook::Webhook;
 use crate::outputs::control::{Command, VERSION};
 use crate::outputs::http::{Page, PageRequest};
 use crate::outputs::logging::HealthLog;
 use crate::outputs::metrics::{Counters, Scrape};
-use crate::outputs::state::StateDirectory;
+use crate::outputs::state::{State, StateDirectory};
 use crate::outputs::watch::Watchers;
-use crate::outputs::webhook::Webhooks;
 use crate::settings::Settings;
-use crate::sources::clock;
+use crate::sources::host::HOST;
 use crate::sources::observer::{self, Observer};
 use crate::sources::probes::Probes;
-use crate::sources::usage::Usage;
+use crate::sources::{clock, usage};
 
 /// Between two batches the loop serves everything else.
 const EVENTS_PER_BATCH: usize = 512;
@@ -36,18 +39,18 @@ const TRIM_DELAY: Duration = Duration::from_secs(1);
 pub struct Agent {
     pub observer: Observer,
     pub probes: Option<AsyncFd<Probes>>,
-    pub webhooks: Webhooks,
+    pub alerts: Alerts,
     pub has_more_events: bool,
     settings: Settings,
     ledger: Ledger,
     directory: StateDirectory,
-    pace: Pace,
+    pacing: LookPacing,
     questions: Questions,
     watchers: Watchers,
     announcer: Announcer,
     counters: Counters,
     health_log: HealthLog,
-    /// The ports whose events the ledger wants.
+    /// The ports whose events the ledger needs.
     ledger_ports: BTreeSet<Port>,
     events_lost: u64,
     engines_asked: Time,
@@ -64,7 +67,7 @@ impl Agent {
         probes: Option<AsyncFd<Probes>>,
         probe_health: Vec<Health>,
     ) -> Result<Self> {
-        let state = directory.read_or_set_aside().unwrap_or_default();
+        let state = directory.read_or_set_aside(clock::now()).unwrap_or_default();
         let mut ledger = Ledger::new(settings.node_name.clone(), settings.policy.clone());
         ledger.restore(state.ledger);
         let misses_deaths = probe_health.iter().any(|health| {
@@ -80,17 +83,17 @@ impl Agent {
         for health in probe_health {
             ledger.observe(Observation::Health(health), clock::now());
         }
-        let mut webhooks = Webhooks::start(&settings.webhooks, state.outbox)?;
-        webhooks.send();
+        let mut alerts = Alerts::start(sinks(&settings), state.outbox)?;
+        alerts.send();
         Ok(Self {
             observer,
             probes,
-            webhooks,
+            alerts,
             has_more_events: false,
             settings,
             ledger,
             directory,
-            pace: Pace { interval, last_started: None, last_took: Duration::ZERO },
+            pacing: LookPacing { interval, last_started: None, last_took: Duration::ZERO },
             questions: Questions::default(),
             watchers: Watchers::default(),
             announcer: Announcer::default(),
@@ -111,9 +114,10 @@ impl Agent {
         for question in
             self.questions.take_ready(now, self.observer.expects_engines(), self.observer.is_stuck())
         {
-            let mut answer = self.ledger.answer(&question.query, observer::fresh_since(question.asked));
+            let mut answer =
+                answers::answer(&self.ledger, &question.query, observer::fresh_since(question.asked));
             if let Answer::Health { sources, .. } = &mut answer {
-                sources.extend(self.webhooks.health());
+                sources.extend(self.alerts.health());
             }
             let _ = question.reply.send(answer);
         }
@@ -123,11 +127,11 @@ impl Agent {
         if self.trim_at.take_if(|at| *at <= now).is_some() {
             memory::give_back();
         }
-        let look_at = if self.questions.need_a_look() { now } else { self.pace.next_look(&self.ledger) };
+        let look_at = if self.questions.need_a_look() { now } else { self.pacing.next_look(&self.ledger) };
         if look_at <= now && !self.observer.is_looking() {
             self.observer.look(self.ledger.extras());
         }
-        let look_at = if self.observer.is_looking() { now + self.pace.interval } else { look_at };
+        let look_at = if self.observer.is_looking() { now + self.pacing.interval } else { look_at };
         [self.questions.next_due(), self.save_at, self.trim_at].into_iter().flatten().fold(look_at, Time::min)
     }
 
@@ -138,7 +142,7 @@ impl Agent {
         // Events are lost only while the ring is full, and then it takes several batches to empty.
         let lost: u64 = if is_empty { self.events_lost } else { probes.counts().lost.iter().sum() };
         for event in events {
-            self.watchers.tell_event(&event, &self.ledger);
+            self.watchers.tell_event(&event, answers::reporter(&self.ledger), clock::moment());
             self.observe(Observation::Event(event));
         }
         if lost > self.events_lost {
@@ -157,23 +161,23 @@ impl Agent {
             }
             self.observe(observation);
         }
-        let (now, wants) = (clock::now(), self.ledger.wants());
+        let (now, interests) = (clock::now(), self.ledger.interests());
         if let Some(started) = look_started {
-            (self.pace.last_started, self.pace.last_took) = (Some(started), now.since(started));
+            (self.pacing.last_started, self.pacing.last_took) = (Some(started), now.since(started));
             let is_needed =
-                wants.ask_engines || self.observer.has_new_engine || self.questions.need_all_engines();
-            if is_needed || self.engines_asked + self.pace.interval <= started {
+                interests.ask_engines || self.observer.has_new_engine || self.questions.need_all_engines();
+            if is_needed || self.engines_asked + self.pacing.interval <= started {
                 self.engines_asked = started;
-                self.observer.ask_engines(&wants.ids);
+                self.observer.ask_engines(&interests.ids);
             }
             self.questions.looked(started, now, is_needed);
         }
-        self.ledger_ports = wants.ports;
+        self.ledger_ports = interests.ports;
         self.aim_probes();
         if let Some(probes) = &mut self.probes {
-            probes.get_mut().wake_for_exits(wants.pids);
+            probes.get_mut().wake_for_exits(interests.pids);
         }
-        self.health_log.update(self.ledger.sources());
+        self.health_log.update(self.ledger.sources().values());
         self.save_at.get_or_insert(now + SAVE_DELAY);
         self.trim_at.get_or_insert(now + TRIM_DELAY);
     }
@@ -187,7 +191,9 @@ impl Agent {
 
     fn observe(&mut self, observation: Observation) {
         let now = clock::now();
-        let changes = self.ledger.observe(observation, now);
+        let changes = self.ledger.observe(observation, now).into_iter();
+        let changes: Vec<Change> =
+            changes.filter_map(|change| answers::reporter(&self.ledger).change(change)).collect();
         for change in &changes {
             self.counters.count(change);
             self.watchers.tell_change(change);
@@ -196,29 +202,25 @@ impl Agent {
             return;
         }
         for announcement in self.announcer.announce(&self.settings.node_name, &changes, now) {
-            let level =
-                if announcement.status == Status::Firing { log::Level::Warn } else { log::Level::Info };
-            log::log!(level, "{}", announcement.text);
-            if let Ok(body) = serde_json::to_string(&announcement) {
-                self.webhooks.enqueue(&body.into());
-            }
+            self.alerts.enqueue(&announcement);
         }
         drop(changes);
         // Saved first, so that an agent that is killed now neither forgets a call nor announces the leak anew.
         self.save();
-        self.webhooks.send();
+        self.alerts.send();
     }
 
     pub fn note_attempt(&mut self, outbox_has_changed: bool) {
         if outbox_has_changed {
             self.save();
-            self.webhooks.send();
+            self.alerts.send();
             self.trim_at.get_or_insert(clock::now() + TRIM_DELAY);
         }
     }
 
     pub fn save(&mut self) {
-        let is_saved = self.directory.save(self.ledger.save(), self.webhooks.outbox());
+        let is_saved =
+            self.directory.save(State { ledger: self.ledger.save(), outbox: self.alerts.outbox() });
         self.save_at = (!is_saved).then(|| clock::now() + SAVE_RETRY);
     }
 
@@ -242,20 +244,25 @@ impl Agent {
             return;
         }
         let body = match page {
-            Page::Readiness if self.pace.last_started.is_none() => Err("the first look has not ended yet"),
+            Page::Readiness if self.pacing.last_started.is_none() => Err("the first look has not ended yet"),
             Page::Health | Page::Readiness => Ok("ok\n".to_owned()),
             Page::Metrics => Ok(Scrape {
-                ledger: &self.ledger,
-                policy: &self.settings.policy,
+                gauges: answers::reporter(&self.ledger).gauges(),
                 counters: &self.counters,
                 events: self.probes.as_ref().map(|probes| probes.get_ref().counts()).unwrap_or_default(),
-                webhooks: self.webhooks.tally,
+                webhooks: self.alerts.tally,
                 last_look_took: self.observer.last_look_took,
-                usage: Usage::now(self.started_unix),
+                usage: usage::now(self.started_unix),
                 version: VERSION,
             }
             .render()),
         };
         let _ = reply.send(body);
     }
+}
+
+/// Every destination for alerts.
+fn sinks(settings: &Settings) -> Vec<Arc<dyn Sink>> {
+    let read_host_file = |path: &str| HOST.read(path, 8 << 20).ok();
+    settings.webhooks.iter().map(|url| Arc::new(Webhook { url: url.clone(), read_host_file }) as _).collect()
 }

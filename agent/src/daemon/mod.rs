@@ -1,8 +1,9 @@
 //! `portleak run`: starts the sources and the outputs, and waits on all of them in one loop.
 
 mod agent;
+pub mod answers;
+mod look_pacing;
 mod memory;
-mod pace;
 mod questions;
 
 use std::time::Duration;
@@ -44,11 +45,12 @@ pub fn run(settings: Settings) -> Result<()> {
 
 async fn serve(settings: Settings) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let mut directory = StateDirectory::at(&settings.state_dir);
+    let mut directory = StateDirectory::at(&settings.state_dir, clock::boot_id());
     directory.lock()?;
     let http_listener = http::bind(settings.listen)?;
     let attached = probes::attach(&settings.disabled_hooks);
-    let (control_listener, socket_path) = (control::bind(&directory)?, directory.socket_path());
+    let socket_path = control::socket_path(&settings.state_dir);
+    let control_listener = control::bind(&socket_path)?;
     log::info!(
         "portleak {} watches {}, with metrics on {}",
         control::VERSION,
@@ -71,7 +73,7 @@ async fn serve(settings: Settings) -> Result<()> {
             observations = agent.observer.next() => agent.take_observations(observations),
             () = has_events(&mut agent.probes), if !agent.has_more_events => agent.take_events(),
             () = tokio::task::yield_now(), if agent.has_more_events => agent.take_events(),
-            has_changed = agent.webhooks.attempt() => agent.note_attempt(has_changed),
+            has_changed = agent.alerts.attempt() => agent.note_attempt(has_changed),
             Some(request) = pages.recv() => agent.serve_page(request),
             Some(command) = commands.recv() => agent.take_command(command),
             () = tokio::time::sleep(idle) => {}
@@ -80,8 +82,8 @@ async fn serve(settings: Settings) -> Result<()> {
 
     let _ = std::fs::remove_file(socket_path);
     let last_calls = async {
-        while agent.webhooks.expects_answer() {
-            agent.webhooks.attempt().await;
+        while agent.alerts.expects_answer() {
+            agent.alerts.attempt().await;
         }
     };
     let _ = tokio::time::timeout(LAST_CALLS, last_calls).await;

@@ -2,8 +2,7 @@
 //! those can be planned for.
 
 use super::Ledger;
-use super::claim::{Claim, Thing};
-use crate::model::{Protocol, Time, source};
+use crate::model::*;
 
 /// Leaked claims on one port, as a complete and fresh look has shown them. The owner's death has
 /// a witness, or nothing has the address that they lead to.
@@ -17,45 +16,39 @@ impl<'a> ConfirmedLeak<'a> {
     }
 }
 
-pub enum Unconfirmed<'a> {
-    /// No look has ended since the question was put.
-    StaleLook,
-    IncompleteLook,
-    Doubted(&'a str),
-    NoWitness(&'a Claim),
-    /// This proxy's container would get the very same rule.
-    SuccessorStarting(&'a Claim),
-}
-
 impl Ledger {
     /// `claims` are leaked, and on one port. The look must have begun at `fresh_since` or later.
-    pub(super) fn confirm<'a>(
+    pub fn confirm<'a>(
         &'a self,
         claims: &[&'a Claim],
         fresh_since: Time,
-    ) -> Result<ConfirmedLeak<'a>, Unconfirmed<'a>> {
+    ) -> Result<ConfirmedLeak<'a>, Obstacle<'a>> {
         let complete = self.look.complete;
         if self.look.started.time < fresh_since {
-            return Err(Unconfirmed::StaleLook);
+            return Err(Obstacle::StaleLook);
         }
         if !(complete.processes && complete.sockets && complete.forwards) || self.is_down(source::SOCKETS) {
-            return Err(Unconfirmed::IncompleteLook);
+            return Err(Obstacle::IncompleteLook);
         }
         for claim in claims {
-            let port = claim.thing.port();
+            let port = claim.resource.port();
             if !(claim.is_leaked() && claim.in_last_look)
                 || (port.protocol == Protocol::Udp && !complete.flows)
             {
-                return Err(Unconfirmed::IncompleteLook);
-            } else if let Some(doubt) = &claim.finding.doubt {
-                return Err(Unconfirmed::Doubted(doubt));
-            } else if claim.finding.lacks_witness {
-                return Err(Unconfirmed::NoWitness(claim));
+                return Err(Obstacle::IncompleteLook);
+            } else if let Some(doubt) = &claim.attribution.doubt {
+                return Err(Obstacle::Doubted(doubt));
+            } else if claim.attribution.lacks_witness {
+                return Err(Obstacle::NoWitness(claim));
             }
-            let is_twin =
-                |other: &&Claim| self.may_be_starting(other) && other.finding.target == claim.finding.target;
-            if let (Thing::Forward(_), Some(proxy)) = (&claim.thing, self.claims_on(port).find(is_twin)) {
-                return Err(Unconfirmed::SuccessorStarting(proxy));
+            let is_twin = |other: &&Claim| {
+                other.state == State::Releasing
+                    && self.is_just_launched(other)
+                    && other.attribution.target == claim.attribution.target
+            };
+            if let (Resource::Forward(_), Some(proxy)) = (&claim.resource, self.claims_on(port).find(is_twin))
+            {
+                return Err(Obstacle::SuccessorStarting(proxy));
             }
         }
         Ok(ConfirmedLeak { claims: claims.to_vec() })

@@ -1,51 +1,32 @@
-//! The ledger makes every verdict. It has no I/O, no clock and no locks: observations go in, and
-//! changes, wishes for the next look and answers come out.
+//! The ledger makes every verdict. It has no I/O, no clock and no sentences: observations go in, and
+//! changes and facts come out.
 
-mod claim;
+mod attribution;
+mod claims;
 mod confirm;
-mod conflicts;
-mod flows;
-mod hearsay;
-mod holders;
+mod containers;
+mod facts;
+mod failed_binds;
+mod grace;
 mod leaks;
-mod mappings;
-mod plan;
 mod policy;
-mod refusals;
-mod releases;
-mod run;
-mod runs;
-mod saved;
-mod scene;
-mod settle;
-mod sockets;
-mod story;
-#[cfg(test)]
-pub mod tests;
-mod views;
-mod wants;
+mod schedule;
+mod verdict;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem::take;
 use std::net::IpAddr;
 
-pub use leaks::LeakGauge;
+pub use confirm::ConfirmedLeak;
+pub use containers::Runs;
+pub use grace::LONGEST_WITHOUT_PROGRESS;
 pub use policy::{Ignore, Policy};
-pub use releases::LONGEST_WITHOUT_PROGRESS;
-pub use saved::Saved;
-pub use wants::Wants;
+pub use schedule::Interests;
 
-use self::claim::{Claim, ClaimKey, Thing};
-use self::conflicts::Conflicts;
-use self::leaks::OpenLeak;
-use self::releases::Releases;
-use self::run::RunKey;
-use self::runs::Runs;
-use self::wants::Schedule;
-use crate::model::{
-    Call, Change, Completeness, Event, Happening, Health, Moment, Network, Observation, PastLeak, Port,
-    Runtime, Snapshot, Target, Time,
-};
+use self::failed_binds::{FailedBinds, count_binds};
+use self::grace::Releases;
+use self::schedule::Schedule;
+use crate::model::*;
 
 /// What remains of the latest snapshot once its claims have been taken out.
 #[derive(Default)]
@@ -59,14 +40,15 @@ struct LastLook {
     engine_load_percent: Option<BTreeMap<Runtime, u32>>,
 }
 
+#[derive(Default)]
 pub struct Ledger {
     node: String,
-    pub policy: Policy,
+    policy: Policy,
     runs: Runs,
     claims: BTreeMap<ClaimKey, Claim>,
     leaks: BTreeMap<Port, OpenLeak>,
     past_leaks: VecDeque<PastLeak>,
-    conflicts: Conflicts,
+    failed_binds: FailedBinds,
     health: BTreeMap<String, Health>,
     look: LastLook,
     schedule: Schedule,
@@ -75,22 +57,30 @@ pub struct Ledger {
 
 impl Ledger {
     pub fn new(node: String, policy: Policy) -> Self {
-        Self {
-            node,
-            policy,
-            runs: Runs::default(),
-            claims: BTreeMap::new(),
-            leaks: BTreeMap::new(),
-            past_leaks: VecDeque::new(),
-            conflicts: Conflicts::default(),
-            health: BTreeMap::new(),
-            look: LastLook::default(),
-            schedule: Schedule::default(),
-            releases: Releases::default(),
+        Self { node, policy, ..Self::default() }
+    }
+
+    pub fn save(&self) -> Saved {
+        let has_history = |claim: &&Claim| claim.runs().next().is_some() || claim.suspect_since.is_some();
+        Saved {
+            last_look: self.look.started,
+            runs: self.runs.iter().map(|(key, run)| (key, run.clone())).collect(),
+            claims: self.claims.values().filter(has_history).cloned().collect(),
+            leaks: self.leaks.iter().map(|(port, leak)| (*port, *leak)).collect(),
+            past_leaks: self.past_leaks.iter().cloned().collect(),
         }
     }
 
-    pub fn observe(&mut self, observation: Observation, now: Time) -> Vec<Change> {
+    /// Takes up where an agent of the same boot left off. Nothing is judged until the next snapshot.
+    pub fn restore(&mut self, saved: Saved) {
+        self.look.started = saved.last_look;
+        self.runs = Runs::restore(saved.runs);
+        self.claims = saved.claims.into_iter().map(|claim| (claim.resource.key(), claim)).collect();
+        self.leaks = saved.leaks.into_iter().collect();
+        self.past_leaks = saved.past_leaks.into();
+    }
+
+    pub fn observe(&mut self, observation: Observation, now: Time) -> Vec<Change<LeakRecord>> {
         let mut changes = Vec::new();
         match observation {
             Observation::Snapshot(snapshot) => self.take_snapshot(*snapshot, &mut changes),
@@ -99,8 +89,8 @@ impl Ledger {
             Observation::Report(report) => {
                 let awaited = self.claims.values().filter_map(Claim::awaited_id).collect();
                 let died = self.runs.take_report(&report, &awaited, now);
-                self.mourn(died, now, &mut changes);
-                self.settle(Vec::new(), now, &mut changes);
+                self.record_deaths(died, now, &mut changes);
+                self.judge(Vec::new(), now, &mut changes);
             }
             Observation::Health(health) => drop(self.health.insert(health.source.clone(), health)),
             Observation::SourceGone(source) => drop(self.health.remove(&source)),
@@ -108,18 +98,18 @@ impl Ledger {
         changes
     }
 
-    fn take_snapshot(&mut self, mut snapshot: Snapshot, changes: &mut Vec<Change>) {
+    fn take_snapshot(&mut self, mut snapshot: Snapshot, changes: &mut Vec<Change<LeakRecord>>) {
         let started = snapshot.started.time;
         if started < self.look.started.time {
             return;
         }
         self.schedule.looked(started);
         if snapshot.complete.processes {
-            let turnover = self.runs.take_snapshot(&snapshot);
-            if turnover.born {
+            let news = self.runs.take_snapshot(&snapshot);
+            if news.born {
                 self.schedule.follow_up(started);
             }
-            self.mourn(turnover.died, started, changes);
+            self.record_deaths(news.died, started, changes);
         }
         if snapshot.complete.flows {
             self.runs.note_flows_checked(&snapshot.flow_ports, started);
@@ -136,12 +126,55 @@ impl Ledger {
             engine_load_percent: take(&mut snapshot.engine_load_percent),
         };
         let departed = self.replace_claims(snapshot, has_looked_before, changes);
-        self.settle(departed, started, changes);
-        self.join_conflicts(changes);
-        self.runs.prune(self.claims.values().flat_map(Claim::runs), started);
+        self.judge(departed, started, changes);
+        self.blame_failed_binds(changes);
+        // The report of a leak that has just ended is yet to be made, and needs its owner.
+        let ended = changes
+            .iter()
+            .flat_map(|change| if let Change::LeakEnded(leak) = change { &leak.claims[..] } else { &[] });
+        self.runs.prune(self.claims.values().chain(ended).flat_map(Claim::runs), started);
     }
 
-    fn take_event(&mut self, event: &Event, now: Time, changes: &mut Vec<Change>) {
+    /// One round: whose each claim is, how long its grace lasts, its state, and then the leaks.
+    /// `ended` holds the claims that were leaked and are gone.
+    fn judge(&mut self, mut ended: Vec<Claim>, now: Time, changes: &mut Vec<Change<LeakRecord>>) {
+        let (attributions, mut table) = (self.attribute_all(), take(&mut self.claims));
+        let mut claims: Vec<&mut Claim> = table.values_mut().collect();
+        let as_leaked: Vec<_> =
+            claims.iter().map(|claim| claim.is_leaked().then(|| Box::new(Claim::clone(claim)))).collect();
+        for (claim, found) in claims.iter_mut().zip(attributions) {
+            if let Some((attribution, history)) = found {
+                claim.history = history;
+                self.take_attribution(claim, attribution, now);
+            }
+            claim.ignored_by = (!claim.is_live())
+                .then(|| self.policy.ignore.rule_for(claim.resource.port(), self.owner_of(claim)))
+                .flatten();
+        }
+        self.credit_engines(claims.iter_mut().map(|claim| &mut **claim));
+        for on_one_port in claims.chunk_by_mut(|a, b| a.resource.port() == b.resource.port()) {
+            self.give_verdicts(on_one_port);
+        }
+        self.runs.iter_mut().for_each(|(_, run)| run.ports_held.clear());
+        for (claim, before) in claims.into_iter().zip(as_leaked) {
+            ended.extend(before.filter(|_| !claim.is_leaked()).map(|before| *before));
+            if let Some(run) = claim.attribution.ownership.run().and_then(|key| self.runs.get_mut(key)) {
+                run.ports_held.insert(claim.resource.port());
+            }
+            if claim.state != State::Releasing {
+                changes.extend(count_binds(claim, claim.is_leaked()));
+            }
+        }
+        // A flow is a claim only while it leads to the dead.
+        table.retain(|_, claim| {
+            claim.resource.claim_type() != ClaimType::Conntrack || claim.attribution.ownership.is_dead()
+        });
+        self.claims = table;
+        self.update_leaks(ended, changes);
+        self.plan_next_looks();
+    }
+
+    fn take_event(&mut self, event: &Event, now: Time, changes: &mut Vec<Change<LeakRecord>>) {
         let died = match (event.happening, &event.container) {
             (Happening::Socket { errno: Some(libc::EADDRINUSE), .. }, _) => {
                 return self.take_refused_bind(event, now, changes);
@@ -149,7 +182,8 @@ impl Ledger {
             (Happening::Socket { call: Call::Release, address, .. }, _) => {
                 let Some(port) = event.port() else { return };
                 for (_, claim) in self.claims.range_mut(ClaimKey::all_on(port)) {
-                    let is_it = matches!(&claim.thing, Thing::Socket(socket) if socket.address == address);
+                    let is_it =
+                        matches!(&claim.resource, Resource::Socket(socket) if socket.address == address);
                     if is_it && claim.is_of_a_container() {
                         claim.released_at = Some(event.time);
                         self.schedule.look_at(now);
@@ -170,10 +204,15 @@ impl Ledger {
             }
             _ => return,
         };
-        self.mourn(died, now, changes);
+        self.record_deaths(died, now, changes);
     }
 
-    fn mourn(&mut self, died: impl IntoIterator<Item = RunKey>, now: Time, changes: &mut Vec<Change>) {
+    fn record_deaths(
+        &mut self,
+        died: impl IntoIterator<Item = RunKey>,
+        now: Time,
+        changes: &mut Vec<Change<LeakRecord>>,
+    ) {
         for key in died {
             let Some(run) = self.runs.get(key) else { continue };
             changes.push(Change::Died {
@@ -183,9 +222,5 @@ impl Ledger {
             self.schedule.look_at(now);
             self.schedule.follow_up(now);
         }
-    }
-
-    fn claims_on(&self, port: Port) -> impl Iterator<Item = &Claim> {
-        self.claims.range(ClaimKey::all_on(port)).map(|(_, claim)| claim)
     }
 }

@@ -3,9 +3,10 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use crate::model::text::matches_pattern;
 use crate::model::{ClaimType, Owner, Port, Protocol};
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Policy {
     pub grace: Duration,
     pub forward_grace: Duration,
@@ -46,30 +47,5 @@ impl Ignore {
             return Some("ignore_container");
         }
         any(&self.namespaces, owner.namespace.as_deref()).then_some("ignore_namespace")
-    }
-}
-
-fn matches_pattern(pattern: &str, text: &str) -> bool {
-    let Some((head, tail)) = pattern.split_once('*') else { return pattern == text };
-    let (middle, tail) = tail.rsplit_once('*').unwrap_or(("", tail));
-    let rest = text.strip_prefix(head).and_then(|rest| rest.strip_suffix(tail));
-    rest.and_then(|rest| middle.split('*').try_fold(rest, |rest, part| Some(rest.split_once(part)?.1)))
-        .is_some()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::matches_pattern;
-
-    #[test]
-    fn a_star_stands_for_any_text() {
-        for (pattern, text) in
-            [("web", "web"), ("ci-*", "ci-7"), ("*", ""), ("a*b*c", "a-b-c"), ("*b*", "abc")]
-        {
-            assert!(matches_pattern(pattern, text), "{pattern} {text}");
-        }
-        for (pattern, text) in [("web", "web2"), ("ab*bc", "abc"), ("a*x*c", "a-b-c")] {
-            assert!(!matches_pattern(pattern, text), "{pattern} {text}");
-        }
     }
 }

@@ -127,7 +127,7 @@ pub struct Sighting {
 }
 
 /// A port mapping as an engine lists it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Published {
     pub protocol: Protocol,
     pub host: SocketAddr,
@@ -159,7 +159,7 @@ impl EngineState {
 
 /// One container in an engine's answer.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Described {
+pub struct ListedContainer {
     pub owner: Owner,
     pub state: EngineState,
     /// `None` where the engine does not tell, which is not the same as no ports.
@@ -184,5 +184,5 @@ pub struct EngineReport {
     pub sole_engine_of: Option<Runtime>,
     /// As in [`Sighting::engine_home`].
     pub home: Option<Arc<str>>,
-    pub containers: Vec<Described>,
+    pub containers: Vec<ListedContainer>,
 }

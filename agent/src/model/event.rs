@@ -52,14 +52,15 @@ impl Event {
     }
 }
 
+/// The ledger tells of a leak with its record, which `report` turns into a [`Leak`].
 #[derive(Clone, Debug, PartialEq)]
-pub enum Change {
+pub enum Change<L = Leak> {
     Died {
         owner: Owner,
         ports: Vec<Port>,
     },
-    LeakStarted(Box<Leak>),
-    LeakEnded(Box<Leak>),
+    LeakStarted(Box<L>),
+    LeakEnded(Box<L>),
     /// A dead container's claim went away.
     Released {
         claim: ClaimType,

@@ -5,17 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::Mapping;
-
-/// Which program's way of writing a published port a rule follows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Dialect {
-    Docker,
-    Portmap,
-    Netavark,
-    Crio,
-}
+use super::{Mapping, Runtime};
 
 /// What a rule itself says about whose it is.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -35,38 +25,11 @@ pub struct PodName {
     pub namespace: String,
 }
 
-impl RuleOwner {
-    /// Whether a rule for `mapping` that carries this mark was written for the container `id`.
-    pub fn names(&self, id: &str, mapping: &Mapping) -> bool {
-        match self {
-            Self::ContainerId(named) | Self::Text(named) => named == id,
-            Self::Crio { hash, .. } => {
-                // Under nftables it hashes the id alone. Under iptables it adds the port as the pod
-                // gave it, where "every address" has three spellings.
-                let port = format!("{id}{}{}", mapping.host.port(), mapping.protocol.name().to_uppercase());
-                let address = mapping.host.ip().to_string();
-                let every_address = ["", "0.0.0.0", "::"];
-                let spellings =
-                    if mapping.host.ip().is_unspecified() { &every_address[..] } else { &[&*address] };
-                crio_hash(id) == *hash
-                    || spellings.iter().any(|address| crio_hash(&format!("{port}{address}")) == *hash)
-            }
-        }
-    }
-}
-
-/// The first 16 characters of SHA-256 in base32.
-fn crio_hash(text: &str) -> String {
-    const ALPHABET: &[u8; 32] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZ234567";
-    let digest = ring::digest::digest(&ring::digest::SHA256, text.as_bytes());
-    let bits = digest.as_ref().iter().take(10).fold(0_u128, |bits, byte| bits << 8 | u128::from(*byte));
-    (0..16).rev().map(|digit| char::from(ALPHABET[(bits >> (5 * digit)) as usize % 32])).collect()
-}
-
 /// One DNAT rule or map element. A rule for a range of ports is shared by its forwards.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rule {
-    pub dialect: Dialect,
+    /// The engine that writes such rules, where only one does.
+    pub maker: Option<Runtime>,
     pub owner: Option<RuleOwner>,
     /// Every host port that goes when the rule is deleted.
     pub ports: RangeInclusive<u16>,
@@ -95,27 +58,4 @@ pub struct Flows {
     pub entries: u32,
     /// The longest time that any of the entries has left. A packet resets it.
     pub seconds_left: u32,
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::model::Protocol;
-
-    /// The hashes were made with Python's hashlib and base64.
-    #[test]
-    fn a_crio_hash_names_its_sandbox_and_no_other() {
-        for (hash, id, protocol, host) in [
-            ("ZC4Y5OQAFNCY55P3", "c", Protocol::Tcp, "0.0.0.0:8501"),
-            ("XH64CCUOQWLSHJSC", "c", Protocol::Tcp, "0.0.0.0:8501"),
-            ("V5X7MCKTVA52ZTBG", "c", Protocol::Udp, "127.0.0.1:53"),
-            ("3EJSHJJJR45Z7AKN", "d", Protocol::Tcp, "[::]:1"),
-        ] {
-            let owner = RuleOwner::Crio { hash: hash.into(), pod: None };
-            let mapping =
-                Mapping { protocol, host: host.parse().unwrap(), target: "10.0.0.2:80".parse().unwrap() };
-            assert!(owner.names(&id.repeat(64), &mapping), "{hash}");
-            assert!(!owner.names(&"e".repeat(64), &mapping), "{hash}");
-        }
-    }
 }

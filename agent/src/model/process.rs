@@ -14,7 +14,7 @@ pub struct ProcessKey {
     pub started: Time,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Process {
     pub key: ProcessKey,
     pub comm: String,
@@ -22,13 +22,10 @@ pub struct Process {
     /// The container whose cgroup it is in.
     pub container: Option<ContainerId>,
     /// Its cgroup, unless that is a container's, the root's or an engine's.
-    #[serde(skip)]
     pub own_cgroup: Option<OwnCgroup>,
     /// Set if it has a root directory and mounts of its own, outside any container's cgroup.
-    #[serde(skip)]
     pub isolation: Option<Isolation>,
     /// Read only for a process that has to do with a container.
-    #[serde(skip)]
     pub account: Option<Account>,
     /// Its systemd service.
     pub unit: Option<String>,
@@ -65,6 +62,14 @@ pub struct Account {
 }
 
 impl Process {
+    pub fn is_daemon(&self) -> bool {
+        matches!(self.role, Role::Daemon(_) | Role::PortDriver)
+    }
+
+    pub fn is_child_of_engine(&self) -> bool {
+        matches!(&self.role, Role::Proxy(proxy) if proxy.child_of_engine)
+    }
+
     pub fn mounts_of(&self) -> Option<&ContainerId> {
         self.isolation.as_ref()?.mounts_of.as_ref()
     }
@@ -76,8 +81,7 @@ impl fmt::Display for Process {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Role {
     #[default]
     Plain,
@@ -93,7 +97,7 @@ pub enum Role {
     Proxy(Proxy),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Proxy {
     pub runtime: Runtime,
     pub serves: Serves,
@@ -102,8 +106,7 @@ pub struct Proxy {
 }
 
 /// What ties a proxy to its container.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Serves {
     Target(SocketAddr),
     Container {

@@ -2,10 +2,9 @@
 
 use std::fmt;
 
-use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Connection, Forward, Health, Mapping, Owner, Port, PortPattern, Ports, ProcessKey, Scan, Story};
+use super::{Connection, Explanation, Health, Plan, PortPattern, Ports, Scan};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -22,10 +21,19 @@ pub enum Query {
 pub enum Answer {
     Scan(Scan),
     Ports(Ports),
-    Why(Story),
-    NoSuchContainer { nearest: Option<String> },
-    Plans { node: String, plans: Vec<Plan> },
-    Health { node: String, sources: Vec<Health> },
+    /// With a note for each of its claims.
+    Why(Explanation, Vec<ClaimNote>),
+    NoSuchContainer {
+        nearest: Option<String>,
+    },
+    Plans {
+        node: String,
+        plans: Vec<Plan>,
+    },
+    Health {
+        node: String,
+        sources: Vec<Health>,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,53 +52,9 @@ impl fmt::Display for Subject {
     }
 }
 
-/// How to free one port, or why not to.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Plan {
-    pub port: Port,
-    /// Whether the port has a leak at all.
-    pub leaked: bool,
-    pub owner: Option<Owner>,
-    /// Empty if there is a refusal.
-    pub steps: Vec<Step>,
-    pub refusal: Option<Refusal>,
-    pub notes: Vec<String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Step {
-    pub operation: Operation,
-    pub action: String,
-    /// The same by hand.
-    pub commands: Vec<String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Operation {
-    DeleteRule(Forward),
-    EndProcess(ProcessKey),
-    DeleteFlows(Mapping),
-}
-
-impl Operation {
-    /// A rule keeps its identity when others' coming and going change its rank and its commands.
-    pub fn same_as(&self, other: &Self) -> bool {
-        match (self, other) {
-            (Self::DeleteRule(a), Self::DeleteRule(b)) => {
-                (a.mapping, &a.rule.place, &a.rule.text) == (b.mapping, &b.rule.place, &b.rule.text)
-            }
-            _ => self == other,
-        }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Refusal {
-    pub reason: String,
-    /// What to do in its place.
-    pub instead: String,
-    pub commands: Vec<String>,
-    /// What those commands would stop.
-    pub would_stop: Option<String>,
+/// What the text of `why` says of a claim, beyond its JSON.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ClaimNote {
+    pub gets_traffic_first: bool,
+    pub evidence_names_all_holders: bool,
 }

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Connection, Owner, Port, Protocol};
+use super::{Connection, Owner, Port, Process, Protocol};
 
 pub const SCHEMA: u32 = 1;
 
@@ -89,6 +89,12 @@ pub struct Holder {
     pub comm: String,
     /// Its systemd service.
     pub unit: Option<String>,
+}
+
+impl From<&Process> for Holder {
+    fn from(process: &Process) -> Self {
+        Self { pid: process.key.pid, comm: process.comm.clone(), unit: process.unit.clone() }
+    }
 }
 
 /// Something that takes a port.
@@ -185,7 +191,8 @@ pub struct Ports {
 
 /// `portleak why -o json`
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Story {
+#[schemars(rename = "Story")]
+pub struct Explanation {
     pub schema: u32,
     pub node: String,
     pub verdict: Verdict,

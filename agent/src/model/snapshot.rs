@@ -7,8 +7,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    ContainerId, Flows, Forward, Moment, Network, Port, Process, ProcessKey, Protocol, Runtime, Sighting,
-    Target,
+    ClaimType, ContainerId, Flows, Forward, Health, Moment, Network, Port, Process, ProcessKey, Protocol,
+    Runtime, Sighting, Target,
 };
 
 /// What a look reads only when it is asked to.
@@ -52,7 +52,17 @@ pub struct Completeness {
     pub flows: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+impl Completeness {
+    pub fn lists_all(self, claim: ClaimType) -> bool {
+        match claim {
+            ClaimType::Socket => self.sockets,
+            ClaimType::Forward => self.forwards,
+            ClaimType::Conntrack => self.flows,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Socket {
     pub protocol: Protocol,
     pub address: SocketAddr,
@@ -61,10 +71,8 @@ pub struct Socket {
     pub origin: Origin,
     pub holders: Vec<Arc<Process>>,
     /// The user who made it.
-    #[serde(skip)]
     pub uid: Option<u32>,
     /// No process holds it, and nothing shows whether it is the kernel's or in flight.
-    #[serde(skip)]
     pub may_be_kernels: bool,
 }
 
@@ -75,8 +83,7 @@ impl Socket {
 }
 
 /// Where a socket was made.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Origin {
     Container {
         id: ContainerId,
@@ -88,41 +95,6 @@ pub enum Origin {
     /// In a cgroup that is gone, and whose name only an iterator could read.
     RemovedCgroup,
     Unknown,
-}
-
-/// Whether one source works.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Health {
-    pub source: String,
-    /// The cause and the next step, if it does not work.
-    pub failure: Option<String>,
-    /// What it met and could not understand, one line each.
-    pub unreadable: Vec<String>,
-    /// How it works, for `doctor`.
-    pub detail: String,
-}
-
-impl Health {
-    pub fn new(source: &str, outcome: Result<String, String>) -> Self {
-        let (detail, failure) = match outcome {
-            Ok(detail) => (detail, None),
-            Err(failure) => (String::new(), Some(failure)),
-        };
-        Self { source: source.to_owned(), failure, unreadable: Vec::new(), detail }
-    }
-}
-
-/// The names of the sources that the ledger's verdicts depend on.
-pub mod source {
-    pub const PROCESSES: &str = "processes";
-    pub const SOCKETS: &str = "sockets";
-    pub const NAT: &str = "nat";
-    pub const CONNTRACK: &str = "conntrack";
-    pub const ITERATOR: &str = "iterator";
-    pub const DOCKER: &str = "docker";
-    pub const PODMAN: &str = "podman";
-    pub const CONTAINERD: &str = "containerd";
-    pub const CRI: &str = "cri";
 }
 
 /// A connected socket. It is never a claim, but it can make a bind fail.

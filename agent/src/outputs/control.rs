@@ -3,6 +3,7 @@
 //! them. What follows is frames of postcard, because for `ports` JSON costs as much as the look.
 
 use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,8 +14,7 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::time::timeout;
 
-use super::crowd::Crowd;
-use super::state::StateDirectory;
+use super::connection_limit::ConnectionLimit;
 use super::watch::{self, Filter, Subscriber};
 use crate::model::{Answer, Query};
 
@@ -54,12 +54,15 @@ pub enum Command {
     Unwatch,
 }
 
-pub fn bind(directory: &StateDirectory) -> Result<UnixListener> {
-    let path = directory.socket_path();
+pub fn socket_path(state_dir: &Path) -> PathBuf {
+    state_dir.join("control.sock")
+}
+
+pub fn bind(path: &Path) -> Result<UnixListener> {
     // The directory's lock is ours, so a socket that is there is a dead agent's.
-    let _ = std::fs::remove_file(&path);
-    let listener = UnixListener::bind(&path).and_then(|listener| {
-        std::fs::set_permissions(&path, std::fs::Permissions::from_mode(0o600))?;
+    let _ = std::fs::remove_file(path);
+    let listener = UnixListener::bind(path).and_then(|listener| {
+        std::fs::set_permissions(path, std::fs::Permissions::from_mode(0o600))?;
         Ok(listener)
     });
     listener.with_context(|| {
@@ -68,7 +71,7 @@ pub fn bind(directory: &StateDirectory) -> Result<UnixListener> {
 }
 
 pub async fn serve(listener: UnixListener, agent: mpsc::Sender<Command>) {
-    let mut asking = Crowd::new(MAX_CONNECTIONS);
+    let mut asking = ConnectionLimit::new(MAX_CONNECTIONS);
     let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     let own_uid = rustix::process::geteuid().as_raw();
     loop {
@@ -77,7 +80,7 @@ pub async fn serve(listener: UnixListener, agent: mpsc::Sender<Command>) {
                 asking.admit(TIME_TO_ASK, take_request(stream, places.clone(), agent.clone())).await;
             }
             Ok(_) => {}
-            Err(error) => Crowd::pause_after(&error).await,
+            Err(error) => ConnectionLimit::pause_after(&error).await,
         }
     }
 }

@@ -14,7 +14,7 @@ use hyper_util::rt::TokioIo;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::{mpsc, oneshot};
 
-use super::crowd::Crowd;
+use super::connection_limit::ConnectionLimit;
 use super::metrics;
 
 const MAX_CONNECTIONS: usize = 64;
@@ -52,7 +52,7 @@ pub fn bind(address: SocketAddr) -> Result<TcpListener> {
 }
 
 pub async fn serve(listener: TcpListener, agent: mpsc::Sender<PageRequest>) {
-    let mut crowd = Crowd::new(MAX_CONNECTIONS);
+    let mut limit = ConnectionLimit::new(MAX_CONNECTIONS);
     loop {
         match listener.accept().await {
             Ok((stream, _)) => {
@@ -64,9 +64,9 @@ pub async fn serve(listener: TcpListener, agent: mpsc::Sender<PageRequest>) {
                     .half_close(true)
                     .max_buf_size(MAX_REQUEST_BYTES)
                     .serve_connection(TokioIo::new(stream), service);
-                crowd.admit(PATIENCE, async { drop(connection.await) }).await;
+                limit.admit(PATIENCE, async { drop(connection.await) }).await;
             }
-            Err(error) => Crowd::pause_after(&error).await,
+            Err(error) => ConnectionLimit::pause_after(&error).await,
         }
     }
 }

@@ -5,9 +5,8 @@ use std::io::Write;
 
 use log::{LevelFilter, Log, Metadata, Record};
 
-use crate::model::Health;
-use crate::sources::clock;
-use crate::text;
+use crate::model::text;
+use crate::model::{Health, Problem};
 
 struct Stderr;
 
@@ -22,7 +21,7 @@ impl Log for Stderr {
         if self.enabled(record.metadata()) {
             let line = format!(
                 "{} {:<5} {}\n",
-                clock::moment().rfc3339(),
+                super::now_in_words(),
                 record.level(),
                 text::plain(&record.args().to_string())
             );
@@ -50,14 +49,11 @@ impl HealthLog {
     pub fn update<'a>(&mut self, sources: impl Iterator<Item = &'a Health>) {
         let mut was_down = std::mem::take(&mut self.down);
         // One cause, such as a kernel without BTF, takes many sources down and gets one line.
-        let mut by_cause: BTreeMap<&str, (Vec<&str>, &str)> = BTreeMap::new();
+        let mut by_cause: BTreeMap<&str, (Vec<&str>, &Problem)> = BTreeMap::new();
         for health in sources {
             match (&health.failure, was_down.remove(&health.source)) {
                 (Some(failure), false) => {
-                    let entry =
-                        by_cause.entry(failure.split([',', ';']).next().unwrap_or_default()).or_default();
-                    entry.0.push(&health.source);
-                    entry.1 = failure;
+                    by_cause.entry(&failure.cause).or_insert((Vec::new(), failure)).0.push(&health.source)
                 }
                 (None, true) => log::info!("{} works again", health.source),
                 _ => {}

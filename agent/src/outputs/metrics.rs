@@ -6,19 +6,16 @@ use std::time::Duration;
 
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, MetricEncoder, prometheus_text};
-use prometheus_client::metrics::MetricType;
+use prometheus_client::metrics::MetricType::{self, Counter, Gauge};
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 pub use prometheus_text::CONTENT_TYPE;
 
-use super::webhook::Tally;
-use crate::ledger::{LeakGauge, Ledger, Policy};
-use crate::model::{Change, ClaimType, Kind, Protocol, State};
-use crate::sources::probes::{Counts, EVENT_NAMES};
-use crate::sources::usage::Usage;
-use crate::text;
+use super::alerts::Tally;
+use crate::model::*;
+use crate::report::Gauges;
 
 /// Leaks past this many have no series of their own. `portleak_leaks` still counts them.
 const MAX_LEAKS_WITH_SERIES: usize = 200;
@@ -63,10 +60,9 @@ impl Counters {
 
 /// Everything that a scrape shows.
 pub struct Scrape<'a> {
-    pub ledger: &'a Ledger,
-    pub policy: &'a Policy,
+    pub gauges: Gauges<'a>,
     pub counters: &'a Counters,
-    pub events: Counts,
+    pub events: EventCounts,
     pub webhooks: Tally,
     pub last_look_took: Duration,
     pub usage: Usage,
@@ -106,6 +102,14 @@ fn untrusted(name: Option<&str>) -> String {
     name.unwrap_or_default().split('\n').map(text::plain).collect::<Vec<_>>().join("\n")
 }
 
+fn seconds(duration: Duration) -> Value {
+    Value::Seconds(duration.as_secs_f64())
+}
+
+fn alone(value: Value) -> [(Labels, Value); 1] {
+    [(Vec::new(), value)]
+}
+
 impl Families {
     fn add(
         &mut self,
@@ -133,197 +137,101 @@ impl Scrape<'_> {
     }
 
     fn leaks(&self, out: &mut Families) {
-        use MetricType::{Counter, Gauge};
-        let mut leaks: Vec<LeakGauge> = self.ledger.leak_gauges().collect();
-        let by_kind = Kind::ALL.iter().map(|kind| {
-            (label("kind", kind.name()), count(leaks.iter().filter(|leak| leak.kind == *kind).count()))
-        });
+        let mut leaks: Vec<&LeakSummary> = self.gauges.leaks.iter().collect();
+        let of_kind = |kind: Kind| count(leaks.iter().filter(|leak| leak.kind == kind).count());
+        let by_kind = Kind::ALL.iter().map(|kind| (label("kind", kind.name()), of_kind(*kind)));
         out.add(Gauge, "portleak_leaks", "Ports that are leaked now.", by_kind);
-        let detected = self
-            .counters
-            .detected
-            .iter()
-            .map(|(kind, total)| (label("kind", kind.name()), Value::Count(*total)));
+        let detected = self.counters.detected.iter();
+        let detected = detected.map(|(kind, total)| (label("kind", kind.name()), Value::Count(*total)));
         out.add(Counter, "portleak_leaks_detected", "Leaks found, by their kind at the start.", detected);
 
         // Those that do harm keep their series, and then the oldest, so that no alert comes and goes.
         leaks.sort_by_key(|leak| {
             (!(leak.blocking || leak.misroutes_to.is_some()), leak.since.time, leak.port)
         });
-        let beyond = leaks.len().saturating_sub(MAX_LEAKS_WITH_SERIES);
+        let beyond = alone(count(leaks.len().saturating_sub(MAX_LEAKS_WITH_SERIES)));
         leaks.truncate(MAX_LEAKS_WITH_SERIES);
-        out.add(
-            Gauge,
-            "portleak_leaks_without_series",
-            "Leaks beyond the cap on series for single leaks.",
-            [(Vec::new(), count(beyond))],
-        );
-        let port = |leak: &LeakGauge| {
-            vec![("protocol", leak.port.protocol.to_string()), ("port", leak.port.number.to_string())]
+        let help = "Leaks beyond the cap on series for single leaks.";
+        out.add(Gauge, "portleak_leaks_without_series", help, beyond);
+        let port =
+            |port: Port| vec![("protocol", port.protocol.to_string()), ("port", port.number.to_string())];
+        let mut each = |name, help, value: fn(&LeakSummary) -> u64| {
+            out.add(Gauge, name, help, leaks.iter().map(|leak| (port(leak.port), Value::Count(value(leak)))));
         };
-        let each = |value: fn(&LeakGauge) -> u64| {
-            leaks.iter().map(move |leak| (port(leak), Value::Count(value(leak))))
-        };
-        out.add(
-            Gauge,
-            "portleak_leak_start_timestamp_seconds",
-            "When the port was first judged leaked.",
-            each(|leak| leak.since.unix_millis / 1000),
-        );
-        out.add(
-            Gauge,
-            "portleak_leak_blocking",
-            "1 if a bind has failed on the leak or it shadows a live claim.",
-            each(|leak| leak.blocking.into()),
-        );
-        out.add(
-            Gauge,
-            "portleak_leak_misrouting",
-            "1 if the leak's target now belongs to another container.",
-            each(|leak| leak.misroutes_to.is_some().into()),
-        );
+        let help = "When the port was first judged leaked.";
+        each("portleak_leak_start_timestamp_seconds", help, |leak| leak.since.unix_millis / 1000);
+        let help = "1 if a bind has failed on the leak or it shadows a live claim.";
+        each("portleak_leak_blocking", help, |leak| leak.blocking.into());
+        let help = "1 if the leak's target now belongs to another container.";
+        each("portleak_leak_misrouting", help, |leak| leak.misroutes_to.is_some().into());
         let info = leaks.iter().map(|leak| {
             let details = [
                 ("kind", Some(leak.kind.name())),
-                (
-                    "owner_container",
-                    leak.owner.map(|owner| owner.name.as_deref().unwrap_or(owner.short_id())),
-                ),
+                ("owner_container", leak.owner.map(|own| own.name.as_deref().unwrap_or(own.short_id()))),
                 ("owner_pod", leak.owner.and_then(|owner| owner.pod.as_deref())),
                 ("owner_namespace", leak.owner.and_then(|owner| owner.namespace.as_deref())),
                 ("holder", leak.holder),
             ];
-            (
-                port(leak).into_iter().chain(details.map(|(name, value)| (name, untrusted(value)))).collect(),
-                Value::Count(1),
-            )
+            let details = details.map(|(name, value)| (name, untrusted(value)));
+            (port(leak.port).into_iter().chain(details).collect(), Value::Count(1))
         });
         out.add(Gauge, "portleak_leak_info", "The leak's kind, dead owner and holder.", info);
     }
 
     fn ports(&self, out: &mut Families) {
-        let states = self.ledger.port_states();
-        let ports = Protocol::ALL
-            .into_iter()
-            .flat_map(|protocol| State::ALL.iter().map(move |state| (protocol, *state)))
-            .map(|(protocol, state)| {
-                let taken =
-                    states.iter().filter(|(port, own)| (port.protocol, **own) == (protocol, state)).count();
-                ([label("protocol", protocol.name()), label("state", state.name())].concat(), count(taken))
-            });
-        out.add(
-            MetricType::Gauge,
-            "portleak_ports",
-            "Ports that are taken, by the worst state among their claims.",
-            ports,
-        );
+        let with_protocol =
+            |protocol: Protocol, other: Labels| [label("protocol", protocol.name()), other].concat();
+        let taken = |protocol: Protocol, state: State| {
+            let ports =
+                self.gauges.ports.iter().filter(|(port, own)| (port.protocol, **own) == (protocol, state));
+            (with_protocol(protocol, label("state", state.name())), count(ports.count()))
+        };
+        let ports = Protocol::ALL.map(|protocol| State::ALL.iter().map(move |state| taken(protocol, *state)));
+        let help = "Ports that are taken, by the worst state among their claims.";
+        out.add(Gauge, "portleak_ports", help, ports.into_iter().flatten());
         let refused = self.counters.refused_binds.iter().map(|((protocol, by_leak), total)| {
-            (
-                [
-                    label("protocol", protocol.name()),
-                    label("blocker", if *by_leak { "leak" } else { "live" }),
-                ]
-                .concat(),
-                Value::Count(*total),
-            )
+            let blocker = label("blocker", if *by_leak { "leak" } else { "live" });
+            (with_protocol(*protocol, blocker), Value::Count(*total))
         });
-        out.add(
-            MetricType::Counter,
-            "portleak_bind_conflicts",
-            "Binds refused with EADDRINUSE, by what had the port.",
-            refused,
-        );
+        let help = "Binds refused with EADDRINUSE, by what had the port.";
+        out.add(Counter, "portleak_bind_conflicts", help, refused);
+        let releases = self.counters.releases.iter();
         let releases =
-            self.counters.releases.iter().map(|(claim, histogram)| {
-                (label("claim", claim.name()), Value::Histogram(histogram.clone()))
-            });
-        out.add(
-            MetricType::Histogram,
-            "portleak_port_release_seconds",
-            "Time from a container's death to the release of a claim that did not leak.",
-            releases,
-        );
-        let graces = ClaimType::ALL.iter().map(|claim| {
-            (label("claim", claim.name()), Value::Seconds(self.policy.grace_for(*claim).as_secs_f64()))
-        });
-        out.add(
-            MetricType::Gauge,
-            "portleak_grace_seconds",
-            "How long a claim may outlive its owner.",
-            graces,
-        );
+            releases.map(|(claim, times)| (label("claim", claim.name()), Value::Histogram(times.clone())));
+        let help = "Time from a container's death to the release of a claim that did not leak.";
+        out.add(MetricType::Histogram, "portleak_port_release_seconds", help, releases);
+        let graces =
+            self.gauges.graces.iter().map(|(claim, grace)| (label("claim", claim.name()), seconds(*grace)));
+        out.add(Gauge, "portleak_grace_seconds", "How long a claim may outlive its owner.", graces);
     }
 
     fn agent(&self, out: &mut Families) {
-        use MetricType::{Counter, Gauge};
         let by_event = |totals: [u64; 4]| {
-            EVENT_NAMES
-                .into_iter()
-                .zip(totals)
-                .map(|(name, total)| (label("event", name), Value::Count(total)))
+            EVENT_NAMES.map(|name| label("event", name)).into_iter().zip(totals.map(Value::Count))
         };
         out.add(Counter, "portleak_events", "Events that the probes have seen.", by_event(self.events.seen));
-        out.add(
-            Counter,
-            "portleak_events_lost",
-            "Events that did not fit the ring buffer or a map.",
-            by_event(self.events.lost),
-        );
-        let sources = || self.ledger.sources().map(|health| (label("source", &health.source), health));
+        let help = "Events that did not fit the ring buffer or a map.";
+        out.add(Counter, "portleak_events_lost", help, by_event(self.events.lost));
+        let sources = || self.gauges.sources.iter().map(|health| (label("source", &health.source), health));
         let up = sources().map(|(labels, health)| (labels, Value::Count(health.failure.is_none().into())));
         out.add(Gauge, "portleak_source_up", "1 if the source works.", up);
-        let unreadable = sources()
-            .filter(|(_, health)| !health.source.starts_with("probe_"))
-            .map(|(labels, health)| (labels, count(health.unreadable.len())));
-        out.add(
-            Gauge,
-            "portleak_unreadable",
-            "Rules, cgroups or files that the source met and could not read.",
-            unreadable,
-        );
+        let readers = sources().filter(|(_, health)| !health.source.starts_with("probe_"));
+        let unreadable = readers.map(|(labels, health)| (labels, count(health.unreadable.len())));
+        let help = "Rules, cgroups or files that the source met and could not read.";
+        out.add(Gauge, "portleak_unreadable", help, unreadable);
         let Tally { delivered, failed, dropped } = self.webhooks;
-        let calls = [("delivered", delivered), ("failed", failed), ("dropped", dropped)]
-            .map(|(result, total)| (label("result", result), Value::Count(total)));
-        out.add(
-            Counter,
-            "portleak_webhook_calls",
-            "Webhook calls delivered, attempts failed and calls dropped.",
-            calls,
-        );
-        out.add(
-            Gauge,
-            "portleak_build_info",
-            "The agent's version.",
-            [(label("version", self.version), Value::Count(1))],
-        );
-        for (kind, name, help, value) in [
-            (
-                Gauge,
-                "portleak_census_duration_seconds",
-                "How long the last look took.",
-                Value::Seconds(self.last_look_took.as_secs_f64()),
-            ),
-            (
-                Counter,
-                "process_cpu_seconds",
-                "CPU time that the agent has used.",
-                Value::Seconds(self.usage.cpu.as_secs_f64()),
-            ),
-            (
-                Gauge,
-                "process_resident_memory_bytes",
-                "The agent's resident memory.",
-                Value::Count(self.usage.resident_bytes),
-            ),
-            (
-                Gauge,
-                "process_start_time_seconds",
-                "When the agent started.",
-                Value::Count(self.usage.started_unix),
-            ),
-        ] {
-            out.add(kind, name, help, [(Vec::new(), value)]);
-        }
+        let calls = [("delivered", delivered), ("failed", failed), ("dropped", dropped)];
+        let calls = calls.map(|(result, total)| (label("result", result), Value::Count(total)));
+        let help = "Webhook calls delivered, attempts failed and calls dropped.";
+        out.add(Counter, "portleak_webhook_calls", help, calls);
+        let version = [(label("version", self.version), Value::Count(1))];
+        out.add(Gauge, "portleak_build_info", "The agent's version.", version);
+        let (took, cpu) = (alone(seconds(self.last_look_took)), alone(seconds(self.usage.cpu)));
+        let [resident, started] = [self.usage.resident_bytes, self.usage.started_unix].map(Value::Count);
+        out.add(Gauge, "portleak_census_duration_seconds", "How long the last look took.", took);
+        out.add(Counter, "process_cpu_seconds", "CPU time that the agent has used.", cpu);
+        out.add(Gauge, "process_resident_memory_bytes", "The agent's resident memory.", alone(resident));
+        out.add(Gauge, "process_start_time_seconds", "When the agent started.", alone(started));
     }
 }
 

@@ -6,9 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
-use crate::ledger::Ledger;
-use crate::model::{Activity, Call, Change, Event, Happening, Owner, Port, PortPattern, SCHEMA, WatchLine};
-use crate::sources::clock;
+use crate::model::*;
+use crate::report::Reporter;
 
 const MAX_QUEUED_LINES: usize = 1024;
 
@@ -51,7 +50,7 @@ impl Feed {
 fn line(event: Activity, port: Option<Port>, text: String) -> WatchLine {
     WatchLine {
         schema: SCHEMA,
-        time: clock::moment().rfc3339(),
+        time: super::now_in_words(),
         event,
         protocol: port.map(|port| port.protocol),
         port: port.map(|port| port.number),
@@ -112,12 +111,12 @@ impl Watchers {
         self.publish(&line(Activity::Lost, None, format!("the kernel had no room for {events} events")), &[]);
     }
 
-    pub fn tell_event(&self, event: &Event, ledger: &Ledger) {
+    pub fn tell_event(&self, event: &Event, reporter: Reporter, now: Moment) {
         if self.0.is_empty() {
             return;
         }
         let process = format!("{} {}", event.comm, event.pid);
-        let mut container = event.container.as_ref().map(|container| ledger.identify(container));
+        let container = reporter.container_of(event);
         let (activity, address, error, text) = match event.happening {
             Happening::CgroupFilled | Happening::CgroupEmptied => return,
             Happening::Exit => (Activity::Exit, None, None, process),
@@ -125,10 +124,7 @@ impl Watchers {
                 let activity = match call {
                     Call::Bind => Activity::Bind,
                     Call::Listen => Activity::Listen,
-                    Call::Release => {
-                        container = container.or_else(|| ledger.owner_of_port(event.port()?).cloned());
-                        Activity::Release
-                    }
+                    Call::Release => Activity::Release,
                 };
                 let error = errno.map(errno_name);
                 let failure = error.as_ref().map(|error| format!(" fails with {error}")).unwrap_or_default();
@@ -136,7 +132,7 @@ impl Watchers {
             }
         };
         let text = container.as_ref().map_or(text.clone(), |container| format!("{text} ({container})"));
-        let time = clock::moment().at(event.time).rfc3339();
+        let time = now.at(event.time).rfc3339();
         let (pid, comm) = (Some(event.pid).filter(|pid| *pid != 0), Some(event.comm.clone()));
         self.publish(
             &WatchLine { time, address, pid, comm, container, error, ..line(activity, event.port(), text) },
@@ -145,41 +141,30 @@ impl Watchers {
     }
 
     pub fn tell_change(&self, change: &Change) {
+        let about = |activity: Activity, leak: &Leak| {
+            let owner = leak.owner.as_ref().map(|owner| format!(" ({owner})")).unwrap_or_default();
+            let text = format!("{} {}{owner}", leak.key(), leak.kind.name());
+            self.publish(
+                &WatchLine { container: leak.owner.clone(), ..line(activity, Some(leak.key()), text) },
+                &[leak.key()],
+            );
+        };
         match change {
             _ if self.0.is_empty() => {}
             Change::Died { owner, ports } => {
                 let shown: Vec<String> = ports.iter().take(4).map(Port::to_string).collect();
-                let had = if ports.is_empty() {
-                    String::new()
-                } else {
-                    format!(", which had {}", shown.join(", "))
-                };
-                let more = if ports.len() > shown.len() {
-                    format!(" and {} more", ports.len() - shown.len())
-                } else {
-                    String::new()
+                let text = match (shown.join(", "), ports.len() - shown.len()) {
+                    _ if ports.is_empty() => owner.to_string(),
+                    (shown, 0) => format!("{owner}, which had {shown}"),
+                    (shown, more) => format!("{owner}, which had {shown} and {more} more"),
                 };
                 self.publish(
-                    &WatchLine {
-                        container: Some(owner.clone()),
-                        ..line(Activity::Death, None, format!("{owner}{had}{more}"))
-                    },
+                    &WatchLine { container: Some(owner.clone()), ..line(Activity::Death, None, text) },
                     ports,
                 );
             }
-            Change::LeakStarted(leak) | Change::LeakEnded(leak) => {
-                let activity = if matches!(change, Change::LeakStarted(_)) {
-                    Activity::Leak
-                } else {
-                    Activity::Resolved
-                };
-                let owner = leak.owner.as_ref().map(|owner| format!(" ({owner})")).unwrap_or_default();
-                let text = format!("{} {}{owner}", leak.key(), leak.kind.name());
-                self.publish(
-                    &WatchLine { container: leak.owner.clone(), ..line(activity, Some(leak.key()), text) },
-                    &[leak.key()],
-                );
-            }
+            Change::LeakStarted(leak) => about(Activity::Leak, leak),
+            Change::LeakEnded(leak) => about(Activity::Resolved, leak),
             Change::Released { .. } | Change::BindsRefused { .. } => {}
         }
     }

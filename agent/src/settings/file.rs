@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow, bail, ensure};
 use toml::de::{DeTable, DeValue};
 
 use super::{Default, Given, KEYS};
-use crate::text;
+use crate::model::text;
 
 const MAX_BYTES: u64 = 1 << 20;
 
@@ -87,19 +87,13 @@ fn scalar(value: &DeValue) -> Option<String> {
 
 /// Windows editors add a byte-order mark, and PowerShell writes UTF-16.
 fn decode(bytes: &[u8]) -> Result<String, String> {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = rest.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16(&units).map_err(|_| " is damaged UTF-16".to_owned())
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes.to_vec()).map_err(|error| {
-            let line =
-                1 + bytes[..error.utf8_error().valid_up_to()].iter().filter(|byte| **byte == b'\n').count();
-            format!(", line {line}: it is not UTF-8")
-        })?,
-    };
+    let (text, _, is_damaged) = encoding_rs::UTF_8.decode(bytes);
+    // A newline that was added to UTF-16 is half a character.
+    let text = text.trim_end_matches(char::REPLACEMENT_CHARACTER);
+    if is_damaged && let Some(line) = text.lines().position(|line| line.contains(char::REPLACEMENT_CHARACTER))
+    {
+        return Err(format!(", line {}: it is not UTF-8", line + 1));
+    }
     if text.contains('\0') {
         return Err(" has NUL bytes, as UTF-16 or a binary file does".to_owned());
     }

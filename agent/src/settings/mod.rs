@@ -12,12 +12,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
-pub use values::WebhookUrl;
 
 use crate::ledger::{Ignore, Policy};
-use crate::sources::engines::Api;
+use crate::model::{Api, text};
+use crate::outputs::alerts::webhook::WebhookUrl;
 use crate::sources::probes::Hook;
-use crate::text;
 
 const DEFAULT_FILE: &str = "/etc/portleak/config.toml";
 const MAX_LIST: usize = 1000;

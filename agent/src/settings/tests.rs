@@ -27,7 +27,8 @@ fn a_flag_beats_a_variable_which_beats_the_file() {
 #[test]
 fn a_file_reads_the_same_however_it_was_saved() {
     let expected = from_file(CLEAN.as_bytes()).unwrap().describe();
-    let utf16 = [0xfeff].into_iter().chain(CLEAN.encode_utf16()).flat_map(u16::to_le_bytes).collect();
+    let utf16 = |order: fn(u16) -> [u8; 2]| [0xfeff].into_iter().chain(CLEAN.encode_utf16()).flat_map(order);
+    let utf16 = [utf16(u16::to_be_bytes).collect(), utf16(u16::to_le_bytes).chain([b'\n']).collect()];
     let texts = [
         CLEAN.replace('\n', "\r\n"),
         CLEAN.replace('\n', "\r"),
@@ -35,7 +36,7 @@ fn a_file_reads_the_same_however_it_was_saved() {
         CLEAN.replace('\n', " \t\n\n  ").replace("\"90s\"", "\" 1M 30S \""),
         CLEAN.replace("ignore_port", "Ignore-Port").replace("udp", "UDP").replace("https", "HTTPS"),
     ];
-    for bytes in texts.map(String::into_bytes).into_iter().chain([utf16]) {
+    for bytes in texts.map(String::into_bytes).into_iter().chain(utf16) {
         assert_eq!(from_file(&bytes).unwrap().describe(), expected);
     }
 }
@@ -77,7 +78,7 @@ fn a_webhooks_secret_is_never_shown() {
 fn variables_hold_lists_and_either_family_in_brackets() {
     let webhooks = from_variable("PORTLEAK_WEBHOOK", "http://a/?to=x,y, http://b/").unwrap().webhooks;
     assert_eq!(
-        webhooks.iter().map(|url| url.with_secret().to_string()).collect::<Vec<_>>(),
+        webhooks.iter().map(|url| url.0.to_string()).collect::<Vec<_>>(),
         ["http://a/?to=x,y", "http://b/"]
     );
     assert_eq!(from_variable("PORTLEAK_LISTEN", "[10.0.0.1]:9").unwrap().listen.to_string(), "10.0.0.1:9");
@@ -91,9 +92,9 @@ fn variables_hold_lists_and_either_family_in_brackets() {
 }
 
 proptest! {
-    #![proptest_config(crate::fuzz::config())]
+    #![proptest_config(crate::tests::fuzz::config())]
     #[test]
-    fn a_damaged_file_is_read_or_named(bytes in crate::fuzz::damaged(CLEAN)) {
+    fn a_damaged_file_is_read_or_named(bytes in crate::tests::fuzz::damaged(CLEAN)) {
         if let Err(error) = from_file(&bytes) {
             prop_assert!(error.to_string().starts_with("f.toml"), "{error}");
         }

@@ -1,6 +1,5 @@
 //! One parser for each kind of value, wherever it was given. An error says how to write it.
 
-use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
@@ -8,10 +7,9 @@ use std::time::Duration;
 
 use clap::ValueEnum;
 
-use crate::model::Protocol;
-use crate::sources::engines::Api;
+use crate::model::{Api, Protocol, text};
+use crate::outputs::alerts::webhook::WebhookUrl;
 use crate::sources::probes::Hook;
-use crate::text;
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
@@ -112,31 +110,6 @@ pub fn pattern(value: &str) -> Result<String, String> {
         Err("a name is empty; give one, or a pattern such as ci-*".to_owned())
     } else {
         Ok(value.to_owned())
-    }
-}
-
-/// Its path and its user part are often a secret, so it is shown without them.
-#[derive(Clone, PartialEq, Eq)]
-pub struct WebhookUrl(hyper::Uri);
-
-impl WebhookUrl {
-    pub fn with_secret(&self) -> &hyper::Uri {
-        &self.0
-    }
-}
-
-impl fmt::Display for WebhookUrl {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let host = self.0.authority().and_then(|authority| authority.as_str().rsplit('@').next());
-        let rest =
-            if self.0.path_and_query().is_some_and(|rest| rest.as_str().len() > 1) { "..." } else { "" };
-        write!(f, "{}://{}/{rest}", self.0.scheme_str().unwrap_or_default(), host.unwrap_or_default())
-    }
-}
-
-impl fmt::Debug for WebhookUrl {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
     }
 }
 

@@ -5,6 +5,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::model::{Moment, Time};
+use crate::sources::host;
 
 pub fn now() -> Time {
     let time = clock_gettime(ClockId::Boottime);
@@ -18,5 +19,5 @@ pub fn moment() -> Moment {
 
 /// Changes with every boot, as the meaning of [`Time`] does.
 pub fn boot_id() -> String {
-    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
+    host::read_text("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
 }

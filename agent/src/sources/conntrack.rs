@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
 
-use anyhow::{anyhow, ensure};
+use anyhow::ensure;
 use rustix::net::netlink::NETFILTER;
 
 use super::netlink::{self, Netlink, attribute, attributes, put_attribute, put_nested};
-use crate::model::{Flows, Mapping, Protocol};
+use crate::model::{Flows, Mapping, Problem, Protocol};
+use crate::sources::host;
 
 /// Entries are only counted, so this is all the memory that a look takes.
 const MAX_MAPPINGS: usize = 65_536;
@@ -80,19 +81,20 @@ pub fn delete(mapping: &Mapping) -> anyhow::Result<usize> {
 
 /// Asking conntrack over netlink would load it.
 fn in_use() -> bool {
-    match std::fs::read_to_string(COUNT) {
+    match host::read_text(COUNT) {
         Ok(count) => count.trim() != "0",
         Err(error) => error.kind() != ErrorKind::NotFound,
     }
 }
 
 fn explain(verb: &str, error: &io::Error) -> anyhow::Error {
-    let advice = match error.raw_os_error() {
-        Some(libc::EPERM | libc::EACCES) => "; run portleak as root, with CAP_NET_ADMIN",
-        Some(libc::EINVAL | libc::EPROTONOSUPPORT) => "; load the nf_conntrack_netlink module",
-        _ => "",
+    let fix = match error.raw_os_error() {
+        Some(libc::EPERM | libc::EACCES) => Some("run portleak as root, with CAP_NET_ADMIN"),
+        Some(libc::EINVAL | libc::EPROTONOSUPPORT) => Some("load the nf_conntrack_netlink module"),
+        _ => None,
     };
-    anyhow!("cannot {verb} conntrack: {error}{advice}")
+    Problem { cause: format!("cannot {verb} conntrack: {error}"), effect: None, fix: fix.map(str::to_owned) }
+        .into()
 }
 
 /// The kernel filters by protocol and port from 5.8 on and by status from 5.15 on, and ignores
@@ -248,7 +250,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::fuzz::config())]
+        #![proptest_config(crate::tests::fuzz::config())]
 
         #[test]
         fn no_reply_leads_to_a_deletion_without_a_tuple(ends in prop::sample::select(vec![V4, V6]), damage: Vec<(prop::sample::Index, u8)>) {

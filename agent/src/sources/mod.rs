@@ -1,14 +1,16 @@
-//! Sources know the kernel and the engines. They report what they see and never judge it.
+//! Sources read the kernel and the engines. They report what they see and never judge it.
 
 pub mod census;
+pub mod cgroup;
 pub mod clock;
 pub mod conntrack;
+mod endpoint;
 pub mod engines;
-pub mod files;
+pub mod host;
 pub mod nat;
-pub mod netlink;
+mod netlink;
 pub mod observer;
 pub mod probes;
-pub mod routing;
+mod routing;
 pub mod signals;
 pub mod usage;

@@ -9,8 +9,8 @@ use tokio::sync::mpsc::{Receiver, channel};
 
 use super::census::{Census, Look};
 use super::clock;
-use super::engines::{Api, Engines};
-use crate::model::{ContainerId, Extras, Health, Observation, Runtime, Snapshot, Time, source};
+use super::engines::Engines;
+use crate::model::{Api, ContainerId, Extras, Health, Observation, Problem, Runtime, Snapshot, Time, source};
 
 /// A look that takes longer is stuck, perhaps on a process that is stuck itself.
 pub const STUCK: Duration = Duration::from_secs(30);
@@ -46,7 +46,7 @@ impl Observer {
                 let look = catch_unwind(AssertUnwindSafe(|| census.look(extras))).unwrap_or_else(|_| {
                     let health = vec![Health::new(
                         source::SOCKETS,
-                        Err("the look ended in a bug; please report the log".into()),
+                        Err(Problem::new("the look ended in a bug", "please report the log")),
                     )];
                     Look {
                         snapshot: Snapshot { started: clock::moment(), health, ..Snapshot::default() },
@@ -107,7 +107,7 @@ impl Observer {
             observations = self.engines.answer() => observations,
             () = tokio::time::sleep(stuck_in.unwrap_or_default()), if stuck_in.is_some() => {
                 self.has_said_stuck = true;
-                let failure = format!("a look has taken over {} s; see whether a process hangs in state D", STUCK.as_secs());
+                let failure = Problem::new(format!("a look has taken over {} s", STUCK.as_secs()), "see whether a process hangs in state D");
                 vec![Observation::Health(Health::new(source::SOCKETS, Err(failure)))]
             }
         }

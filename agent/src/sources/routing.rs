@@ -237,9 +237,9 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::fuzz::config())]
+        #![proptest_config(crate::tests::fuzz::config())]
         #[test]
-        fn a_damaged_reply_never_panics(bytes in crate::fuzz::damaged(bridge())) {
+        fn a_damaged_reply_never_panics(bytes in crate::tests::fuzz::damaged(bridge())) {
             let _ = (read_link(&bytes), read_id(&bytes), address_field(&bytes, LINK_HEADER, 18));
         }
     }

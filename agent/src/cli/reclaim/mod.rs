@@ -1,30 +1,32 @@
-//! `portleak reclaim`. The ledger makes the plan, and makes it anew before every step.
+//! `portleak reclaim`
 
-mod act;
-pub mod report;
+pub mod output;
 
 use std::time::Duration;
 
 use anyhow::Result;
-pub use report::Reclaimed;
+pub use output::Reclaimed;
 
-use self::report::{Done, Outcome};
-use super::Exit;
+use self::output::Outcome;
 use super::args::{Format, Reclaim};
-use super::judge::{Judge, mismatch};
+use super::ledger_client::{LedgerClient, mismatch};
 use super::screen::{self, Screen};
-use crate::model::{Answer, Operation, Plan, Query, Refusal, Subject};
+use super::{Exit, agent_socket};
+use crate::model::{Answer, Done, Plan, Port, Query, Refusal, Subject, text};
+use crate::outputs::control::Request;
+use crate::outputs::state;
+use crate::reclaim::execute;
+use crate::report::advice;
 use crate::settings::Settings;
 use crate::sources::clock;
 
 /// A socket closes a moment after the last of its holders has died.
 const TIME_TO_CLEAR: Duration = Duration::from_secs(3);
-const MAX_STEPS: usize = 10_000;
 
 pub fn run(settings: &Settings, args: Reclaim) -> Result<Exit> {
     let subject = args.port.map_or(Subject::Container(args.owner.unwrap_or_default()), Subject::Port);
-    let mut judge = Judge::new(settings);
-    let (node, mut plans) = plans(&mut judge, &subject)?;
+    let mut client = LedgerClient::new(settings);
+    let (node, mut plans) = plans(&mut client, &subject)?;
     if args.yes && !settings.may_reclaim {
         plans.iter_mut().filter(|plan| plan.refusal.is_none()).for_each(switch_off);
     }
@@ -35,13 +37,13 @@ pub fn run(settings: &Settings, args: Reclaim) -> Result<Exit> {
         screen.flush()?;
     }
     if args.yes && plans.iter().any(|plan| plan.refusal.is_none()) {
-        carry_out(settings, &mut judge, &subject, &mut report, |done| {
+        carry_out(settings, &mut client, &subject, &mut report, |done| {
             if is_text {
-                report::show_done(&mut screen, done);
+                output::show_done(&mut screen, done);
                 let _ = screen.flush();
             }
         })?;
-        check(&mut judge, &subject, &mut report)?;
+        check(&mut client, &subject, &mut report)?;
         if is_text {
             report.show_result(&mut screen);
             screen.flush()?;
@@ -53,8 +55,8 @@ pub fn run(settings: &Settings, args: Reclaim) -> Result<Exit> {
     Ok(if matches!(report.outcome, Outcome::Planned | Outcome::Done) { Exit::Fine } else { Exit::Trouble })
 }
 
-fn plans(judge: &mut Judge, subject: &Subject) -> Result<(String, Vec<Plan>)> {
-    match judge.ask(&Query::Plan(subject.clone()))? {
+fn plans(client: &mut LedgerClient, subject: &Subject) -> Result<(String, Vec<Plan>)> {
+    match client.ask(&Query::Plan(subject.clone()))? {
         Answer::Plans { node, plans } => Ok((node, plans)),
         _ => Err(mismatch()),
     }
@@ -71,56 +73,59 @@ fn switch_off(plan: &mut Plan) {
 
 fn carry_out(
     settings: &Settings,
-    judge: &mut Judge,
+    client: &mut LedgerClient,
     subject: &Subject,
     report: &mut Reclaimed,
     mut show: impl FnMut(&Done),
 ) -> Result<()> {
-    let mut tried: Vec<Operation> = Vec::new();
-    while tried.len() < MAX_STEPS {
-        let (_, fresh) = plans(judge, subject)?;
-        let is_new = |operation: &Operation| !tried.iter().any(|old| old.same_as(operation));
-        let next = fresh
-            .iter()
-            .find_map(|plan| Some((plan, plan.steps.iter().find(|step| is_new(&step.operation))?)));
-        let Some((plan, step)) = next else {
-            for plan in fresh.iter().filter(|plan| plan.leaked) {
-                let port = report.port(plan);
-                let refused_since = plan.refusal.as_ref().filter(|_| port.refusal.is_none());
-                port.failure = refused_since.map(|refusal| format!("stopped, because {}", refusal.reason));
-            }
-            break;
-        };
-        // Once a rule is gone no plan has its flows any more, so the two are one step.
-        let its_flows = plan.steps.iter().filter(|other| {
-            matches!((&step.operation, &other.operation), (Operation::DeleteRule(rule), Operation::DeleteFlows(flows)) if rule.mapping == *flows)
-        });
-        for step in [step].into_iter().chain(its_flows) {
-            tried.push(step.operation.clone());
-            match act::perform(settings, plan.port, step) {
-                Ok(done) => report.port(plan).done.extend(done.into_iter().inspect(&mut show)),
-                Err(error) => {
-                    report.port(plan).failure = Some(format!("cannot {}: {error:#}", step.action));
-                    return Ok(());
+    let last_plans = execute::carry_out(
+        || Ok(plans(client, subject)?.1),
+        |plan, step, effect| match effect {
+            Ok(effect) => {
+                for done in advice::done(&step.operation, effect) {
+                    let undo =
+                        done.restore_command.as_ref().map(|command| format!("; to put it back: {command}"));
+                    record(settings, plan.port, &(done.what.clone() + &undo.unwrap_or_default()));
+                    show(&done);
+                    report.port(plan).done.push(done);
                 }
             }
-        }
+            Err(error) => record(
+                settings,
+                plan.port,
+                report.port(plan).failure.insert(format!("cannot {}: {error:#}", step.action)),
+            ),
+        },
+    )?;
+    for plan in last_plans.iter().filter(|plan| plan.leaked) {
+        let port = report.port(plan);
+        let refused_since = plan.refusal.as_ref().filter(|_| port.refusal.is_none());
+        port.failure = refused_since.map(|refusal| format!("stopped, because {}", refusal.reason));
     }
     Ok(())
 }
 
+/// In the state directory, and in the log of the agent if one runs.
+fn record(settings: &Settings, port: Port, what: &str) {
+    let line = format!("{port}: {what}");
+    if let Err(error) = state::journal(&settings.state_dir, &text::plain(&line)) {
+        screen::remark(&format!("cannot add to reclaim.log in {}: {error}", settings.state_dir.display()));
+    }
+    let _ = agent_socket::send(&settings.state_dir, &Request::Log(line), None);
+}
+
 /// Looks at what takes each port now. A leak on another address or of another owner is not ours to clear.
-fn check(judge: &mut Judge, subject: &Subject, report: &mut Reclaimed) -> Result<()> {
+fn check(client: &mut LedgerClient, subject: &Subject, report: &mut Reclaimed) -> Result<()> {
     let limit = clock::now() + TIME_TO_CLEAR;
     let is_cleared = loop {
-        let (_, fresh) = plans(judge, subject)?;
+        let (_, fresh) = plans(client, subject)?;
         let is_cleared = !fresh.iter().any(|plan| plan.leaked && report.port(plan).refusal.is_none());
         if is_cleared || clock::now() > limit {
             break is_cleared;
         }
         std::thread::sleep(Duration::from_millis(250));
     };
-    let Answer::Ports(now) = judge.ask(&Query::Ports)? else { return Err(mismatch()) };
+    let Answer::Ports(now) = client.ask(&Query::Ports)? else { return Err(mismatch()) };
     for port in &mut report.ports {
         let on_port =
             now.ports.iter().filter(|claim| (claim.port, claim.protocol) == (port.port, port.protocol));

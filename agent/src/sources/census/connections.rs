@@ -2,10 +2,10 @@
 
 use std::io;
 
-use super::procfs::Proc;
 use super::sock_diag::{self, Entry, TIME_WAIT};
 use super::tasks::Tasks;
 use crate::model::{Connection, Holder, PortPattern, socket_covers};
+use crate::sources::host::proc::Proc;
 
 const MAX_CONNECTIONS: usize = 16;
 const STATES: [&str; 12] = [
@@ -55,7 +55,7 @@ pub fn connections(pattern: PortPattern) -> io::Result<Vec<Connection>> {
                     connection.holders.push(Holder {
                         pid: task.key().pid,
                         comm: task.stat.comm.clone(),
-                        unit: task.place.service.clone(),
+                        unit: task.cgroup.service.clone(),
                     });
                 }
             }

@@ -5,11 +5,12 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use super::containers::Containers;
-use super::procfs::Proc;
 use super::tasks::{Task, Tasks};
-use crate::model::{ProcessKey, Runtime};
-use crate::sources::engines::{Api, Endpoint, Listener};
-use crate::sources::files::{HOST, Root, without_var};
+use crate::model::{Api, ProcessKey, Runtime};
+use crate::profiles::{self, docker};
+use crate::sources::endpoint::{Endpoint, Listener};
+use crate::sources::host::proc::Proc;
+use crate::sources::host::{HOST, Root, without_var};
 
 const MAX_DAEMONS: usize = 32;
 /// In `/proc/net/unix`, the flag of a listening socket.
@@ -26,12 +27,7 @@ struct Found {
 }
 
 fn apis_of(comm: &str) -> &'static [Api] {
-    match comm {
-        "containerd" => &[Api::Containerd, Api::Cri],
-        "crio" | "cri-dockerd" => &[Api::Cri],
-        _ if comm.starts_with("dockerd") && !comm.contains("root") => &[Api::Docker],
-        _ => &[],
-    }
+    profiles::daemon(comm).map_or(&[], |(_, daemon)| daemon.apis)
 }
 
 impl Daemons {
@@ -46,7 +42,7 @@ impl Daemons {
             tasks.live().filter(is_daemon).map(|task| (task.user(proc), task)).collect();
         // A system container's daemon has the same paths as the host's, and knows none of the host's containers.
         daemons.retain(|(user, task)| {
-            !task.place.is_guest
+            !task.cgroup.is_guest
                 && (user.is_some()
                     || proc.namespace(&task.directory, "pid").ok() == proc.namespace("self", "pid").ok())
         });
@@ -138,17 +134,16 @@ fn api_socket(proc: &mut Proc, task: &Task) -> Option<(String, Listener)> {
     own.iter().find(|(path, _)| path == chosen).cloned()
 }
 
-/// What a daemon's containers show of it. dockerd keeps one file of its data directory open, and
-/// no two daemons can share that.
+/// What a daemon's containers show of it.
 fn home(proc: &mut Proc, task: &Task, socket: &str) -> Option<Arc<str>> {
-    if task.stat.comm == "containerd" {
+    if apis_of(&task.stat.comm).contains(&Api::Containerd) {
         return super::supervisors::containerd_home(proc, task, socket);
     }
     let mut found = None;
-    if task.stat.comm.starts_with("dockerd") {
+    if apis_of(&task.stat.comm).contains(&Api::Docker) {
         let _ = proc.numbers(format_args!("{}/fd", task.directory), |proc, number| {
             let link = proc.link(format_args!("{}/fd/{number}", task.directory)).unwrap_or_default();
-            if let Some(directory) = link.strip_suffix(b"/volumes/metadata.db") {
+            if let Some(directory) = link.strip_suffix(docker::FILE_IN_DATA_DIRECTORY.as_bytes()) {
                 found = Some(String::from_utf8_lossy(directory).into());
             }
         });
@@ -216,9 +211,9 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::fuzz::config())]
+        #![proptest_config(crate::tests::fuzz::config())]
         #[test]
-        fn a_damaged_table_never_panics(bytes in crate::fuzz::damaged(TABLE)) {
+        fn a_damaged_table_never_panics(bytes in crate::tests::fuzz::damaged(TABLE)) {
             let _ = parse_listeners(&String::from_utf8_lossy(&bytes));
         }
     }

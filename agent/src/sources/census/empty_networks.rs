@@ -7,11 +7,13 @@ use std::os::fd::{AsFd, OwnedFd};
 use rustix::fs::OFlags;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
-use super::procfs::{Proc, inode_in};
 use super::sock_diag;
 use super::tasks::Tasks;
 use crate::model::{EmptyNetwork, Network, Purpose};
-use crate::sources::files::Root;
+use crate::profiles;
+use crate::sources::host;
+use crate::sources::host::Root;
+use crate::sources::host::proc::{Proc, inode_in};
 use crate::sources::nat;
 use crate::sources::routing::{NamespaceId, Routing};
 
@@ -31,7 +33,9 @@ impl EmptyNetworks {
         let mut seen: HashSet<u64> = inhabited.iter().map(|network| network.inode).collect();
         let mut found = HashMap::new();
         // A dockerd from a snap or in a container has mounts that the host does not see.
-        for task in tasks.live().filter(|task| task.key().pid == 1 || task.stat.comm.starts_with("dockerd")) {
+        for task in tasks.live().filter(|task| {
+            task.key().pid == 1 || (profiles::runs_containers(&task.stat.comm) && !task.is_shim())
+        }) {
             if task.user(proc).is_some() {
                 continue;
             }
@@ -69,7 +73,7 @@ impl Mount {
         let handle = self.root.open(&self.path, OFlags::PATH).ok()?;
         // Something else may have the path by now, and merely opening a device can have an effect.
         let is_it = rustix::fs::fstat(&handle).is_ok_and(|stat| stat.st_ino == self.inode);
-        std::fs::File::open(crate::sources::files::path_of(&is_it.then_some(handle)?)).ok().map(OwnedFd::from)
+        host::open(&host::path_of(&is_it.then_some(handle)?)).ok().map(OwnedFd::from)
     }
 }
 
@@ -78,13 +82,9 @@ fn mounted_network(line: &str) -> Option<(u64, &str)> {
     Some((inode_in(fields.next()?.as_bytes(), "net")?, fields.next()?))
 }
 
-/// Docker's are `netns/` and twelve hex digits under its own directory. Podman's are `netns-` and a UUID.
 fn is_for_one_container(path: &str) -> bool {
     let Some((directory, name)) = path.rsplit_once("/netns/") else { return false };
-    let is_hex =
-        |text: &str, length: usize| text.len() == length && text.bytes().all(|byte| byte.is_ascii_hexdigit());
-    (directory != "/run" && is_hex(name, 12))
-        || name.strip_prefix("netns-").is_some_and(|uuid| is_hex(&uuid.replace('-', ""), 32))
+    profiles::ALL.iter().any(|profile| (profile.is_containers_network)(directory, name))
 }
 
 /// Entering takes CAP_SYS_ADMIN. A thread of its own does it, and ends there.
@@ -93,7 +93,7 @@ fn look_inside(namespace: OwnedFd) -> Option<Purpose> {
         move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network)).ok()?;
         drop(namespace);
         let has_entries = |(name, headings): (&str, usize)| {
-            std::fs::read_to_string(format!("/proc/thread-self/net/{name}"))
+            host::read_text(&format!("/proc/thread-self/net/{name}"))
                 .is_ok_and(|table| table.lines().count() > headings)
         };
         let mut is_in_use = nat::has_nftables().ok()?

@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
 use super::containers::Containers;
-use super::procfs::Proc;
-use super::roles;
 use super::tasks::{Task, Tasks};
 use crate::model::{Init, ProcessKey, Runtime, Time};
+use crate::profiles;
+use crate::profiles::profile::Part;
+use crate::sources::host::proc::Proc;
 
 /// Over less than this, one answer to a question of ours would look like hard work.
 const SHORTEST_SPAN: Duration = Duration::from_secs(1);
@@ -66,13 +67,15 @@ fn works_for(
     let comm = task.stat.comm.as_str();
     // runc's second half is in the container's cgroup before the container has started.
     let is_workload = containers.members.contains_key(&task.key().pid) && !comm.starts_with("runc:");
-    if is_workload || comm.starts_with("docker-proxy") || roles::is_network_helper(task) {
+    if is_workload || task.is_network_helper() {
         return None;
     }
     let mut lineage = [task].into_iter().chain(tasks.ancestors(task)).take(GENERATIONS);
-    let engine =
-        lineage.find(|task| roles::runs_containers(&task.stat.comm) || task.stat.comm == "podman")?;
-    roles::daemon(&engine.stat.comm).filter(|_| !serving.contains(&engine.key()))
+    let (engine, runtime) = lineage.find_map(|task| {
+        let (runtime, daemon) = profiles::daemon(&task.stat.comm)?;
+        (daemon.part != Part::Client).then_some((task, runtime))
+    })?;
+    (!serving.contains(&engine.key())).then_some(runtime)
 }
 
 /// How long its threads have run or waited to, and how long the children that it has reaped ran.

@@ -7,9 +7,9 @@ use std::os::unix::fs::MetadataExt;
 use rustix::fs::OFlags;
 
 use super::containers::Containers;
-use super::procfs::Proc;
 use super::tasks::{MAX_ANCESTORS, Task, Tasks};
 use crate::model::{Account, ContainerId, Isolation, is_hex_id};
+use crate::sources::host::proc::Proc;
 
 /// `host_mounts` is PID 1's mount namespace.
 pub fn of(
@@ -46,7 +46,7 @@ pub fn of(
 }
 
 fn adopts_orphans(task: &Task) -> bool {
-    task.is_service_manager() || task.stat.comm == "conmon" || super::supervisors::is_shim(task)
+    task.is_service_manager() || task.is_conmon() || task.is_shim()
 }
 
 /// Engines mount three files from a directory that is named after the container.
@@ -122,9 +122,9 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::fuzz::config())]
+        #![proptest_config(crate::tests::fuzz::config())]
         #[test]
-        fn damaged_mounts_never_panic(bytes in crate::fuzz::damaged(mount("/ID", "/etc/hosts"))) {
+        fn damaged_mounts_never_panic(bytes in crate::tests::fuzz::damaged(mount("/ID", "/etc/hosts"))) {
             read_mounts(&String::from_utf8_lossy(&bytes));
         }
     }

@@ -1,6 +1,5 @@
 //! The census: one look at everything that takes a port, and at who is alive.
 
-pub mod cgroup;
 mod connections;
 mod containers;
 mod daemons;
@@ -9,7 +8,6 @@ mod engine_load;
 mod isolation;
 mod networks;
 mod origins;
-mod procfs;
 mod roles;
 mod sock_diag;
 mod sockets;
@@ -20,7 +18,6 @@ mod tasks;
 mod view;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::sync::Arc;
 
 pub use connections::connections;
 pub use daemons::is_only_held_by_systemd;
@@ -29,29 +26,28 @@ use self::containers::{Containers, MAX_CONTAINERS};
 use self::daemons::Daemons;
 use self::engine_load::EngineLoad;
 use self::origins::Origins;
-use self::procfs::Proc;
 use self::roles::Describer;
-use self::sockets::{Made, Sockets};
+use self::sockets::{MadeIn, Sockets};
 use self::supervision::Supervision;
 use self::supervisors::Specs;
 use self::tasks::{Arguments, KernelThreads, Tasks};
-use super::engines::Endpoint;
+use super::endpoint::Endpoint;
+use super::host::proc::Proc;
 use super::nat::NatReader;
 use super::probes::Iterators;
-use super::{clock, conntrack};
-use crate::model::{Extras, Health, Process, ProcessKey, Snapshot, Socket, source};
-use crate::text;
+use super::{cgroup, clock, conntrack};
+use crate::model::{Extras, Health, Problem, ProcessKey, Snapshot, Socket, source, text};
 
 const MAX_UNREADABLE: usize = 100;
 
 pub struct Census {
-    iterators: Result<Iterators, String>,
+    iterators: Result<Iterators, Problem>,
     nat: NatReader,
     arguments: Arguments,
     kernel_threads: KernelThreads,
     specs: Specs,
     daemons: Daemons,
-    unheld: HashMap<u64, Made>,
+    unheld: HashMap<u64, MadeIn>,
     kernels_sockets: HashSet<u64>,
     /// Kept only from one look that asks for it to the next.
     engine_load: Option<EngineLoad>,
@@ -70,9 +66,9 @@ pub fn identify_process(pid: u32) -> Option<ProcessKey> {
 }
 
 impl Census {
-    pub fn new(iterators: anyhow::Result<Iterators>) -> Self {
+    pub fn new(iterators: Result<Iterators, Problem>) -> Self {
         Self {
-            iterators: iterators.map_err(|error| error.to_string()),
+            iterators,
             nat: NatReader::default(),
             arguments: Arguments::default(),
             kernel_threads: KernelThreads::new(),
@@ -93,7 +89,7 @@ impl Census {
         self.read_forwarding(&mut snapshot);
         let mut sockets = Sockets::default();
         let iterated = match &mut self.iterators {
-            Ok(iterators) => sockets.add_held(iterators).map_err(|error| error.to_string()),
+            Ok(iterators) => sockets.add_held(iterators),
             Err(failure) => Err(failure.clone()),
         };
         sockets.add_hashed();
@@ -103,21 +99,19 @@ impl Census {
         let engines = match Proc::open() {
             Ok(mut proc) => self.read_processes(&mut proc, &mut sockets, iterated.is_ok(), &mut snapshot),
             Err(error) => {
-                sockets.failure = Some(format!("cannot open /proc: {error}; mount it"));
-                snapshot.health.push(Health::new(
-                    source::PROCESSES,
-                    sockets.failure.clone().map_or(Ok(String::new()), Err),
-                ));
+                let problem =
+                    sockets.failure.insert(Problem::new(format!("cannot open /proc: {error}"), "mount it"));
+                snapshot.health.push(Health::new(source::PROCESSES, Err(problem.clone())));
                 None
             }
         };
         snapshot.complete.sockets = sockets.failure.is_none();
         let how_many = text::count(snapshot.sockets.len(), "socket");
         snapshot.health.push(Health::new(source::SOCKETS, sockets.failure.map_or(Ok(how_many), Err)));
-        let iterated = iterated.map(|()| "BPF iterator task_file".to_owned()).map_err(|failure| {
-            let (cause, fix) = text::cause_and_fix(&failure);
-            format!("{cause}, so /proc is read, which does not name a removed container; {fix}")
-        });
+        let effect = || Some("/proc is read, which does not name a removed container".to_owned());
+        let iterated = iterated
+            .map(|()| "BPF iterator task_file".to_owned())
+            .map_err(|problem| Problem { effect: effect(), ..problem });
         snapshot.health.push(Health::new(source::ITERATOR, iterated));
         Look { snapshot, engines }
     }
@@ -134,7 +128,7 @@ impl Census {
             ..Health::new(source::NAT, rules.failure.map_or(Ok(detail), Err))
         });
 
-        let flows = conntrack::udp_flows(&snapshot.flow_ports).map_err(|error| format!("{error:#}"));
+        let flows = conntrack::udp_flows(&snapshot.flow_ports).map_err(Problem::from);
         snapshot.complete.flows = flows.is_ok();
         let detail = flows
             .map(|flows| snapshot.flows = flows)
@@ -156,59 +150,28 @@ impl Census {
         let supervised = supervisors::find(proc, &tasks, &mut self.arguments, &mut self.specs, own_netns);
         let containers = Containers::find(&tasks, supervised, own_netns);
         let supervision = Supervision::new(&tasks, &containers);
-        let networks = containers
-            .networks(proc, &tasks, &supervision, own_netns)
+        let networks = networks::find(proc, &tasks, &containers, &supervision, own_netns)
             .map(|networks| snapshot.networks = networks);
         let too_many = (containers.by_id.len() > MAX_CONTAINERS)
-            .then(|| format!("there are more than {MAX_CONTAINERS} containers"));
+            .then(|| Problem::without_fix(format!("there are more than {MAX_CONTAINERS} containers")));
         let failure = view.failure.or(tasks.failure.clone()).or(too_many).or(networks.err());
 
-        let mut origins = Origins {
-            containers: &containers,
-            is_unified: self.layout == "v2",
-            is_nested_node: view.is_nested_node,
-            by_cgroup_id: HashMap::new(),
-            last: None,
-        };
         if !has_holders {
             sockets.add_holders(proc, &tasks);
         }
         sockets.find_kernels(proc, &tasks, &mut self.kernels_sockets);
-        let host_mounts = proc.namespace("1", "mnt").ok();
-        let mut describer = Describer {
+        let origins = Origins::new(&containers, self.layout == "v2", view.is_nested_node);
+        let describer = Describer {
+            host_mounts: proc.namespace("1", "mnt").ok(),
             proc,
             tasks: &tasks,
             containers: &containers,
             supervision: &supervision,
             arguments: &mut self.arguments,
-            reservers: None,
-            host_mounts,
+            pid_files: HashMap::new(),
+            described: HashMap::new(),
         };
-        let mut described: HashMap<u32, Arc<Process>> = HashMap::new();
-        for (inode, mut found) in std::mem::take(&mut sockets.by_inode) {
-            found.pids.sort_unstable();
-            found.pids.dedup();
-            let holders: Vec<Arc<Process>> = (found.pids.iter())
-                .filter_map(|pid| tasks.by_pid.get(pid).filter(|task| task.is_alive))
-                .map(|task| {
-                    described
-                        .entry(task.key().pid)
-                        .or_insert_with(|| Arc::new(describer.describe(task)))
-                        .clone()
-                })
-                .collect();
-            let (protocol, address, listening) = (found.protocol, found.address, found.listening);
-            snapshot.sockets.push(Socket {
-                protocol,
-                address,
-                inode,
-                listening,
-                origin: origins.of(&found.made),
-                holders,
-                uid: found.uid,
-                may_be_kernels: found.may_be_kernels(),
-            });
-        }
+        snapshot.sockets = describe_sockets(sockets, describer, origins);
         snapshot.targets = targets::find(proc, &tasks, snapshot);
         snapshot.unattended_allocations =
             supervisors::unattended_allocations(proc, &tasks, &mut self.arguments);
@@ -216,32 +179,48 @@ impl Census {
         if let Some(load) = &mut self.engine_load {
             snapshot.engine_load_percent = load.sample(proc, &tasks, &containers, snapshot.started.time);
         }
-
-        let unreadable: BTreeSet<&str> = (tasks.live())
-            .filter(|task| task.place.is_unreadable && !containers.members.contains_key(&task.key().pid))
-            .map(|task| task.place.path.as_str())
-            .collect();
-        let detail = format!(
-            "{} in {} processes, cgroup {}",
-            text::count(containers.by_id.len(), "container"),
-            tasks.by_pid.len(),
-            self.layout
-        );
         snapshot.complete.processes = failure.is_none();
-        snapshot.health.push(Health {
-            unreadable: (unreadable.into_iter().take(MAX_UNREADABLE))
-                .map(|path| {
-                    format!(
-                        "the cgroup {} looks like a container's, but its id cannot be read",
-                        text::name(path.as_bytes())
-                    )
-                })
-                .collect(),
-            ..Health::new(source::PROCESSES, failure.map_or(Ok(detail), Err))
-        });
+        snapshot.health.push(self.health_of_processes(&tasks, &containers, failure));
         snapshot.alive = tasks.live().map(|task| task.key()).collect();
         let engines = snapshot.complete.processes.then(|| self.daemons.find(proc, &tasks, &containers));
         snapshot.containers = containers.by_id.into_values().take(MAX_CONTAINERS).collect();
         engines
     }
+
+    fn health_of_processes(
+        &self,
+        tasks: &Tasks,
+        containers: &Containers,
+        failure: Option<Problem>,
+    ) -> Health {
+        let unreadable = tasks
+            .live()
+            .filter(|task| task.cgroup.is_unreadable && !containers.members.contains_key(&task.key().pid));
+        let paths: BTreeSet<String> =
+            unreadable.map(|task| text::name(task.cgroup.path.as_bytes())).collect();
+        let complain =
+            |path| format!("the cgroup {path} looks like a container's, but its id cannot be read");
+        let how_many = text::count(containers.by_id.len(), "container");
+        let detail = format!("{how_many} in {} processes, cgroup {}", tasks.by_pid.len(), self.layout);
+        let unreadable = paths.into_iter().take(MAX_UNREADABLE).map(complain).collect();
+        Health { unreadable, ..Health::new(source::PROCESSES, failure.map_or(Ok(detail), Err)) }
+    }
+}
+
+fn describe_sockets(sockets: &mut Sockets, mut describer: Describer, mut origins: Origins) -> Vec<Socket> {
+    let describe = |(inode, mut found): (u64, sockets::Found)| {
+        found.pids.sort_unstable();
+        found.pids.dedup();
+        Socket {
+            protocol: found.protocol,
+            address: found.address,
+            inode,
+            listening: found.listening,
+            origin: origins.of(&found.made),
+            holders: found.pids.iter().filter_map(|pid| describer.holder(*pid)).collect(),
+            uid: found.uid,
+            may_be_kernels: found.may_be_kernels(),
+        }
+    };
+    std::mem::take(&mut sockets.by_inode).into_iter().map(describe).collect()
 }

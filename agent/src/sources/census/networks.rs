@@ -1,18 +1,63 @@
-//! The addresses of another network namespace, read from `/proc` so that none has to be entered.
+//! The network namespaces that have a process. Their addresses are read from `/proc`, so that none has to be entered.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::net::{IpAddr, Ipv6Addr};
 
 use rustix::fs::OFlags;
 
-use super::procfs::Proc;
+use super::containers::Containers;
+use super::supervision::Supervision;
+use super::tasks::{Task, Tasks};
+use crate::model::{Network, Problem};
+use crate::sources::host::proc::{Proc, is_gone};
 
 const MAX_ADDRESSES: usize = 256;
 /// A container that is a router may have a million routes, and is not allowed to slow the look.
 const MAX_LINES: usize = 100_000;
 
-pub fn addresses(proc: &mut Proc, directory: &str) -> io::Result<Vec<IpAddr>> {
+pub fn find(
+    proc: &mut Proc,
+    tasks: &Tasks,
+    containers: &Containers,
+    supervision: &Supervision,
+    own_netns: Option<u64>,
+) -> Result<Vec<Network>, Problem> {
+    let mut inhabitants: BTreeMap<u64, Vec<&Task>> = BTreeMap::new();
+    for task in tasks.live().filter(|task| task.netns != own_netns && !task.is_network_helper()) {
+        task.netns.into_iter().for_each(|netns| inhabitants.entry(netns).or_default().push(task));
+    }
+    let describe = |(inode, tasks): (u64, Vec<&Task>)| {
+        let addresses = if containers.unreachable.contains(&inode) {
+            Vec::new()
+        } else {
+            addresses_of_any(proc, &tasks)?
+        };
+        let services = tasks.iter().filter(|task| supervision.own_cgroup(task).is_some());
+        Ok(Network { inode, addresses, oldest_service: services.map(|task| task.key().started).min() })
+    };
+    inhabitants.into_iter().map(describe).collect()
+}
+
+fn addresses_of_any(proc: &mut Proc, tasks: &[&Task]) -> Result<Vec<IpAddr>, Problem> {
+    for task in tasks {
+        match addresses(proc, &task.directory) {
+            Err(error) if is_gone(&error) || error.raw_os_error() == Some(libc::EINVAL) => {}
+            read => {
+                return read.map_err(|error| {
+                    Problem::without_fix(format!(
+                        "cannot read the addresses of process {}: {error}",
+                        task.key().pid
+                    ))
+                });
+            }
+        }
+    }
+    Ok(Vec::new())
+}
+
+fn addresses(proc: &mut Proc, directory: &str) -> io::Result<Vec<IpAddr>> {
     let mut open = |name: &str| {
         proc.open_at(format_args!("{directory}/net/{name}"), OFlags::RDONLY)
             .map(|file| BufReader::new(File::from(file)))
@@ -69,9 +114,9 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::fuzz::config())]
+        #![proptest_config(crate::tests::fuzz::config())]
         #[test]
-        fn damaged_tables_never_panic(bytes in crate::fuzz::damaged(format!("{TRIE}{INET6}"))) {
+        fn damaged_tables_never_panic(bytes in crate::tests::fuzz::damaged(format!("{TRIE}{INET6}"))) {
             let _ = (ipv4(&bytes[..]), ipv6(&bytes[..]));
         }
     }

@@ -6,29 +6,33 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
 use rustix::fs::OFlags;
 
-use super::cgroup;
 use super::containers::Containers;
-use super::sockets::Made;
+use super::sockets::MadeIn;
 use crate::model::Origin;
-use crate::sources::files::{self, HOST};
+use crate::sources::cgroup;
+use crate::sources::host::{self, HOST};
 use crate::sources::probes;
 
 pub struct Origins<'a> {
-    pub containers: &'a Containers,
+    containers: &'a Containers,
     /// Under cgroup v2 alone, a socket always knows its cgroup.
-    pub is_unified: bool,
+    is_unified: bool,
     /// The node is itself a container, whose id the kernel shows around everything on it.
-    pub is_nested_node: bool,
-    pub by_cgroup_id: HashMap<u64, Origin>,
+    is_nested_node: bool,
+    by_cgroup_id: HashMap<u64, Origin>,
     /// Sockets come in runs from one cgroup.
-    pub last: Option<(Vec<u8>, Origin)>,
+    last: Option<(Vec<u8>, Origin)>,
 }
 
-impl Origins<'_> {
-    pub fn of(&mut self, made: &Made) -> Origin {
+impl<'a> Origins<'a> {
+    pub fn new(containers: &'a Containers, is_unified: bool, is_nested_node: bool) -> Self {
+        Self { containers, is_unified, is_nested_node, by_cgroup_id: HashMap::new(), last: None }
+    }
+
+    pub fn of(&mut self, made: &MadeIn) -> Origin {
         match made {
-            Made::ByKernel => Origin::Kernel,
-            Made::Trail(bytes) => match &self.last {
+            MadeIn::ByKernel => Origin::Kernel,
+            MadeIn::Trail(bytes) => match &self.last {
                 Some((last, origin)) if last == bytes => origin.clone(),
                 _ => {
                     let (names, removed): (Vec<&str>, Vec<bool>) = probes::trail(bytes).unzip();
@@ -36,15 +40,17 @@ impl Origins<'_> {
                     self.last.insert((bytes.clone(), origin)).1.clone()
                 }
             },
-            Made::Cgroup(id) if self.is_unified => self.by_cgroup_id.get(id).cloned().unwrap_or_else(|| {
-                let origin = match path_of_cgroup(*id) {
-                    Ok(path) => self.of_names(&path.rsplit('/').collect::<Vec<_>>(), &[]),
-                    Err(error) if error.raw_os_error() == Some(libc::ESTALE) => Origin::RemovedCgroup,
-                    Err(_) => Origin::Unknown,
-                };
-                self.by_cgroup_id.entry(*id).or_insert(origin).clone()
-            }),
-            Made::Cgroup(_) | Made::Unknown => Origin::Unknown,
+            MadeIn::Cgroup(id) if self.is_unified => {
+                self.by_cgroup_id.get(id).cloned().unwrap_or_else(|| {
+                    let origin = match path_of_cgroup(*id) {
+                        Ok(path) => self.of_names(&path.rsplit('/').collect::<Vec<_>>(), &[]),
+                        Err(error) if error.raw_os_error() == Some(libc::ESTALE) => Origin::RemovedCgroup,
+                        Err(_) => Origin::Unknown,
+                    };
+                    self.by_cgroup_id.entry(*id).or_insert(origin).clone()
+                })
+            }
+            MadeIn::Cgroup(_) | MadeIn::Unknown => Origin::Unknown,
         }
     }
 
@@ -99,5 +105,5 @@ fn path_of_cgroup(id: u64) -> io::Result<String> {
     }
     // SAFETY: the call has returned a new descriptor, which nothing else owns.
     let cgroup = unsafe { OwnedFd::from_raw_fd(result as i32) };
-    Ok(std::fs::read_link(files::path_of(&cgroup))?.to_string_lossy().into_owned())
+    host::read_link(&host::path_of(&cgroup))
 }

@@ -1,43 +1,20 @@
 //! What a process that holds a socket is to the engines.
 
 use std::collections::HashMap;
-use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
 use super::containers::Containers;
-use super::procfs::Proc;
 use super::supervision::Supervision;
-use super::supervisors::conmon_owner;
-use super::tasks::{Arguments, Task, Tasks, option};
+use super::tasks::{Arguments, Task, Tasks};
 use super::{daemons, isolation};
-use crate::model::{ContainerId, Process, Proxy, Role, Runtime, Serves, is_hex_id};
-use crate::sources::files::HOST;
+use crate::model::{ContainerId, Process, Proxy, Role, Serves, is_hex_id};
+use crate::profiles::profile::{PortHolder, Program};
+use crate::profiles::{self, conmon_owner};
+use crate::sources::host::HOST;
+use crate::sources::host::proc::Proc;
 
 /// The magic number of the file system that namespaces are on.
 const NSFS: u64 = 0x6e73_6673;
-
-pub fn daemon(comm: &str) -> Option<Runtime> {
-    match comm {
-        "cri-dockerd" => Some(Runtime::Docker),
-        "podman" => Some(Runtime::Podman),
-        "crio" => Some(Runtime::CriO),
-        "kubelet" => Some(Runtime::Containerd),
-        _ if comm.starts_with("dockerd") => Some(Runtime::Docker),
-        _ if comm.starts_with("containerd") || comm.starts_with("k3s") => Some(Runtime::Containerd),
-        _ => None,
-    }
-}
-
-/// Whether it is a daemon or a shim, whose cgroup a container's processes may be dropped into.
-pub fn runs_containers(comm: &str) -> bool {
-    comm == "crio" || comm.starts_with("dockerd") || comm.starts_with("containerd")
-}
-
-pub fn is_network_helper(task: &Task) -> bool {
-    task.is_on_host()
-        && ["rootlessport", "containers-root", "slirp4netns", "pasta", "passt"]
-            .iter()
-            .any(|name| task.stat.comm.starts_with(name))
-}
 
 pub struct Describer<'a> {
     pub proc: &'a mut Proc,
@@ -45,14 +22,25 @@ pub struct Describer<'a> {
     pub containers: &'a Containers,
     pub supervision: &'a Supervision<'a>,
     pub arguments: &'a mut Arguments,
-    /// nerdctl's containers by the pid that reserves their ports; read when first needed.
-    pub reservers: Option<HashMap<u32, ContainerId>>,
+    /// By directory, the containers that pid files name. Read when first needed.
+    pub pid_files: HashMap<&'static str, HashMap<u32, ContainerId>>,
     /// PID 1's mount namespace.
     pub host_mounts: Option<u64>,
+    pub described: HashMap<u32, Arc<Process>>,
 }
 
 impl Describer<'_> {
-    pub fn describe(&mut self, task: &Task) -> Process {
+    /// `None` for a process that has gone.
+    pub fn holder(&mut self, pid: u32) -> Option<Arc<Process>> {
+        if let Some(known) = self.described.get(&pid) {
+            return Some(known.clone());
+        }
+        let process = Arc::new(self.describe(self.tasks.by_pid.get(&pid).filter(|task| task.is_alive)?));
+        self.described.insert(pid, process.clone());
+        Some(process)
+    }
+
+    fn describe(&mut self, task: &Task) -> Process {
         let container = self.containers.members.get(&task.key().pid).cloned();
         let role = match container {
             _ if task.key().pid == std::process::id() => Role::Observer,
@@ -69,7 +57,7 @@ impl Describer<'_> {
             comm: task.stat.comm.clone(),
             own_cgroup: self.supervision.own_cgroup(task),
             account: may_be_signalled.then(|| isolation::account(self.proc, task)).flatten(),
-            unit: task.place.service.clone().filter(|_| container.is_none()),
+            unit: task.cgroup.service.clone().filter(|_| container.is_none()),
             stopped: task.stat.is_stopped,
             role,
             container,
@@ -78,53 +66,34 @@ impl Describer<'_> {
     }
 
     fn role(&mut self, task: &Task) -> Role {
-        let comm = task.stat.comm.as_str();
         if task.is_service_manager() {
             return Role::ServiceManager;
-        } else if let Some(runtime) = daemon(comm) {
+        } else if let Some((runtime, _)) = profiles::daemon(&task.stat.comm) {
             return Role::Daemon(runtime);
         }
         let arguments = self.arguments.of(self.proc, task);
-        let program = arguments.first().and_then(|path| path.rsplit('/').next()).unwrap_or_default();
-        let mentions = |text: &str| arguments.iter().any(|word| word.contains(text));
-        let (runtime, serves) = match comm {
-            "rootlesskit" => return Role::PortDriver,
-            "conmon" => match conmon_owner(&arguments) {
-                Some(owner) => (
-                    owner.runtime.unwrap_or(Runtime::Podman),
-                    Serves::Container { id: owner.id, supervisor: Some(task.key()) },
-                ),
-                None => return Role::Plain,
-            },
-            "slirp4netns" => match arguments
-                .iter()
-                .find_map(|word| word.rsplit('/').next()?.strip_suffix(".net").filter(|id| is_hex_id(id)))
-            {
-                Some(id) => (Runtime::Podman, Serves::Container { id: id.into(), supervisor: None }),
-                None => return Role::PortDriver,
-            },
-            "sleep" => match self.reserver_of(task) {
-                Some(id) => (Runtime::Containerd, Serves::Container { id, supervisor: None }),
-                None => return Role::Plain,
-            },
-            _ if comm.starts_with("pasta") || comm.starts_with("passt") => {
-                match option(&arguments, &["--netns"]) {
-                    Some(path) if path.contains("/netns-") => (Runtime::Podman, self.network_held_by(task)),
-                    _ if mentions("rootless") => return Role::PortDriver,
-                    _ => return Role::Plain,
+        let program = Program { comm: &task.stat.comm, arguments: &arguments };
+        let known = profiles::ALL
+            .into_iter()
+            .find_map(|profile| Some((profile.runtime?, (profile.port_holder)(&program)?)));
+        let Some((runtime, holder)) = known else { return Role::Plain };
+        let serves = match holder {
+            PortHolder::Shared => return Role::PortDriver,
+            PortHolder::Supervisor(id) => Serves::Container { id, supervisor: Some(task.key()) },
+            PortHolder::For(id) => Serves::Container { id, supervisor: None },
+            PortHolder::ToTarget(_) if task.user(self.proc).is_some() => return Role::Plain,
+            PortHolder::ToTarget(target) => target.map_or(Serves::Unreadable, Serves::Target),
+            PortHolder::ByNamespace => self.network_held_by(task),
+            PortHolder::ByPipe => self.served_by_rootlessport(task),
+            PortHolder::ByPidFile { directory, file } => {
+                match self.pid_files(directory, file).get(&task.key().pid) {
+                    Some(id) => Serves::Container { id: id.clone(), supervisor: None },
+                    None => return Role::Plain,
                 }
             }
-            _ if program.ends_with("rootlessport") => (Runtime::Podman, self.served_by_rootlessport(task)),
-            // By its arguments, because distributions and wrappers give it other names.
-            _ if option(&arguments, &["-container-ip", "--container-ip"]).is_some()
-                && task.user(self.proc).is_none() =>
-            {
-                (Runtime::Docker, proxy_target(&arguments).map_or(Serves::Unreadable, Serves::Target))
-            }
-            _ => return Role::Plain,
         };
         let child_of_engine =
-            self.tasks.parent(task).is_some_and(|parent| daemon(&parent.stat.comm).is_some());
+            self.tasks.parent(task).is_some_and(|parent| profiles::daemon(&parent.stat.comm).is_some());
         Role::Proxy(Proxy { runtime, serves, child_of_engine })
     }
 
@@ -152,17 +121,15 @@ impl Describer<'_> {
         found
     }
 
-    /// Once its conmon has gone, the id is left in the names of its socket and of its log.
+    /// Once its conmon has gone, the id is left only in the name of the socket that it has on a bridge network.
     fn served_by_rootlessport(&mut self, task: &Task) -> Serves {
         let by_pipe = self.conmon_at_end_of_pipe(task);
         if matches!(by_pipe, Serves::Container { .. }) {
             return by_pipe;
         }
-        let log = self.proc.link(format_args!("{}/fd/2", task.directory)).unwrap_or_default();
-        let log = String::from_utf8_lossy(log).into_owned();
-        let sockets = daemons::unix_listeners(self.proc, task).into_iter().map(|(path, _)| path);
-        let id = sockets.chain([log]).find_map(|path| id_in_file_name(&path));
-        id.map_or(by_pipe, |id| Serves::Container { id, supervisor: None })
+        let sockets = daemons::unix_listeners(self.proc, task);
+        let id = sockets.iter().find_map(|(path, _)| path.rsplit('/').next().filter(|name| is_hex_id(name)));
+        id.map_or(by_pipe, |id| Serves::Container { id: id.into(), supervisor: None })
     }
 
     /// rootlessport ends when conmon closes a pipe, which ties the two to one run.
@@ -179,7 +146,7 @@ impl Describer<'_> {
             )
         };
         let Some(own) = pipes(task).filter(|own| !own.is_empty()) else { return Serves::Unreadable };
-        let conmons = self.tasks.live().filter(|other| other.stat.comm == "conmon");
+        let conmons = self.tasks.live().filter(|other| other.is_conmon());
         let sharing: Vec<&Task> = conmons
             .filter(|conmon| pipes(conmon).is_some_and(|theirs| theirs.iter().any(|pipe| own.contains(pipe))))
             .collect();
@@ -192,86 +159,19 @@ impl Describer<'_> {
         })
     }
 
-    fn reserver_of(&mut self, task: &Task) -> Option<ContainerId> {
-        let reservers = self.reservers.get_or_insert_with(|| {
-            let mut reservers = HashMap::new();
-            for namespace in HOST.list("/run/nerdctl") {
-                for id in HOST.list(&format!("/run/nerdctl/{namespace}")) {
-                    let file =
-                        HOST.read(&format!("/run/nerdctl/{namespace}/{id}/port-reserver.pid"), 32).ok();
-                    let pid = file.and_then(|text| str::from_utf8(&text).ok()?.trim().parse::<u32>().ok());
-                    reservers.extend(pid.map(|pid| (pid, id.into())));
+    fn pid_files(&mut self, directory: &'static str, file: &str) -> &HashMap<u32, ContainerId> {
+        self.pid_files.entry(directory).or_insert_with(|| {
+            let mut by_pid = HashMap::new();
+            for namespace in HOST.list(directory) {
+                for id in HOST.list(&format!("{directory}/{namespace}")) {
+                    let text =
+                        HOST.read(&format!("{directory}/{namespace}/{id}/{file}"), 32).unwrap_or_default();
+                    by_pid.extend(
+                        String::from_utf8_lossy(&text).trim().parse().ok().map(|pid: u32| (pid, id.into())),
+                    );
                 }
             }
-            reservers
-        });
-        reservers.get(&task.key().pid).cloned()
-    }
-}
-
-fn proxy_target(arguments: &[String]) -> Option<SocketAddr> {
-    let address: IpAddr = option(arguments, &["-container-ip", "--container-ip"])?.parse().ok()?;
-    Some(SocketAddr::new(address, option(arguments, &["-container-port", "--container-port"])?.parse().ok()?))
-}
-
-fn id_in_file_name(path: &str) -> Option<ContainerId> {
-    path.rsplit('/').next()?.split(['-', '.']).find(|part| is_hex_id(part)).map(ContainerId::from)
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    fn words(line: &str) -> Vec<String> {
-        line.split(' ').map(str::to_owned).collect()
-    }
-
-    #[test]
-    fn a_proxys_target_is_read_in_either_spelling() {
-        let plain = words(
-            "docker-proxy -proto tcp -host-port 80 -container-ip fd00::2 -container-port 81 -use-listen-fd",
-        );
-        assert_eq!(proxy_target(&plain), "[fd00::2]:81".parse().ok());
-        assert_eq!(
-            proxy_target(&words("p -container-ip=10.0.0.2 -container-port=1")),
-            "10.0.0.2:1".parse().ok()
-        );
-        assert_eq!(proxy_target(&words("p -container-ip")), None);
-    }
-
-    #[test]
-    fn conmon_names_its_container_unless_it_is_an_execs() {
-        let id = "c".repeat(64);
-        assert_eq!(
-            conmon_owner(&words(&format!("conmon -c {id} -n web"))).unwrap().name.as_deref(),
-            Some("web")
-        );
-        assert_eq!(conmon_owner(&words(&format!("conmon -c {id} -n web -e"))), None);
-        let crio = conmon_owner(&words(&format!(
-            "conmon -c {id} --exit-dir /run/crio/exits -n k8s_app_web-0_shop_1_0"
-        )))
-        .unwrap();
-        assert_eq!((crio.label().as_str(), crio.runtime), ("shop/web-0", Some(Runtime::CriO)));
-    }
-
-    #[test]
-    fn rootlessports_files_name_its_container() {
-        let id = "a".repeat(64);
-        for path in [format!("/proc/self/fd/7/{id}"), format!("/run/user/1/rootlessport-{id}.log (deleted)")]
-        {
-            assert_eq!(id_in_file_name(&path).as_deref(), Some(&*id));
-        }
-        assert_eq!(id_in_file_name(&format!("/{id}/null")), None);
-    }
-
-    proptest! {
-        #![proptest_config(crate::fuzz::config())]
-        #[test]
-        fn damaged_arguments_never_panic(bytes in crate::fuzz::damaged(format!("p -c {0} /{0} /etc/hosts -n=k8s_a -container-ip 1.2.3.4 -container-port 1", "a".repeat(64)))) {
-            let text = String::from_utf8_lossy(&bytes);
-            let _ = (proxy_target(&words(&text)), conmon_owner(&words(&text)), id_in_file_name(&text));
-        }
+            by_pid
+        })
     }
 }

@@ -4,6 +4,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 
 use crate::model::Protocol;
+use crate::sources::host;
 use crate::sources::netlink::{self, Netlink, array};
 
 const ALL_TCP: u16 = 18;
@@ -118,7 +119,7 @@ fn from_proc(
     visit: &mut impl FnMut(Entry),
 ) -> io::Result<()> {
     use std::io::BufRead;
-    let file = match std::fs::File::open(format!("/proc/net/{protocol}{}", if is_ipv6 { "6" } else { "" })) {
+    let file = match host::open(&format!("/proc/net/{protocol}{}", if is_ipv6 { "6" } else { "" })) {
         Err(error) if is_ipv6 && error.kind() == io::ErrorKind::NotFound => return Ok(()),
         file => file?,
     };
@@ -175,9 +176,9 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::fuzz::config())]
+        #![proptest_config(crate::tests::fuzz::config())]
         #[test]
-        fn damaged_entries_never_panic(bytes in crate::fuzz::damaged(LINE)) {
+        fn damaged_entries_never_panic(bytes in crate::tests::fuzz::damaged(LINE)) {
             let _ = (parse(Protocol::Udp, &bytes), parse_line(Protocol::Tcp, &String::from_utf8_lossy(&bytes)));
         }
     }

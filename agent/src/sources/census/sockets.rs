@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::SocketAddr;
 
-use super::procfs::{Proc, is_gone};
 use super::sock_diag::{self, LISTEN};
 use super::tasks::{Task, Tasks};
-use crate::model::Protocol;
+use crate::model::{Problem, Protocol};
+use crate::sources::host::proc::{Proc, is_gone};
 use crate::sources::probes::{Iterators, Listed};
 
 const MAX_SOCKETS: usize = 65_536;
@@ -14,7 +14,7 @@ const MAX_HOLDINGS: usize = 1 << 20;
 
 /// What the kernel has said of where a socket was made.
 #[derive(Clone, Debug, Default)]
-pub enum Made {
+pub enum MadeIn {
     #[default]
     Unknown,
     ByKernel,
@@ -26,7 +26,7 @@ pub struct Found {
     pub protocol: Protocol,
     pub address: SocketAddr,
     pub listening: bool,
-    pub made: Made,
+    pub made: MadeIn,
     pub pids: Vec<u32>,
     pub uid: Option<u32>,
 }
@@ -34,7 +34,7 @@ pub struct Found {
 impl Found {
     /// Only an iterator tells a tunnel's socket from one in flight.
     pub fn may_be_kernels(&self) -> bool {
-        self.pids.is_empty() && matches!(self.made, Made::Unknown | Made::Cgroup(_))
+        self.pids.is_empty() && matches!(self.made, MadeIn::Unknown | MadeIn::Cgroup(_))
     }
 }
 
@@ -42,12 +42,12 @@ impl Found {
 #[derive(Default)]
 pub struct Sockets {
     pub by_inode: BTreeMap<u64, Found>,
-    pub failure: Option<String>,
+    pub failure: Option<Problem>,
     holdings: usize,
 }
 
-fn made(listed: &Listed) -> Made {
-    if listed.is_kernels { Made::ByKernel } else { Made::Trail(listed.origin.to_vec()) }
+fn made(listed: &Listed) -> MadeIn {
+    if listed.is_kernels { MadeIn::ByKernel } else { MadeIn::Trail(listed.origin.to_vec()) }
 }
 
 impl Sockets {
@@ -55,15 +55,15 @@ impl Sockets {
         if (self.by_inode.len() >= MAX_SOCKETS && !self.by_inode.contains_key(&inode))
             || self.holdings >= MAX_HOLDINGS
         {
-            self.failure = Some(format!(
+            self.failure = Some(Problem::without_fix(format!(
                 "there are more than {MAX_SOCKETS} sockets, or {MAX_HOLDINGS} descriptors of them"
-            ));
+            )));
             return None;
         }
         Some(self.by_inode.entry(inode).or_insert_with(new))
     }
 
-    pub fn add_held(&mut self, iterators: &mut Iterators) -> anyhow::Result<()> {
+    pub fn add_held(&mut self, iterators: &mut Iterators) -> Result<(), Problem> {
         iterators.held_sockets(|listed| {
             let Listed { protocol, address, listening, .. } = listed;
             let new =
@@ -78,7 +78,7 @@ impl Sockets {
 
     pub fn add_hashed(&mut self) {
         let dumped = sock_diag::claims(|entry| {
-            let made = entry.cgroup.map_or(Made::Unknown, Made::Cgroup);
+            let made = entry.cgroup.map_or(MadeIn::Unknown, MadeIn::Cgroup);
             let (protocol, address, listening) = (entry.protocol, entry.local, entry.state == LISTEN);
             // A socket that is being torn down has lost its inode.
             let new = || Found { protocol, address, listening, made, pids: Vec::new(), uid: None };
@@ -89,7 +89,7 @@ impl Sockets {
             }
         });
         if let Err(error) = dumped {
-            self.failure = Some(format!("cannot list sockets: {error}"));
+            self.failure = Some(Problem::without_fix(format!("cannot list sockets: {error}")));
         }
     }
 
@@ -115,8 +115,9 @@ impl Sockets {
                     if is_gone(&error) || proc.stat(&task.directory).map_or(true, |stat| stat.has_exited) => {
                 }
                 Err(error) => {
-                    self.failure = Some(format!(
-                        "cannot read other processes' descriptors: {error}; run as root, with CAP_DAC_READ_SEARCH"
+                    self.failure = Some(Problem::new(
+                        format!("cannot read other processes' descriptors: {error}"),
+                        "run as root, with CAP_DAC_READ_SEARCH",
                     ));
                 }
             }
@@ -134,22 +135,22 @@ impl Sockets {
         for (_, found) in
             self.by_inode.iter_mut().filter(|(inode, found)| found.may_be_kernels() && known.contains(inode))
         {
-            found.made = Made::ByKernel;
+            found.made = MadeIn::ByKernel;
         }
     }
 
     /// Finds the origin of the sockets that nobody holds. That means walking every connection of
     /// the protocol, so `known` keeps the answers from one look to the next.
-    pub fn trace_unheld(&mut self, iterators: &mut Iterators, known: &mut HashMap<u64, Made>) {
+    pub fn trace_unheld(&mut self, iterators: &mut Iterators, known: &mut HashMap<u64, MadeIn>) {
         known.retain(|inode, _| self.by_inode.contains_key(inode));
-        let lacks_origin = |found: &Found| matches!(found.made, Made::Unknown | Made::Cgroup(_));
+        let lacks_origin = |found: &Found| matches!(found.made, MadeIn::Unknown | MadeIn::Cgroup(_));
         for protocol in Protocol::ALL {
             let is_new = |(inode, found): &(&u64, &Found)| {
                 found.protocol == protocol && lacks_origin(found) && !known.contains_key(inode)
             };
             let new: Vec<u64> = self.by_inode.iter().filter(is_new).map(|(inode, _)| *inode).collect();
             if !new.is_empty() {
-                known.extend(new.into_iter().map(|inode| (inode, Made::Unknown)));
+                known.extend(new.into_iter().map(|inode| (inode, MadeIn::Unknown)));
                 let _ = iterators.hashed_sockets(protocol, |listed| {
                     if let Some(origin) = known.get_mut(&listed.inode) {
                         *origin = made(&listed);
@@ -157,7 +158,7 @@ impl Sockets {
                 });
             }
         }
-        for (inode, made) in known.iter().filter(|(_, made)| !matches!(made, Made::Unknown)) {
+        for (inode, made) in known.iter().filter(|(_, made)| !matches!(made, MadeIn::Unknown)) {
             if let Some(found) = self.by_inode.get_mut(inode).filter(|found| lacks_origin(found)) {
                 found.made = made.clone();
             }

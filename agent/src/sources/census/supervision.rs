@@ -2,12 +2,11 @@
 
 use std::collections::HashSet;
 
-use super::cgroup;
 use super::containers::Containers;
-use super::roles;
 use super::tasks::{Task, Tasks};
 use crate::model::OwnCgroup;
-use crate::text;
+use crate::model::text;
+use crate::profiles;
 
 pub struct Supervision<'a> {
     containers: &'a Containers,
@@ -26,26 +25,29 @@ fn last_name(path: &str) -> &str {
 
 impl<'a> Supervision<'a> {
     pub fn new(tasks: &'a Tasks, containers: &'a Containers) -> Self {
-        let init = tasks.by_pid.get(&1).map(|init| &init.place);
+        let init = tasks.by_pid.get(&1).map(|init| &init.cgroup);
         let roots = init.into_iter().flat_map(|place| [&place.path].into_iter().chain(&place.memory_path));
         // Distributions give an engine's service many names. A login session stays the user's own.
         let engines = tasks
             .live()
-            .filter(|task| roles::runs_containers(&task.stat.comm) && task.is_on_host())
-            .map(|task| task.place.path.as_str())
+            .filter(|task| profiles::runs_containers(&task.stat.comm) && task.is_on_host())
+            .map(|task| task.cgroup.path.as_str())
             .filter(|path| !last_name(path).starts_with("session-"));
         Self { containers, roots: roots.map(|path| without_init(path)).collect(), engines: engines.collect() }
     }
 
     pub fn own_cgroup(&self, task: &Task) -> Option<OwnCgroup> {
         let is_member = self.containers.members.contains_key(&task.key().pid);
-        let paths = (!is_member).then_some(&task.place.path).into_iter();
-        let path = paths.chain(&task.place.memory_path).find(|path| {
+        let paths = (!is_member).then_some(&task.cgroup.path).into_iter();
+        let path = paths.chain(&task.cgroup.memory_path).find(|path| {
             !self.roots.contains(&without_init(path))
                 && !self.engines.contains(path.as_str())
-                && !cgroup::is_engines_name(last_name(path))
+                && !profiles::lists(
+                    |profile| profile.own_cgroups,
+                    last_name(path).trim_end_matches(".service").trim_end_matches(".slice"),
+                )
         })?;
-        Some(OwnCgroup { name: text::name(last_name(path).as_bytes()), is_guest: task.place.is_guest })
+        Some(OwnCgroup { name: text::name(last_name(path).as_bytes()), is_guest: task.cgroup.is_guest })
     }
 }
 

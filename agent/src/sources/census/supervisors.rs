@@ -8,12 +8,12 @@ use std::sync::Arc;
 use rustix::fs::{self, Mode, OFlags};
 use serde::Deserialize;
 
-use super::procfs::Proc;
-use super::tasks::{Arguments, Task, Tasks, option};
-use crate::model::{Init, Owner, ProcessKey, Runtime, is_hex_id};
-use crate::sources::engines::labels;
-use crate::sources::files;
-use crate::text;
+use super::tasks::{Arguments, Task, Tasks};
+use crate::model::{Init, Owner, ProcessKey, Runtime, is_hex_id, text};
+use crate::profiles::profile::option;
+use crate::profiles::{self, conmon_owner, docker, kubernetes};
+use crate::sources::host;
+use crate::sources::host::proc::Proc;
 
 const MAX_SPEC_BYTES: u64 = 4 << 20;
 
@@ -32,32 +32,6 @@ pub struct Supervised {
 #[derive(Default)]
 pub struct Specs(HashMap<(String, Option<ProcessKey>), Supervised>);
 
-pub fn is_shim(task: &Task) -> bool {
-    task.stat.comm.starts_with("containerd-shim")
-}
-
-/// The container that a conmon supervises. The conmon of an exec supervises none.
-pub fn conmon_owner(arguments: &[String]) -> Option<Owner> {
-    let id = option(arguments, &["-c", "--cid"]).filter(|id| is_hex_id(id))?;
-    if arguments.iter().any(|word| word == "-e" || word == "--exec") {
-        return None;
-    }
-    let name = option(arguments, &["-n", "--name"]);
-    Some(match arguments.iter().any(|word| word.contains("/crio/")) {
-        // CRI-O's names are `k8s_CONTAINER_POD_NAMESPACE_UID_ATTEMPT`.
-        true => {
-            let mut parts = name.unwrap_or_default().split('_').skip(1).map(str::to_owned);
-            Owner {
-                name: parts.next(),
-                pod: parts.next(),
-                namespace: parts.next(),
-                ..Owner::new(id.into(), Some(Runtime::CriO))
-            }
-        }
-        false => Owner { name: name.map(str::to_owned), ..Owner::new(id.into(), Some(Runtime::Podman)) },
-    })
-}
-
 pub fn find(
     proc: &mut Proc,
     tasks: &Tasks,
@@ -67,7 +41,7 @@ pub fn find(
 ) -> Vec<Supervised> {
     let mut found = Vec::new();
     let mut children: HashMap<u32, Vec<&Task>> = HashMap::new();
-    let is_supervisor = |task: &Task| is_shim(task) || task.stat.comm == "conmon";
+    let is_supervisor = |task: &Task| task.is_shim() || task.is_conmon();
     for task in tasks.by_pid.values().filter(|task| tasks.parent(task).is_some_and(is_supervisor)) {
         children.entry(task.stat.parent).or_default().push(task);
     }
@@ -79,7 +53,7 @@ pub fn find(
         let children = children.remove(&task.key().pid).unwrap_or_default();
         let (user, in_other_network) = (task.user(proc), task.netns != own_netns);
         let of_task = |one: Supervised| Supervised { user, in_other_network, ..one };
-        if is_shim(task) {
+        if task.is_shim() {
             found.extend(bundles.beside(proc, task, &words).into_iter().map(of_task));
             shims.push((task, words, children));
         } else if let Some(owner) = conmon_owner(&words) {
@@ -95,18 +69,18 @@ pub fn find(
     found
 }
 
-/// Nomad's executor stays after its task has exited, until a client has collected the exit.
+/// The allocations with an executor whose task has exited, and which no client has collected.
 pub fn unattended_allocations(proc: &mut Proc, tasks: &Tasks, arguments: &mut Arguments) -> BTreeSet<String> {
     let mut found = BTreeSet::new();
-    for task in tasks.live().filter(|task| task.stat.comm == "nomad") {
-        if let [_, command, settings, ..] = &arguments.of(proc, task)[..]
-            && command == "executor"
-            && task.user(proc).is_none()
-            && !tasks.live().any(|child| child.stat.parent == task.key().pid)
-        {
-            // The path of its log has the allocation's id.
-            let is_uuid = |part: &&str| part.len() == 36 && part.matches('-').count() == 4;
-            found.extend(settings.split('/').rfind(is_uuid).map(str::to_owned));
+    for executor in profiles::ALL.into_iter().filter_map(|profile| profile.executor.as_ref()) {
+        for task in tasks.live().filter(|task| task.stat.comm == executor.name) {
+            let words = arguments.of(proc, task);
+            let is_idle = || !tasks.live().any(|child| child.stat.parent == task.key().pid);
+            found.extend(
+                (executor.allocation)(&words)
+                    .filter(|_| task.user(proc).is_none() && is_idle())
+                    .map(str::to_owned),
+            );
         }
     }
     found
@@ -114,7 +88,7 @@ pub fn unattended_allocations(proc: &mut Proc, tasks: &Tasks, arguments: &mut Ar
 
 /// A socket's path means something only within one mount namespace.
 pub fn containerd_home(proc: &mut Proc, task: &Task, socket: &str) -> Option<Arc<str>> {
-    Some(format!("{} in {}", files::without_var(socket), proc.namespace(&task.directory, "mnt").ok()?).into())
+    Some(format!("{} in {}", host::without_var(socket), proc.namespace(&task.directory, "mnt").ok()?).into())
 }
 
 /// The containerd that started a shim, unless it did so for Docker.
@@ -132,7 +106,7 @@ fn without_bundle(
     children: &[&Task],
     own_netns: Option<u64>,
 ) -> Option<Supervised> {
-    let is_member = |task: &&&Task| task.place.container.as_ref().is_some_and(|(own, _)| **own == *id);
+    let is_member = |task: &&&Task| task.cgroup.container.as_ref().is_some_and(|(own, _)| **own == *id);
     let init = children.iter().filter(is_member).min_by_key(|task| task.key().started)?;
     Some(Supervised {
         owner: Owner::new(id.into(), Some(Runtime::Containerd)),
@@ -199,7 +173,7 @@ impl Bundles<'_> {
             return found;
         }
         let (user, containerd) = (shim.user(proc), containerd_of(proc, shim, arguments));
-        for id in directory.try_clone().and_then(files::entries).unwrap_or_default() {
+        for id in directory.try_clone().and_then(host::entries).unwrap_or_default() {
             let pid = read_in(&directory, &format!("{id}/init.pid"), 32)
                 .and_then(|text| str::from_utf8(&text).ok()?.trim().parse().ok());
             let Some(pid) = pid else { continue };
@@ -207,13 +181,15 @@ impl Bundles<'_> {
             // A user's shim can write any pid into that file.
             if user.is_some()
                 && task.is_some_and(|task| {
-                    self.tasks.parent(task).is_some_and(|parent| is_shim(parent) && parent.user(proc) != user)
+                    self.tasks
+                        .parent(task)
+                        .is_some_and(|parent| parent.is_shim() && parent.user(proc) != user)
                 })
             {
                 continue;
             }
-            let parent = task.and_then(|task| self.tasks.parent(task)).filter(|parent| is_shim(parent));
-            let is_member = |task: &Task| task.place.container.as_ref().is_some_and(|(own, _)| **own == id);
+            let parent = task.and_then(|task| self.tasks.parent(task)).filter(|parent| parent.is_shim());
+            let is_member = |task: &Task| task.cgroup.container.as_ref().is_some_and(|(own, _)| **own == id);
             let init = match task {
                 Some(task) if task.is_alive && (parent.is_some() || is_member(task)) => {
                     Init::Running(task.key())
@@ -261,15 +237,14 @@ impl Spec {
     fn describe(&self, id: &str, runtime: Runtime) -> Supervised {
         if runtime != Runtime::Docker {
             return Supervised {
-                owner: labels::owner(id, runtime, &self.annotations),
+                owner: kubernetes::owner(id, runtime, &self.annotations),
                 ..Supervised::default()
             };
         }
-        let own_directory = format!("/containers/{id}/");
-        let data_directory = self.mounts.iter().find_map(|mount| mount.source.split_once(&own_directory));
+        let data_directory = self.mounts.iter().find_map(|mount| docker::data_directory(&mount.source, id));
         Supervised {
             owner: Owner::new(id.into(), Some(runtime)),
-            engine_home: data_directory.map(|(directory, _)| text::name(directory.as_bytes()).into()),
+            engine_home: data_directory.map(|directory| text::name(directory.as_bytes()).into()),
             ..Supervised::default()
         }
     }
@@ -278,5 +253,5 @@ impl Spec {
 fn read_in(directory: &OwnedFd, path: &str, limit: u64) -> Option<Vec<u8>> {
     let handle =
         fs::openat(directory, path, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty()).ok()?;
-    files::read_regular(handle, limit).ok()
+    host::read_regular(handle, limit).ok()
 }

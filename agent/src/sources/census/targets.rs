@@ -9,15 +9,14 @@ use rustix::fs::OFlags;
 
 use super::containers::Containers;
 use super::empty_networks::EmptyNetworks;
-use super::procfs::Proc;
 use super::tasks::Tasks;
 use crate::model::{Role, RuleOwner, Serves, Snapshot, Target};
-use crate::sources::files::HOST;
-use crate::sources::routing::{Link, LinkKind, Mac, NamespaceId, Route, Routing};
+use crate::profiles;
+use crate::sources::host::HOST;
+use crate::sources::host::proc::Proc;
+use crate::sources::routing::{Link, LinkKind, NamespaceId, Route, Routing};
 
 const MAX_TARGETS: usize = 4096;
-/// The plugin's default, and Nomad's choice.
-const LEASES: [&str; 2] = ["/var/lib/cni/networks", "/run/cni"];
 const MAX_CNI_NETWORKS: usize = 64;
 
 pub fn find(proc: &mut Proc, tasks: &Tasks, snapshot: &Snapshot) -> BTreeMap<IpAddr, Target> {
@@ -129,7 +128,11 @@ impl Search {
                 (_, None) if has_answered => return Ok(Target::OtherMachine),
                 (_, Some(peer)) if let Some(inode) = self.sandboxes.get(&peer) => {
                     let is_its = |inner: &Link| {
-                        inner.mac.is_some() && [answered, dockers_mac(address)].contains(&inner.mac)
+                        inner.mac.is_some()
+                            && (inner.mac == answered
+                                || profiles::ALL
+                                    .iter()
+                                    .any(|profile| (profile.mac_for)(address) == inner.mac))
                     };
                     if has_answered || self.routing.links_in(peer)?.iter().any(is_its) {
                         return Ok(Target::Sandbox(*inode));
@@ -146,13 +149,6 @@ impl Search {
     }
 }
 
-/// Before version 28, Docker makes a container's MAC from its address.
-fn dockers_mac(address: IpAddr) -> Option<Mac> {
-    let IpAddr::V4(address) = address else { return None };
-    let [a, b, c, d] = address.octets();
-    Some([0x02, 0x42, a, b, c, d])
-}
-
 /// CNI's host-local plugin keeps a file for each address, whose first line is the id that it is for.
 pub fn leases(snapshot: &Snapshot, containers: &Containers) -> BTreeMap<IpAddr, Vec<String>> {
     let unexplained = snapshot.forwards.iter().filter(|forward| match &forward.rule.owner {
@@ -165,8 +161,13 @@ pub fn leases(snapshot: &Snapshot, containers: &Containers) -> BTreeMap<IpAddr, 
     let networks_in = |directory: &'static str| {
         HOST.list(directory).into_iter().map(move |name| format!("{directory}/{name}"))
     };
-    let networks: Vec<String> =
-        LEASES.into_iter().filter(|_| !addresses.is_empty()).flat_map(networks_in).collect();
+    let networks: Vec<String> = profiles::ALL
+        .iter()
+        .flat_map(|profile| profile.lease_directories)
+        .copied()
+        .filter(|_| !addresses.is_empty())
+        .flat_map(networks_in)
+        .collect();
     let holder = |network: &String, address: IpAddr| {
         let file = HOST.read(&format!("{network}/{address}"), 512).ok()?;
         Some(String::from_utf8_lossy(&file).lines().next()?.to_owned())

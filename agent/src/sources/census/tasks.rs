@@ -5,10 +5,11 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
 use std::rc::Rc;
 
-use super::cgroup::{self, Place};
-use super::procfs::{Proc, Stat, is_gone};
-use crate::model::ProcessKey;
-use crate::text;
+use crate::model::text;
+use crate::model::{Problem, ProcessKey};
+use crate::profiles::{self, containerd};
+use crate::sources::cgroup::{self, Cgroup};
+use crate::sources::host::proc::{Proc, Stat, is_gone};
 
 const MAX_PROCESSES: usize = 131_072;
 const MAX_ARGUMENTS: usize = 256;
@@ -21,7 +22,7 @@ pub struct Task {
     /// False for a zombie.
     pub is_alive: bool,
     pub netns: Option<u64>,
-    pub place: Rc<Place>,
+    pub cgroup: Rc<Cgroup>,
     uid: OnceCell<u32>,
 }
 
@@ -33,7 +34,7 @@ impl Task {
             directory: pid.to_string(),
             is_alive: true,
             netns: Some(netns),
-            place: Rc::new(cgroup::place(&format!("0::{cgroup}"), &[])),
+            cgroup: Rc::new(cgroup::parse(&format!("0::{cgroup}"), &[])),
             uid: OnceCell::new(),
         }
     }
@@ -43,7 +44,19 @@ impl Task {
     }
 
     pub fn is_on_host(&self) -> bool {
-        self.is_alive && self.place.container.is_none()
+        self.is_alive && self.cgroup.container.is_none()
+    }
+
+    pub fn is_shim(&self) -> bool {
+        containerd::is_shim(&self.stat.comm)
+    }
+
+    pub fn is_conmon(&self) -> bool {
+        self.stat.comm == "conmon"
+    }
+
+    pub fn is_network_helper(&self) -> bool {
+        self.is_on_host() && profiles::lists(|profile| profile.network_helpers, &self.stat.comm)
     }
 
     /// PID 1, or a user's systemd.
@@ -68,14 +81,14 @@ pub type KernelThreads = BTreeSet<(u32, u64)>;
 pub struct Tasks {
     pub by_pid: BTreeMap<u32, Task>,
     /// Why the table is not complete.
-    pub failure: Option<String>,
+    pub failure: Option<Problem>,
 }
 
 impl Tasks {
     pub fn read(proc: &mut Proc, kernel_threads: &mut KernelThreads) -> Self {
         let known = std::mem::take(kernel_threads);
         let init = proc.read_short(format_args!("1/cgroup")).map(String::from_utf8_lossy).unwrap_or_default();
-        let mut reader = Reader { host_ids: cgroup::place(&init, &[]).ids, places: HashMap::new() };
+        let mut reader = Reader { host_ids: cgroup::parse(&init, &[]).ids, places: HashMap::new() };
         let mut tasks = Self::default();
         let mut denied = 0;
         let listed = proc.numbers_with_inodes(format_args!("."), |proc, pid, inode| {
@@ -84,7 +97,8 @@ impl Tasks {
                 // The kernel gives inode 1 to an entry that it could not set up.
                 Ok(None) => kernel_threads.extend((inode > 1).then_some((pid, inode))),
                 Ok(Some(_)) if tasks.by_pid.len() >= MAX_PROCESSES => {
-                    tasks.failure = Some(format!("there are more than {MAX_PROCESSES} processes"));
+                    tasks.failure =
+                        Some(Problem::without_fix(format!("there are more than {MAX_PROCESSES} processes")));
                 }
                 Ok(Some(task)) => {
                     denied += usize::from(task.is_alive && task.netns.is_none());
@@ -92,17 +106,18 @@ impl Tasks {
                 }
                 Err(error) if error.kind() == io::ErrorKind::PermissionDenied => denied += 1,
                 Err(error) if !is_gone(&error) => {
-                    tasks.failure = Some(format!("cannot read process {pid}: {error}"))
+                    tasks.failure = Some(Problem::without_fix(format!("cannot read process {pid}: {error}")))
                 }
                 _ => {}
             }
         });
         if let Err(error) = listed {
-            tasks.failure = Some(format!("cannot list /proc: {error}"));
+            tasks.failure = Some(Problem::without_fix(format!("cannot list /proc: {error}")));
         } else if denied > 0 || !tasks.by_pid.contains_key(&1) {
             let how_many = if denied > 0 { denied.to_string() } else { "some".to_owned() };
-            tasks.failure = Some(format!(
-                "{how_many} of the processes may not be inspected; run as root, with CAP_SYS_PTRACE"
+            tasks.failure = Some(Problem::new(
+                format!("{how_many} of the processes may not be inspected"),
+                "run as root, with CAP_SYS_PTRACE",
             ));
         }
         tasks
@@ -125,7 +140,7 @@ impl Tasks {
 struct Reader {
     host_ids: Vec<crate::model::ContainerId>,
     /// Most processes share their cgroup with others.
-    places: HashMap<Vec<u8>, Rc<Place>>,
+    places: HashMap<Vec<u8>, Rc<Cgroup>>,
 }
 
 impl Reader {
@@ -142,15 +157,15 @@ impl Reader {
             is_alive: live.is_some(),
             directory: live.unwrap_or(leader),
             netns: None,
-            place: Rc::default(),
+            cgroup: Rc::default(),
             uid: OnceCell::new(),
         };
         if !task.is_alive {
             return Ok(Some(task));
         }
         let file = proc.read_short(format_args!("{}/cgroup", task.directory))?;
-        task.place = self.places.get(file).cloned().unwrap_or_else(|| {
-            let place = Rc::new(cgroup::place(&String::from_utf8_lossy(file), &self.host_ids));
+        task.cgroup = self.places.get(file).cloned().unwrap_or_else(|| {
+            let place = Rc::new(cgroup::parse(&String::from_utf8_lossy(file), &self.host_ids));
             self.places.insert(file.to_vec(), place.clone());
             place
         });
@@ -201,12 +216,4 @@ impl Arguments {
     pub fn keep_live(&mut self, tasks: &Tasks) {
         self.0.retain(|key, _| tasks.by_pid.get(&key.pid).is_some_and(|task| task.key() == *key));
     }
-}
-
-/// The value of the first of these options, written `-x value` or `-x=value`.
-pub fn option<'a>(arguments: &'a [String], names: &[&str]) -> Option<&'a str> {
-    arguments.iter().enumerate().find_map(|(index, word)| match word.split_once('=') {
-        Some((name, value)) if names.contains(&name) => Some(value),
-        _ => names.contains(&word.as_str()).then(|| arguments.get(index + 1).map(String::as_str))?,
-    })
 }

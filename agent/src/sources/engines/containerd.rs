@@ -8,8 +8,9 @@ use prost::Message;
 use serde::Deserialize;
 
 use super::transport::{Grpc, NOT_FOUND, unless};
-use super::{Endpoint, Listing, labels};
-use crate::model::{ContainerId, Described, EngineState, Protocol, Published, Runtime};
+use super::{Endpoint, Listing};
+use crate::model::{ContainerId, EngineState, ListedContainer, Protocol, Published, Runtime};
+use crate::profiles::kubernetes;
 
 const NAMESPACES: &str = "containerd.services.namespaces.v1.Namespaces/List";
 const TASKS: &str = "containerd.services.tasks.v1.Tasks/List";
@@ -62,13 +63,13 @@ struct Container {
 
 /// By namespace and id, the containers that had a task last time, with its pid. A container's
 /// record carries its whole spec, so it is fetched once.
-pub type Known = HashMap<(String, String), (u32, Described)>;
+pub type Known = HashMap<(String, String), (u32, ListedContainer)>;
 
 pub async fn list(endpoint: &Endpoint, wanted: &[ContainerId], known: &mut Known) -> Result<Listing> {
     let mut grpc = Grpc::connect(endpoint).await?;
     let Namespaces { namespaces } = grpc.call(NAMESPACES, None, ()).await?;
     known.retain(|(namespace, _), _| namespaces.iter().any(|named| named.name == *namespace));
-    let mut found: BTreeMap<ContainerId, Described> = BTreeMap::new();
+    let mut found: BTreeMap<ContainerId, ListedContainer> = BTreeMap::new();
     let mut budget = MAX_NEW_PER_ROUND;
     for Named { name: namespace } in namespaces.iter().filter(|named| !named.name.contains("moby")) {
         let Tasks { tasks } = grpc.call(TASKS, Some(namespace), ()).await?;
@@ -133,7 +134,7 @@ fn state(status: i32) -> EngineState {
     }
 }
 
-fn describe(id: &str, labels: &BTreeMap<String, String>) -> Described {
+fn describe(id: &str, labels: &BTreeMap<String, String>) -> ListedContainer {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
     struct NerdctlPort {
@@ -156,10 +157,10 @@ fn describe(id: &str, labels: &BTreeMap<String, String>) -> Described {
     };
     let ports: Option<Vec<NerdctlPort>> =
         labels.get("nerdctl/ports").and_then(|json| serde_json::from_str(json).ok());
-    Described {
-        owner: labels::owner(id, Runtime::Containerd, labels),
+    ListedContainer {
+        owner: kubernetes::owner(id, Runtime::Containerd, labels),
         published: ports.map(|ports| ports.into_iter().filter_map(publish).collect()),
-        ..Described::default()
+        ..ListedContainer::default()
     }
 }
 

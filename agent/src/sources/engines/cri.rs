@@ -7,9 +7,10 @@ use anyhow::Result;
 use prost::Message;
 
 use super::transport::{Grpc, UNIMPLEMENTED, unless};
-use super::{Endpoint, Listing, labels};
-use crate::model::{Described, EngineState, Owner, Runtime};
-use crate::text;
+use super::{Endpoint, Listing};
+use crate::model::text;
+use crate::model::{EngineState, ListedContainer, Owner, Runtime};
+use crate::profiles::{self, kubernetes};
 
 #[derive(Message)]
 struct Version {
@@ -85,32 +86,28 @@ pub async fn list(endpoint: &Endpoint) -> Result<Option<Listing>> {
 fn combine(version: &Version, sandboxes: Sandboxes, containers: Containers) -> Listing {
     const RUNNING: i32 = 1;
     const EXITED: i32 = 2;
-    let runtime = match version.runtime_name.as_str() {
-        "containerd" => Some(Runtime::Containerd),
-        "cri-o" => Some(Runtime::CriO),
-        "docker" => Some(Runtime::Docker),
-        _ => None,
-    };
+    let profile = profiles::ALL.into_iter().find(|profile| profile.cri_name == Some(&version.runtime_name));
+    let runtime = profile.and_then(|profile| profile.runtime);
     // Docker speaks for its own containers.
     let has_a_say = runtime != Some(Runtime::Docker);
     let describe =
-        |id: &str, name: Option<&str>, pod: Option<&SandboxMetadata>, state: EngineState| Described {
+        |id: &str, name: Option<&str>, pod: Option<&SandboxMetadata>, state: EngineState| ListedContainer {
             owner: Owner {
                 id: text::name(id.as_bytes()).into(),
-                name: name.and_then(labels::name),
+                name: name.and_then(kubernetes::name),
                 runtime,
-                pod: pod.and_then(|pod| labels::name(&pod.name)),
-                namespace: pod.and_then(|pod| labels::name(&pod.namespace)),
+                pod: pod.and_then(|pod| kubernetes::name(&pod.name)),
+                namespace: pod.and_then(|pod| kubernetes::name(&pod.namespace)),
             },
             state: if has_a_say { state } else { EngineState::Unclear },
-            ..Described::default()
+            ..ListedContainer::default()
         };
     let pods: HashMap<&str, Option<&SandboxMetadata>> =
         sandboxes.items.iter().map(|sandbox| (sandbox.id.as_str(), sandbox.metadata.as_ref())).collect();
     let sandboxes = sandboxes.items.iter().map(|sandbox| {
         let state = if sandbox.is_not_ready { EngineState::Exited } else { EngineState::Running };
         let pod = sandbox.metadata.as_ref();
-        Described {
+        ListedContainer {
             lives_without_process: runtime == Some(Runtime::CriO),
             ..describe(&sandbox.id, pod.map(|pod| pod.name.as_str()), pod, state)
         }
@@ -154,9 +151,9 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::fuzz::config())]
+        #![proptest_config(crate::tests::fuzz::config())]
         #[test]
-        fn a_damaged_reply_never_panics(sandboxes in crate::fuzz::damaged(SANDBOXES), containers in crate::fuzz::damaged(CONTAINERS)) {
+        fn a_damaged_reply_never_panics(sandboxes in crate::tests::fuzz::damaged(SANDBOXES), containers in crate::tests::fuzz::damaged(CONTAINERS)) {
             combine(&Version::default(), decode(&sandboxes).unwrap_or_default(), decode(&containers).unwrap_or_default());
         }
     }

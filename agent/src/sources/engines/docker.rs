@@ -6,8 +6,9 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use anyhow::{Context, Result};
 use serde::Deserialize;
 
-use super::{Endpoint, Listing, labels, transport};
-use crate::model::{ContainerId, Described, EngineState, Protocol, Published, Runtime, is_hex_id};
+use super::{Endpoint, Listing, transport};
+use crate::model::{ContainerId, EngineState, ListedContainer, Protocol, Published, Runtime, is_hex_id};
+use crate::profiles::kubernetes;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -58,24 +59,24 @@ pub async fn list(endpoint: &Endpoint, wanted: &[ContainerId]) -> Result<Listing
     Ok(Listing { containers, lists_all_running: true, sole_engine_of, ..Listing::default() })
 }
 
-fn parse(body: &[u8]) -> Result<Vec<Described>> {
+fn parse(body: &[u8]) -> Result<Vec<ListedContainer>> {
     let containers: Vec<Container> =
         serde_json::from_slice(body).context("its answer is not a list of containers")?;
     containers.into_iter().map(describe).collect()
 }
 
-fn describe(container: Container) -> Result<Described> {
+fn describe(container: Container) -> Result<ListedContainer> {
     anyhow::ensure!(is_hex_id(&container.id), "its answer has a container without an id");
     let state = match container.state.as_str() {
         "running" | "paused" => EngineState::Running,
         "exited" | "dead" | "removing" => EngineState::Exited,
         _ => EngineState::Unclear,
     };
-    let mut owner = labels::owner(&container.id, Runtime::Docker, &container.labels.unwrap_or_default());
+    let mut owner = kubernetes::owner(&container.id, Runtime::Docker, &container.labels.unwrap_or_default());
     // A link gives a container further names, of the form /other/alias.
     let names = container.names.unwrap_or_default();
     let own_name = names.iter().map(|name| name.trim_start_matches('/')).find(|name| !name.contains('/'));
-    owner.name = owner.name.or(own_name.and_then(labels::name));
+    owner.name = owner.name.or(own_name.and_then(kubernetes::name));
     let published = container.ports.into_iter().flatten().filter_map(|binding| {
         let address =
             binding.ip.and_then(|address| address.parse().ok()).unwrap_or(IpAddr::V4(Ipv4Addr::UNSPECIFIED));
@@ -88,7 +89,7 @@ fn describe(container: Container) -> Result<Described> {
     });
     let networks = container.network_settings.and_then(|settings| settings.networks).unwrap_or_default();
     let addresses = networks.into_values().flatten().flat_map(|network| [network.ipv4, network.ipv6]);
-    Ok(Described {
+    Ok(ListedContainer {
         owner,
         state,
         published: (state == EngineState::Running).then(|| published.collect()),
@@ -134,9 +135,9 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::fuzz::config())]
+        #![proptest_config(crate::tests::fuzz::config())]
         #[test]
-        fn a_damaged_reply_never_panics(bytes in crate::fuzz::damaged(reply())) {
+        fn a_damaged_reply_never_panics(bytes in crate::tests::fuzz::damaged(reply())) {
             let _ = parse(&bytes);
         }
     }

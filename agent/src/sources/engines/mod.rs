@@ -3,8 +3,6 @@
 mod containerd;
 mod cri;
 mod docker;
-mod endpoint;
-pub mod labels;
 mod podman;
 mod transport;
 
@@ -13,12 +11,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-pub use endpoint::{Api, Endpoint, Listener};
 use tokio::task::JoinSet;
 
 use super::clock;
-use crate::model::{ContainerId, Described, EngineReport, Health, Observation, Runtime, Time};
-use crate::text;
+use super::endpoint::Endpoint;
+use crate::model::{
+    Api, ContainerId, EngineReport, Health, ListedContainer, Observation, Problem, Runtime, Time, text,
+};
 
 pub const TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_ENGINES: usize = 128;
@@ -28,7 +27,7 @@ const MAX_UNREADABLE: usize = 100;
 /// What one engine answered.
 #[derive(Default)]
 struct Listing {
-    containers: Vec<Described>,
+    containers: Vec<ListedContainer>,
     lists_all_running: bool,
     sole_engine_of: Option<Runtime>,
     unreadable: Vec<String>,
@@ -187,11 +186,10 @@ impl Engines {
             let place = slot.endpoint.user.map_or(path.clone(), |uid| format!("{path} of user {uid}"));
             match &slot.status {
                 _ if !slot.is_running => {
-                    failures.push(format!("its daemon is not running ({place}); start it"))
+                    failures.push(Problem::new(format!("its daemon is not running ({place})"), "start it"))
                 }
-                Status::Fails(failure) => {
-                    failures.push(format!("{failure} ({place}); see whether its daemon is well"))
-                }
+                Status::Fails(failure) => failures
+                    .push(Problem::new(format!("{failure} ({place})"), "see whether its daemon is well")),
                 Status::Answers { containers, unreadable } => {
                     details.push(format!("{} from {place}", text::count(*containers, "container")));
                     all_unreadable.extend(unreadable.iter().cloned());
@@ -200,10 +198,10 @@ impl Engines {
             }
         }
         if api == Api::Docker && self.expects_docker && slots().next().is_none() {
-            failures.push(
-                "it has containers, but no daemon with a Unix socket; start it, or name it with --engine"
-                    .to_owned(),
-            );
+            failures.push(Problem::new(
+                "it has containers, but no daemon with a Unix socket",
+                "start it, or name it with --engine",
+            ));
         }
         let outcome =
             failures.into_iter().next().map(Err).or((!details.is_empty()).then(|| Ok(details.join(", "))))?;

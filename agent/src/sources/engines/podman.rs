@@ -7,10 +7,11 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::{Listing, labels};
-use crate::model::{ContainerId, Described, Owner, Protocol, Published, Runtime, is_hex_id};
-use crate::sources::files::HOST;
-use crate::text;
+use super::Listing;
+use crate::model::text;
+use crate::model::{ContainerId, ListedContainer, Owner, Protocol, Published, Runtime, is_hex_id};
+use crate::profiles::kubernetes;
+use crate::sources::host::HOST;
 
 const FORWARDS: &str = "/run/containers/networks/firewall/ports";
 const MAX_FILE_BYTES: u64 = 8 << 20;
@@ -42,7 +43,7 @@ struct Stored {
 
 pub fn list(user: Option<u32>, wanted: &[ContainerId]) -> Listing {
     let mut unreadable = Vec::new();
-    let mut found: BTreeMap<String, Described> = BTreeMap::new();
+    let mut found: BTreeMap<String, ListedContainer> = BTreeMap::new();
     for name in if user.is_none() { HOST.list(FORWARDS) } else { Vec::new() } {
         if let Some(forwards) = read(&format!("{FORWARDS}/{name}"), &mut unreadable) {
             add_forwards(&mut found, forwards);
@@ -51,7 +52,7 @@ pub fn list(user: Option<u32>, wanted: &[ContainerId]) -> Listing {
     for path in if found.is_empty() && wanted.is_empty() { Vec::new() } else { stores(user) } {
         for stored in read::<Vec<Stored>>(&path, &mut unreadable).unwrap_or_default() {
             if found.contains_key(&stored.id) || wanted.iter().any(|id| **id == stored.id) {
-                let name = stored.names.iter().flatten().find_map(|name| labels::name(name));
+                let name = stored.names.iter().flatten().find_map(|name| kubernetes::name(name));
                 // CRI-O shares this store, and its runtime says what its containers are called.
                 if let Some(name) = name.filter(|name| !name.starts_with("k8s_")) {
                     entry(&mut found, &stored.id).owner.name = Some(name);
@@ -62,14 +63,14 @@ pub fn list(user: Option<u32>, wanted: &[ContainerId]) -> Listing {
     Listing { containers: found.into_values().collect(), unreadable, ..Listing::default() }
 }
 
-fn entry<'a>(found: &'a mut BTreeMap<String, Described>, id: &str) -> &'a mut Described {
-    found.entry(id.to_owned()).or_insert_with(|| Described {
+fn entry<'a>(found: &'a mut BTreeMap<String, ListedContainer>, id: &str) -> &'a mut ListedContainer {
+    found.entry(id.to_owned()).or_insert_with(|| ListedContainer {
         owner: Owner::new(id.into(), Some(Runtime::Podman)),
-        ..Described::default()
+        ..ListedContainer::default()
     })
 }
 
-fn add_forwards(found: &mut BTreeMap<String, Described>, forwards: Forwards) {
+fn add_forwards(found: &mut BTreeMap<String, ListedContainer>, forwards: Forwards) {
     if !is_hex_id(&forwards.container_id) {
         return;
     }
@@ -161,9 +162,9 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::fuzz::config())]
+        #![proptest_config(crate::tests::fuzz::config())]
         #[test]
-        fn a_damaged_file_never_panics(bytes in crate::fuzz::damaged(file())) {
+        fn a_damaged_file_never_panics(bytes in crate::tests::fuzz::damaged(file())) {
             if let Ok(forwards) = serde_json::from_slice(&bytes) {
                 add_forwards(&mut BTreeMap::new(), forwards);
             }

@@ -6,14 +6,35 @@ use hyper::body::{Bytes, Incoming};
 use hyper::client::conn::{http1, http2};
 use hyper::{Request, Response};
 use hyper_util::rt::{TokioExecutor, TokioIo};
+use rustix::fs::OFlags;
+use tokio::net::UnixStream;
 use tokio::task::JoinSet;
 
-use super::Endpoint;
-use crate::text;
+use crate::model::text;
+use crate::sources::endpoint::Endpoint;
+use crate::sources::{census, host};
 
 const MAX_REPLY_BYTES: usize = 16 << 20;
 pub const NOT_FOUND: u32 = 5;
 pub const UNIMPLEMENTED: u32 = 12;
+
+async fn connect(endpoint: &Endpoint) -> Result<UnixStream> {
+    // With socket activation, a connection would bring back a daemon that someone has stopped.
+    let is_running = match endpoint.listener {
+        Some(listener) => listener.is_open(),
+        None => {
+            let path = endpoint.path.clone();
+            !tokio::task::spawn_blocking(move || census::is_only_held_by_systemd(&path)).await?
+        }
+    };
+    ensure!(is_running, "its daemon is not running");
+    let socket = endpoint.root.open(&endpoint.path, OFlags::PATH).context("cannot open its socket")?;
+    // A user's daemon could replace its socket with a link to any other.
+    let is_users =
+        endpoint.user.is_none_or(|uid| rustix::fs::fstat(&socket).is_ok_and(|stat| stat.st_uid == uid));
+    ensure!(is_users, "its socket belongs to another user");
+    UnixStream::connect(host::path_of(&socket)).await.context("cannot connect")
+}
 
 async fn collect(response: Response<Incoming>) -> Result<Collected<Bytes>> {
     ensure!(response.status().is_success(), "it answers with status {}", response.status());
@@ -22,7 +43,7 @@ async fn collect(response: Response<Incoming>) -> Result<Collected<Bytes>> {
 }
 
 pub async fn get(endpoint: &Endpoint, path: &str) -> Result<Bytes> {
-    let (mut sender, connection) = http1::handshake(TokioIo::new(endpoint.connect().await?)).await?;
+    let (mut sender, connection) = http1::handshake(TokioIo::new(connect(endpoint).await?)).await?;
     // Dropping the set closes the connection, also when the caller's time runs out.
     let mut driver = JoinSet::new();
     driver.spawn(connection);
@@ -61,7 +82,7 @@ pub struct Grpc {
 impl Grpc {
     pub async fn connect(endpoint: &Endpoint) -> Result<Self> {
         let (sender, connection) =
-            http2::handshake(TokioExecutor::new(), TokioIo::new(endpoint.connect().await?)).await?;
+            http2::handshake(TokioExecutor::new(), TokioIo::new(connect(endpoint).await?)).await?;
         let mut driver = JoinSet::new();
         driver.spawn(connection);
         Ok(Self { sender, _driver: driver })

@@ -2,10 +2,61 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use super::dialects::Leaf;
 use super::entry::{Action, Clause, Entry, Span};
-use super::table::Family;
+use super::family::Family;
+use super::table::{Element, IPTABLES_TABLE, Table};
 use crate::model::{Mapping, Protocol};
+use crate::profiles::dialect::{ChainRole, Dialect, Signature};
+
+/// A DNAT rule in a publishing chain, and how a packet came to it.
+#[derive(Clone, Copy)]
+pub struct Leaf<'a> {
+    pub table: &'a Table,
+    pub chain: &'a str,
+    pub index: usize,
+    pub entry: &'a Entry,
+    pub element: Option<&'a Element>,
+    pub jump: Option<&'a Entry>,
+}
+
+impl<'a> Leaf<'a> {
+    pub fn signature(&self, dialect: &Dialect) -> Signature<'a> {
+        let comment = self.element.map_or(self.entry.comment(), |element| element.comment.as_deref());
+        if self.table.id.name != IPTABLES_TABLE {
+            return Signature::Nftables { comment };
+        }
+        let jump_comment = if dialect.shares_chains {
+            self.paired_comment(dialect)
+        } else {
+            self.jump.and_then(Entry::comment)
+        };
+        Signature::Iptables { chain: self.chain, comment, jump_comment }
+    }
+
+    /// In a shared chain, any jump for the port leads to every rule for it. But jumps and rules are
+    /// appended together, so the nth container named for these ports has the nth target. netavark
+    /// skips a rule that is already there; if the counts differ, nobody is named.
+    fn paired_comment(&self, dialect: &Dialect) -> Option<&'a str> {
+        let for_these_ports = |chain: &str| {
+            let entries = self.table.entries(chain).iter();
+            entries.filter(|other| other.span == self.entry.span && other.protocol() == self.entry.protocol())
+        };
+        let target =
+            |entry: &Entry| if let Action::Dnat(dnat) = entry.action { Some(dnat.address) } else { None };
+        let (dispatch, _) =
+            dialect.iptables_chains.iter().find(|(_, role)| *role == ChainRole::Dispatches)?;
+        let jumps = for_these_ports(dispatch).filter(|jump| jump.leads_to() == Some(self.chain));
+        let mut comments: Vec<_> = jumps.map(Entry::comment).collect();
+        let mut targets: Vec<_> = for_these_ports(self.chain).filter_map(target).collect();
+        comments.dedup();
+        targets.dedup();
+        let mut paired = comments.iter().zip(&targets).filter(|(_, to)| Some(**to) == target(self.entry));
+        match (paired.next(), paired.next()) {
+            (Some((comment, _)), None) if comments.len() == targets.len() => *comment,
+            _ => None,
+        }
+    }
+}
 
 /// In order of port. Empty for a protocol that portleak does not follow, such as SCTP. The error
 /// names what was not understood.

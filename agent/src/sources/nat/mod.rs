@@ -1,10 +1,10 @@
 //! The DNAT rules that publish containers' ports.
 //!
 //! `nftables` and `legacy` decode the kernel's tables into one form, `table`. `walk` follows that as
-//! a packet would, with `dialects` to say whose chains are whose, and `ranking` merges the tables.
+//! a packet would, with the profiles to say whose chains are whose, and `ranking` merges the tables.
 
-mod dialects;
 mod entry;
+mod family;
 mod leaf;
 mod legacy;
 mod modules;
@@ -23,12 +23,13 @@ mod xt;
 use std::io::{self, ErrorKind};
 use std::time::Duration;
 
+use self::family::Family;
 use self::legacy::Legacy;
 use self::nftables::kernel::{Kernel, Nftables, Query};
 use self::ranking::Summary;
-pub use self::removal::{Removed, remove};
-use self::table::{Backend, Family};
-use crate::model::Forward;
+pub use self::removal::remove;
+use self::table::Backend;
+use crate::model::{Forward, Problem};
 
 const ATTEMPTS: u32 = 8;
 
@@ -37,8 +38,8 @@ const ATTEMPTS: u32 = 8;
 pub struct NatRules {
     /// In order of rank.
     pub forwards: Vec<Forward>,
-    /// Set when `forwards` is not complete: the cause and the next step.
-    pub failure: Option<String>,
+    /// Set when `forwards` is not complete.
+    pub failure: Option<Problem>,
     /// Rules in a recognised chain that could not be understood, one line each.
     pub unreadable: Vec<String>,
     /// Those in use: `nf_tables`, `iptables-legacy`.
@@ -70,7 +71,7 @@ impl NatReader {
     pub fn read(&mut self) -> NatRules {
         let mut failure = None;
         let mut fail = |backend: Backend, error: io::Error| {
-            failure.get_or_insert(format!("cannot read {}: {}", backend.name(), explain(&error)));
+            failure.get_or_insert(explain(&format!("read {}", backend.name()), &error));
         };
         if let Err(error) = retrying(|| self.refresh()) {
             self.forget_nftables();
@@ -142,10 +143,15 @@ fn retrying<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
     attempt()
 }
 
-fn explain(error: &io::Error) -> String {
+fn explain(attempt: &str, error: &io::Error) -> Problem {
+    let cause = |why: &dyn std::fmt::Display| format!("cannot {attempt}: {why}");
     match error.kind() {
-        ErrorKind::PermissionDenied => "permission denied; run portleak as root, with CAP_NET_ADMIN".into(),
-        ErrorKind::Interrupted => format!("the rules changed during each of {ATTEMPTS} attempts; try again"),
-        _ => error.to_string(),
+        ErrorKind::PermissionDenied => {
+            Problem::new(cause(&"permission denied"), "run portleak as root, with CAP_NET_ADMIN")
+        }
+        ErrorKind::Interrupted => {
+            Problem::new(cause(&format!("the rules changed during each of {ATTEMPTS} attempts")), "try again")
+        }
+        _ => Problem::without_fix(cause(error)),
     }
 }

@@ -1,7 +1,7 @@
 //! Whether a rule matches the packets that are sent to a published port.
 
 use super::entry::{Clause, Entry, Network};
-use super::table::Family;
+use super::family::Family;
 use crate::model::Mapping;
 
 /// How many of the packets. A rule that tests the sender, for one, matches some.

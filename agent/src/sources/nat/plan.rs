@@ -2,15 +2,17 @@
 
 use std::io;
 
-use super::Removed;
-use super::dialects::{self, Leaf, Role};
 use super::entry::{Action, Clause, Entry, Span};
+use super::leaf::Leaf;
 use super::packet::{Share, share};
 use super::syntax::{Ahead, Syntax};
 use super::table::{IPTABLES_TABLE, Table};
 use super::walk::{Route, walk};
+use crate::model::Removed;
+use crate::model::text;
 use crate::model::{Forward, Mapping, RuleOwner};
-use crate::text;
+use crate::profiles;
+use crate::profiles::dialect::ChainRole;
 
 pub struct Step<'a> {
     pub at: Leaf<'a>,
@@ -34,7 +36,7 @@ pub fn plan<'a>(table: &'a Table, forward: &Forward) -> io::Result<Vec<Step<'a>>
     let mut doomed: Vec<Leaf<'a>> = stale.iter().map(|route| route.leaf).collect();
     let ports = Span { first: *first.rule.ports.start(), last: *first.rule.ports.end() };
     if first.leaf.element.is_none() {
-        let gone = Gone { leaves: &doomed, ports, owner: first.rule.owner.as_ref(), others: &others };
+        let gone = Deletion { leaves: &doomed, ports, owner: first.rule.owner.as_ref(), others: &others };
         doomed.extend(gone.companions(first.leaf));
     }
     // Jumps come last, so that no packet enters a chain that is only half restored.
@@ -49,25 +51,25 @@ pub fn plan<'a>(table: &'a Table, forward: &Forward) -> io::Result<Vec<Step<'a>>
     Ok(doomed.iter().map(step).collect())
 }
 
-struct Gone<'a, 'b> {
+struct Deletion<'a, 'b> {
     leaves: &'b [Leaf<'a>],
     ports: Span,
     owner: Option<&'b RuleOwner>,
     others: &'b [Route<'a>],
 }
 
-impl<'a> Gone<'a, '_> {
+impl<'a> Deletion<'a, '_> {
     /// The jumps to the leaf's chain and the hairpin marks in it that were written for its ports.
     fn companions(&self, leaf: Leaf<'a>) -> Vec<Leaf<'a>> {
         let table = leaf.table;
-        let role = |chain: &str| dialects::recognise(table.id.name, chain).map(|(_, role)| role);
+        let role = |chain: &str| profiles::chain(table.id.name, chain).map(|known| known.role);
         let mut companions = Vec::new();
         for (chain, entries) in &table.chains {
-            let dispatches = role(chain) == Some(Role::Dispatches);
+            let dispatches = role(chain) == Some(ChainRole::Dispatches);
             for (index, entry) in entries.iter().enumerate().filter(|_| dispatches || chain == leaf.chain) {
                 let Some(next) = entry.leads_to() else { continue };
                 let is_companion =
-                    if dispatches { next == leaf.chain } else { role(next) == Some(Role::Marks) };
+                    if dispatches { next == leaf.chain } else { role(next) == Some(ChainRole::Marks) };
                 if is_companion
                     && entry.span != Span::ALL
                     && entry.unknown_clause().is_none()

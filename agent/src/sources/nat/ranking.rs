@@ -6,7 +6,7 @@ use std::io;
 use super::NatRules;
 use super::table::{Backend, Stage, Table};
 use super::walk::{MAX_FORWARDS, walk};
-use crate::model::Forward;
+use crate::model::{Forward, Problem};
 
 const MAX_UNREADABLE: usize = 100;
 
@@ -48,10 +48,14 @@ pub fn merge(tables: &[&Summary]) -> NatRules {
 
     let mut unreadable: Vec<String> = tables.iter().flat_map(|table| table.unreadable.clone()).collect();
     let failure = if order.len() > MAX_FORWARDS {
-        Some(format!("over {MAX_FORWARDS} ports are forwarded, which is the limit"))
+        Some(Problem::without_fix(format!("over {MAX_FORWARDS} ports are forwarded, which is the limit")))
     } else {
-        (unreadable.len() > MAX_UNREADABLE)
-            .then(|| format!("over {MAX_UNREADABLE} rules are not understood; move rules that are no engine's to another chain"))
+        (unreadable.len() > MAX_UNREADABLE).then(|| {
+            Problem::new(
+                format!("over {MAX_UNREADABLE} rules are not understood"),
+                "move rules that are no engine's to another chain",
+            )
+        })
     };
     unreadable.truncate(MAX_UNREADABLE);
     let ranked = order.into_iter().take(MAX_FORWARDS).zip(0..);

@@ -3,20 +3,12 @@
 use std::io;
 
 use super::entry::Action;
+use super::family::Family;
 use super::legacy::{self, Legacy};
 use super::nftables::kernel::{Deletion, Nftables};
 use super::plan::{Step, plan};
-use super::table::Family;
 use super::{explain, nftables, retrying};
-use crate::model::Forward;
-
-/// A rule that [`remove`] deleted.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Removed {
-    pub what: String,
-    /// A shell command that puts it back, safe to paste.
-    pub restore_command: String,
-}
+use crate::model::{Forward, Removed};
 
 /// Deletes the rule behind `forward`, and its companions that no other rule needs. Nothing is
 /// returned if it is already gone. The restore commands work in the order given.
@@ -25,9 +17,7 @@ pub fn remove(forward: &Forward) -> anyhow::Result<Vec<Removed>> {
         let removed = retrying(|| from_nftables(forward))?;
         if removed.is_empty() { retrying(|| from_legacy(forward)) } else { Ok(removed) }
     };
-    attempt().map_err(|error| {
-        anyhow::anyhow!("cannot delete the rule in {}: {}", forward.rule.place, explain(&error))
-    })
+    Ok(attempt().map_err(|error| explain(&format!("delete the rule in {}", forward.rule.place), &error))?)
 }
 
 fn from_nftables(forward: &Forward) -> io::Result<Vec<Removed>> {

@@ -4,14 +4,15 @@ use std::collections::BTreeMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
-use super::dialects;
 use super::entry::{Action, Entry};
+use super::family::Family;
+use crate::profiles;
+pub use crate::profiles::dialect::IPTABLES_TABLE;
 
 /// Over all the chains that are read from one table.
 pub const MAX_ENTRIES: usize = 100_000;
 /// Where iptables hooks its DNAT, and what every engine asks of nf_tables.
 pub const DNAT_PRIORITY: i32 = -100;
-pub const IPTABLES_TABLE: &str = "nat";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Backend {
@@ -24,54 +25,6 @@ impl Backend {
         match self {
             Self::Legacy => "iptables-legacy",
             Self::Nftables => "nf_tables",
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Family {
-    V4,
-    V6,
-}
-
-impl Family {
-    pub const ALL: [Self; 2] = [Self::V4, Self::V6];
-
-    pub fn of(address: IpAddr) -> Self {
-        if address.is_ipv4() { Self::V4 } else { Self::V6 }
-    }
-
-    /// NFPROTO_IPV4 and NFPROTO_IPV6, which equal AF_INET and AF_INET6.
-    pub fn number(self) -> u8 {
-        match self {
-            Self::V4 => 2,
-            Self::V6 => 10,
-        }
-    }
-
-    pub fn from_number(number: u8) -> Option<Self> {
-        Self::ALL.into_iter().find(|family| family.number() == number)
-    }
-
-    pub fn address_bytes(self) -> usize {
-        match self {
-            Self::V4 => 4,
-            Self::V6 => 16,
-        }
-    }
-
-    /// The address that `bytes` start with.
-    pub fn address(self, bytes: &[u8]) -> Option<IpAddr> {
-        match self {
-            Self::V4 => bytes.first_chunk::<4>().map(|octets| IpAddr::from(*octets)),
-            Self::V6 => bytes.first_chunk::<16>().map(|octets| IpAddr::from(*octets)),
-        }
-    }
-
-    pub fn every_address(self) -> IpAddr {
-        match self {
-            Self::V4 => IpAddr::from([0_u8; 4]),
-            Self::V6 => IpAddr::from([0_u8; 16]),
         }
     }
 }
@@ -144,7 +97,7 @@ impl Table {
             }
             for entry in &entries {
                 if let Action::Jump(next) | Action::Goto(next) = &entry.action
-                    && dialects::may_lead_to_a_port(id.name, next)
+                    && profiles::may_lead_to_a_port(id.name, next)
                 {
                     wanted.push(next.clone());
                 }

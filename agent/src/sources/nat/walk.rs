@@ -5,14 +5,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::Arc;
 
-use super::dialects::{self, Leaf, Role, Writer};
 use super::entry::{Action, Entry, Span};
-use super::leaf;
+use super::leaf::{self, Leaf};
 use super::packet::{Share, share};
 use super::syntax::Syntax;
 use super::table::{Element, Stage, Table};
+use crate::model::text;
 use crate::model::{Mapping, Protocol, Rule};
-use crate::text;
+use crate::profiles::dialect::ChainRole;
+use crate::profiles::{self, KnownChain};
 
 pub const MAX_FORWARDS: usize = 100_000;
 /// The kernel's own limit for nf_tables.
@@ -67,7 +68,7 @@ struct Barrier<'a> {
 }
 
 /// A leaf is often met on several paths, and each may let other ports through.
-struct Met {
+struct SeenLeaf {
     rule: Arc<Rule>,
     unreached: Vec<Mapping>,
 }
@@ -78,7 +79,7 @@ struct Walk<'a> {
     path: Vec<&'a Entry>,
     barriers: Vec<Barrier<'a>>,
     /// By the rule's handle, the element's position and the ports that a jump lends it.
-    leaves: BTreeMap<(u64, usize, Option<Span>), Option<Met>>,
+    leaves: BTreeMap<(u64, usize, Option<Span>), Option<SeenLeaf>>,
     steps: usize,
     listed: usize,
     findings: Findings<'a>,
@@ -93,7 +94,7 @@ impl<'a> Walk<'a> {
         }
         let entries = self.table.entries(chain);
         self.spend(entries.len() + SLOW_STEP + self.barriers.len())?;
-        let recognised = dialects::recognise(self.table.id.name, chain);
+        let recognised = profiles::chain(self.table.id.name, chain);
         let depth = self.path.len();
         for (index, entry) in entries.iter().enumerate() {
             if let Some(ports) = entry.span.shared_with(ports) {
@@ -109,7 +110,7 @@ impl<'a> Walk<'a> {
         Ok(())
     }
 
-    fn entry(&mut self, at: Leaf<'a>, recognised: Option<(&Writer, Role)>, ports: Span) -> io::Result<()> {
+    fn entry(&mut self, at: Leaf<'a>, recognised: Option<KnownChain>, ports: Span) -> io::Result<()> {
         self.spend(SLOW_STEP)?;
         let entry = at.entry;
         if entry.protocol().is_some_and(|number| Protocol::from_number(number).is_none()) {
@@ -135,19 +136,19 @@ impl<'a> Walk<'a> {
             (Action::Return | Action::Stop, _) => self.bar(entry),
             (Action::Continue, _) | (_, None) => {}
             (Action::Unknown(name), _) => self.complain(&at, name),
-            (Action::Dnat(_), Some((writer, Role::Publishes))) => self.leaf(at, 0, writer)?,
-            (Action::DnatByMap { map, .. }, Some((writer, Role::Publishes))) => {
+            (Action::Dnat(_), Some(known @ KnownChain { role: ChainRole::Publishes, .. })) => {
+                self.leaf(at, 0, known)?
+            }
+            (Action::DnatByMap { map, .. }, Some(known @ KnownChain { role: ChainRole::Publishes, .. })) => {
                 let elements: &'a [Option<Element>] = self.table.maps.get(map).map_or(&[None], Vec::as_slice);
                 for (position, element) in elements.iter().enumerate() {
                     match element {
-                        Some(element) => {
-                            self.leaf(Leaf { element: Some(element), ..at }, position, writer)?
-                        }
+                        Some(element) => self.leaf(Leaf { element: Some(element), ..at }, position, known)?,
                         None => self.complain(&at, "an element of its map"),
                     }
                 }
             }
-            (_, Some((writer, _))) if (writer.is_plumbing)(entry) => {}
+            (_, Some(known)) if known.dialect.plumbing_port.map(Span::one) == Some(entry.span) => {}
             _ => self.complain(&at, "a DNAT in this chain"),
         }
         Ok(())
@@ -158,15 +159,15 @@ impl<'a> Walk<'a> {
         self.barriers.push(Barrier { entries, ends_the_table: entry.action == Action::Stop });
     }
 
-    fn leaf(&mut self, at: Leaf<'a>, position: usize, writer: &Writer) -> io::Result<()> {
+    fn leaf(&mut self, at: Leaf<'a>, position: usize, known: KnownChain) -> io::Result<()> {
         let borrows_ports = at.element.is_none() && at.entry.span == Span::ALL;
         let key = (at.entry.handle, position, at.jump.filter(|_| borrows_ports).map(|jump| jump.span));
         let mut met = match self.leaves.remove(&key) {
             Some(met) => met,
-            None => self.meet(&at, writer)?,
+            None => self.meet(&at, known)?,
         };
         self.spend(SLOW_STEP)?;
-        if let Some(Met { rule, unreached }) = &mut met {
+        if let Some(SeenLeaf { rule, unreached }) = &mut met {
             self.spend(unreached.len() * SLOW_STEP * (1 + self.barriers.len()))?;
             let (stage, priority) = self.hook;
             let reached: Vec<_> =
@@ -179,7 +180,7 @@ impl<'a> Walk<'a> {
         Ok(())
     }
 
-    fn meet(&mut self, at: &Leaf<'a>, writer: &Writer) -> io::Result<Option<Met>> {
+    fn meet(&mut self, at: &Leaf<'a>, known: KnownChain) -> io::Result<Option<SeenLeaf>> {
         let unreached = leaf::mappings(at).inspect_err(|name| self.complain(at, name)).unwrap_or_default();
         let (Some(first), Some(last)) = (unreached.first(), unreached.last()) else { return Ok(None) };
         self.listed += unreached.len();
@@ -190,14 +191,14 @@ impl<'a> Walk<'a> {
         }
         let syntax = Syntax::for_entry(self.table.id, at.entry);
         let rule = Rule {
-            dialect: writer.dialect,
-            owner: (writer.owner)(at),
+            maker: known.maker,
+            owner: (known.dialect.owner)(&at.signature(known.dialect)),
             ports: first.host.port()..=last.host.port(),
             place: syntax.place(at.chain),
             text: syntax.leaf_text(at),
             delete_commands: vec![syntax.delete_command(at)],
         };
-        Ok(Some(Met { rule: Arc::new(rule), unreached }))
+        Ok(Some(SeenLeaf { rule: Arc::new(rule), unreached }))
     }
 
     fn reaches(&self, leaf: &Entry, mapping: &Mapping) -> bool {

@@ -1,9 +1,9 @@
 //! iptables' extensions. Their payloads are the same in a legacy table and in nf_tables.
 
 use super::entry::{Action, Clause, Dnat, Span};
-use super::table::Family;
+use super::family::Family;
+use crate::model::text;
 use crate::sources::netlink::array;
-use crate::text;
 
 const MULTIPORT_DESTINATION: u8 = 1;
 const MULTIPORT_SLOTS: usize = 15;

@@ -183,9 +183,9 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::fuzz::config())]
+        #![proptest_config(crate::tests::fuzz::config())]
         #[test]
-        fn damaged_btf_never_panics(bytes in crate::fuzz::damaged(sample())) {
+        fn damaged_btf_never_panics(bytes in crate::tests::fuzz::damaged(sample())) {
             if let Ok(types) = Types::parse(&bytes) {
                 let _ = (types.offset("s", "b"), types.enumerator("s", "a"), types.skeleton(&[(FUNCTION, "f".into())]));
             }

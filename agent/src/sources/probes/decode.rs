@@ -4,9 +4,9 @@ use std::mem::{MaybeUninit, size_of};
 use std::net::{IpAddr, SocketAddr};
 
 use super::abi::{self, CGROUP_REMOVED, Endpoint, SOCKET_RECORD_HEADER, SocketRecord};
+use crate::model::text;
 use crate::model::{Call, Event, Happening, Owner, Protocol, Time};
-use crate::sources::census::cgroup;
-use crate::text;
+use crate::sources::cgroup;
 
 /// Types for which any bytes are a value.
 trait Plain: Copy {}
@@ -136,9 +136,9 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::fuzz::config())]
+        #![proptest_config(crate::tests::fuzz::config())]
         #[test]
-        fn damaged_records_never_panic(bytes in crate::fuzz::damaged(refused_bind())) {
+        fn damaged_records_never_panic(bytes in crate::tests::fuzz::damaged(refused_bind())) {
             let _ = event(&bytes);
             prop_assert!(records(&bytes, |listed| trail(listed.origin).for_each(drop)) <= bytes.len());
         }

@@ -2,14 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use aya::programs::{BtfTracePoint, CgroupAttachMode, CgroupSock, FEntry, FExit};
 use rustix::fs::OFlags;
 
 use super::btf::{FUNCTION, TYPEDEF};
 use super::object::{Object, explain, program};
-use crate::model::Health;
-use crate::sources::files::HOST;
+use crate::model::{Health, Problem};
+use crate::sources::host;
+use crate::sources::host::HOST;
 
 /// What `--disable-hooks` can name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
@@ -24,8 +25,8 @@ pub enum Hook {
     All,
 }
 
-pub fn disabled_by_flag() -> anyhow::Error {
-    anyhow!("it is switched off; take it out of disable_hooks")
+pub fn disabled_by_flag() -> Problem {
+    Problem::new("it is switched off", "take it out of disable_hooks")
 }
 
 pub fn is_disabled(disabled: &BTreeSet<Hook>, hook: Hook) -> bool {
@@ -45,9 +46,9 @@ pub fn targets() -> Vec<(u8, String)> {
 /// The socket events that need the state tracepoint, with the reason.
 #[derive(Clone, Default)]
 pub struct Fallbacks {
-    pub bind: Option<String>,
-    pub listen: Option<String>,
-    pub release: Option<String>,
+    pub bind: Option<Problem>,
+    pub listen: Option<Problem>,
+    pub release: Option<Problem>,
 }
 
 impl Fallbacks {
@@ -61,7 +62,7 @@ impl Object {
     /// Attaches the preferred hook of each socket event that has no fallback yet, and notes those that fail.
     pub fn attach_preferred(&mut self, disabled: &BTreeSet<Hook>, fallbacks: &mut Fallbacks) {
         type Attach = fn(&mut Object) -> Result<()>;
-        let events: [(Hook, &mut Option<String>, Attach); 3] = [
+        let events: [(Hook, &mut Option<Problem>, Attach); 3] = [
             (Hook::Bind, &mut fallbacks.bind, |object| {
                 object.on_returns(&["inet_bind", "inet6_bind", "mptcp_bind"])
             }),
@@ -72,71 +73,57 @@ impl Object {
         ];
         for (hook, fallback, attach) in events {
             if fallback.is_none() && !is_disabled(disabled, hook) {
-                let result =
-                    if disabled.contains(&Hook::Fentry) { Err(disabled_by_flag()) } else { attach(self) };
-                *fallback =
-                    result.err().map(|error| format!("fentry and fexit cannot be used: {}", explain(&error)));
+                let result = if disabled.contains(&Hook::Fentry) {
+                    Err(disabled_by_flag())
+                } else {
+                    attach(self).map_err(explain)
+                };
+                *fallback = result.err();
             }
         }
     }
 
     /// Attaches the rest, and reports on every hook.
     pub fn attach_others(&mut self, disabled: &BTreeSet<Hook>, fallbacks: &Fallbacks) -> Vec<Health> {
-        let outcome = |result: Result<()>, how: &str| {
-            result.map(|()| how.to_owned()).map_err(|error| explain(&error).to_string())
+        let outcome = |result: Result<()>, how: &str| result.map(|()| how.to_owned()).map_err(explain);
+        let mut by_tracepoint = |program: &str, name: &str, remark: &str| {
+            outcome(self.on_tracepoint(program, name), &format!("tracepoint {name}{remark}"))
         };
-        let by_state = (fallbacks.state_hook_events() != 0).then(|| {
-            outcome(
-                self.on_tracepoint("on_socket_state", "inet_sock_set_state"),
-                "tracepoint inet_sock_set_state, for TCP listeners only",
-            )
+        let allowed = |hook: Hook| if is_disabled(disabled, hook) { Err(disabled_by_flag()) } else { Ok(()) };
+        let by_state = (fallbacks.state_hook_events() != 0)
+            .then(|| by_tracepoint("on_socket_state", "inet_sock_set_state", ", for TCP listeners only"));
+        let preferred_or_state = |fallback: &Option<Problem>, how: &str| {
+            fallback.as_ref().and(by_state.clone()).unwrap_or(Ok(how.to_owned()))
+        };
+        let listen = allowed(Hook::Listen).and(preferred_or_state(&fallbacks.listen, "fexit on inet_listen"));
+        let release =
+            allowed(Hook::Release).and(preferred_or_state(&fallbacks.release, "fentry on inet_release"));
+        let exit =
+            allowed(Hook::Exit).and_then(|()| by_tracepoint("on_process_exit", "sched_process_exit", ""));
+        let cgroup = allowed(Hook::Cgroup)
+            .and_then(|()| by_tracepoint("on_cgroup_populated", "cgroup_notify_populated", ""));
+        let bind = allowed(Hook::Bind).and_then(|()| match fallbacks.bind {
+            None => Ok("fexit on inet_bind and inet6_bind".to_owned()),
+            Some(_) => outcome(self.on_cgroup_binds(), "cgroup hooks post_bind4 and post_bind6"),
         });
-        let mut unless_disabled =
-            |hook: Hook, attach: &dyn Fn(&mut Self) -> Result<String, String>| match is_disabled(
-                disabled, hook,
-            ) {
-                true => Err(disabled_by_flag().to_string()),
-                false => attach(self),
-            };
-        let preferred_or_state = |fallback: &Option<String>, how: &str| match (fallback, &by_state) {
-            (Some(_), Some(by_state)) => by_state.clone(),
-            _ => Ok(how.to_owned()),
-        };
-        let outcomes = [
-            unless_disabled(Hook::Bind, &|object| match fallbacks.bind {
-                None => Ok("fexit on inet_bind and inet6_bind".to_owned()),
-                Some(_) => outcome(object.on_cgroup_binds(), "cgroup hooks post_bind4 and post_bind6"),
-            }),
-            unless_disabled(Hook::Bind, &|_| match &fallbacks.bind {
-                None => Ok("fexit gives each bind's result".to_owned()),
-                Some(why) => {
-                    Err(format!("failed binds are not seen, because {why} (on arm64 they need Linux 6.4)"))
-                }
-            }),
-            unless_disabled(Hook::Listen, &|_| preferred_or_state(&fallbacks.listen, "fexit on inet_listen")),
-            unless_disabled(Hook::Release, &|_| {
-                preferred_or_state(&fallbacks.release, "fentry on inet_release")
-            }),
-            unless_disabled(Hook::Exit, &|object| {
-                outcome(
-                    object.on_tracepoint("on_process_exit", "sched_process_exit"),
-                    "tracepoint sched_process_exit",
-                )
-            }),
-            unless_disabled(Hook::Cgroup, &|object| {
-                outcome(
-                    object.on_tracepoint("on_cgroup_populated", "cgroup_notify_populated"),
-                    "tracepoint cgroup_notify_populated",
-                )
-            }),
-        ];
+        let failed_binds = allowed(Hook::Bind).and(match &fallbacks.bind {
+            None => Ok("fexit gives each bind's result".to_owned()),
+            Some(why) => Err(Problem::new(
+                format!("failed binds are not seen, because fentry and fexit cannot be used: {}", why.cause),
+                format!(
+                    "{} (on arm64 they need Linux 6.4)",
+                    why.fix.as_deref().unwrap_or("use a kernel that has them")
+                ),
+            )),
+        });
+        let outcomes = [bind, failed_binds, listen, release, exit, cgroup];
         SOURCES.into_iter().zip(outcomes).map(|(source, outcome)| Health::new(source, outcome)).collect()
     }
 
     fn on_returns(&mut self, functions: &[&str]) -> Result<()> {
         for function in functions {
             let is_absent = match *function {
-                "inet6_bind" => !std::path::Path::new("/proc/net/if_inet6").exists(),
+                "inet6_bind" => !host::exists("/proc/net/if_inet6"),
                 _ => function.starts_with("mptcp") && !self.mptcp_has_own_path,
             };
             if !is_absent {
@@ -169,7 +156,7 @@ impl Object {
             .filter(|path| HOST.has(&format!("{path}/cgroup.controllers")))
             .find_map(|path| HOST.open(path, OFlags::DIRECTORY).ok())
             .ok_or_else(|| {
-                anyhow!("there is neither fexit nor cgroup v2 to see binds with; use a newer kernel")
+                Problem::new("there is neither fexit nor cgroup v2 to see binds with", "use a newer kernel")
             })?;
         for name in ["on_post_bind4", "on_post_bind6"] {
             let hook: &mut CgroupSock = program(&mut self.programs, name)?;

@@ -10,7 +10,7 @@ use super::btf::FUNCTION;
 use super::decode::{self, Listed};
 use super::hooks::{Hook, disabled_by_flag, is_disabled};
 use super::object::{Object, Sizes, explain, program};
-use crate::model::Protocol;
+use crate::model::{Problem, Protocol};
 
 const ITERATORS: [&str; 3] = ["task_file", "tcp", "udp"];
 
@@ -23,12 +23,12 @@ pub struct Iterators {
     programs: aya::Ebpf,
     /// Kept only until all three are loaded, because it is large.
     targets: Option<aya::Btf>,
-    failure: Option<String>,
+    failure: Option<Problem>,
 }
 
 impl Iterators {
     /// For a look without an agent: no hook is attached, and an iterator loads when it is first needed.
-    pub fn alone(disabled: &BTreeSet<Hook>) -> Result<Self> {
+    pub fn alone(disabled: &BTreeSet<Hook>) -> Result<Self, Problem> {
         if is_disabled(disabled, Hook::Iterator) {
             return Err(disabled_by_flag());
         }
@@ -39,11 +39,11 @@ impl Iterators {
     pub(super) fn beside_hooks(object: Object, disabled: &BTreeSet<Hook>) -> Self {
         let mut iterators = Self { programs: object.programs, targets: Some(object.targets), failure: None };
         if is_disabled(disabled, Hook::Iterator) {
-            iterators.failure = Some(disabled_by_flag().to_string());
+            iterators.failure = Some(disabled_by_flag());
         } else {
             // Without the other two, only sockets that nobody holds lose their origin.
             let [descriptors, ..] = ITERATORS.map(|name| iterators.loaded(name).map(drop));
-            iterators.failure = descriptors.err().map(|error| explain(&error).to_string());
+            iterators.failure = descriptors.err().map(explain);
         }
         iterators.targets = None;
         iterators
@@ -58,20 +58,17 @@ impl Iterators {
     }
 
     /// Each socket once for every descriptor that leads to it.
-    pub fn held_sockets(&mut self, visit: impl FnMut(Listed)) -> Result<()> {
+    pub fn held_sockets(&mut self, visit: impl FnMut(Listed)) -> Result<(), Problem> {
         self.run("task_file", visit)
     }
 
     /// The sockets in a protocol's own table, held or not.
-    pub fn hashed_sockets(&mut self, protocol: Protocol, visit: impl FnMut(Listed)) -> Result<()> {
+    pub fn hashed_sockets(&mut self, protocol: Protocol, visit: impl FnMut(Listed)) -> Result<(), Problem> {
         self.run(protocol.name(), visit)
     }
 
-    fn run(&mut self, name: &str, visit: impl FnMut(Listed)) -> Result<()> {
-        if let Some(failure) = &self.failure {
-            anyhow::bail!("{failure}");
-        }
-        self.read(name, visit).map_err(|error| explain(&error))
+    fn run(&mut self, name: &str, visit: impl FnMut(Listed)) -> Result<(), Problem> {
+        self.failure.clone().map_or_else(|| self.read(name, visit).map_err(explain), Err)
     }
 
     fn read(&mut self, name: &str, mut visit: impl FnMut(Listed)) -> Result<()> {

@@ -21,19 +21,10 @@ pub use iterators::Iterators;
 
 use self::hooks::Fallbacks;
 use self::object::{Object, Sizes};
-use crate::model::{Event, Health, Port};
+use crate::model::{Event, EventCounts, Health, Port, Problem};
 
 /// The ring holds about 2,600 events.
 const SIZES: Sizes = Sizes { event_bytes: 1 << 20, pids: 16_384, origins: 8192 };
-
-/// The kinds of event that are counted, in the kernel's order.
-pub const EVENT_NAMES: [&str; 4] = ["bind", "listen", "release", "exit"];
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Counts {
-    pub seen: [u64; 4],
-    pub lost: [u64; 4],
-}
 
 pub struct Probes {
     events: RingBuf<MapData>,
@@ -49,22 +40,22 @@ pub struct Probes {
 pub struct Attached {
     pub probes: Option<Probes>,
     /// The hooks stay attached for as long as this lives.
-    pub iterators: Result<Iterators>,
+    pub iterators: Result<Iterators, Problem>,
     pub health: Vec<Health>,
 }
 
 /// Attaches whatever can be attached. What cannot shows in the health.
 pub fn attach(disabled: &BTreeSet<Hook>) -> Attached {
-    try_attach(disabled).unwrap_or_else(|error| Attached {
+    try_attach(disabled).map_err(Problem::from).unwrap_or_else(|error| Attached {
         probes: None,
-        health: hooks::SOURCES.map(|source| Health::new(source, Err(error.to_string()))).into(),
+        health: hooks::SOURCES.map(|source| Health::new(source, Err(error.clone()))).into(),
         iterators: Err(error),
     })
 }
 
 fn try_attach(disabled: &BTreeSet<Hook>) -> Result<Attached> {
     if disabled.contains(&Hook::All) {
-        return Err(hooks::disabled_by_flag());
+        return Err(hooks::disabled_by_flag().into());
     }
     let targets = [hooks::targets(), iterators::targets()].concat();
     let mut fallbacks = Fallbacks::default();
@@ -114,10 +105,10 @@ impl Probes {
         (events, false)
     }
 
-    pub fn counts(&self) -> Counts {
+    pub fn counts(&self) -> EventCounts {
         let sum = |index: u32| self.counters.get(&index, 0).map_or(0, |cpus| cpus.iter().sum());
         let lost = |kind: u8| sum(abi::EVENT_KINDS + u32::from(kind));
-        Counts {
+        EventCounts {
             seen: [abi::BIND, abi::LISTEN, abi::RELEASE, abi::EXIT].map(|kind| sum(kind.into())),
             // A cgroup's event stands for the exit of its last process.
             lost: [

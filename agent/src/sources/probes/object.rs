@@ -1,10 +1,9 @@
 //! The compiled kernel programs, loaded and fitted to the running kernel.
 
-use std::fs;
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use aya::programs::Program;
 use aya::{Btf, Ebpf, EbpfLoader, VerifierLogLevel};
 use rustix::process::{Resource, Rlimit, setrlimit};
@@ -12,7 +11,8 @@ use rustix::process::{Resource, Rlimit, setrlimit};
 use super::abi::Settings;
 use super::btf::{FUNCTION, Types};
 use super::offsets;
-use crate::sources::census::cgroup;
+use crate::model::Problem;
+use crate::sources::{cgroup, host};
 
 const KERNEL_TYPES: &str = "/sys/kernel/btf/vmlinux";
 static PROGRAMS: &[u8] = aya::include_bytes_aligned!("probes.o");
@@ -41,14 +41,21 @@ impl Object {
         let _ = setrlimit(Resource::Memlock, Rlimit { current: None, maximum: None });
         let legacy = cgroup::legacy_controller();
         let (settings, skeleton, mptcp_has_own_path) = {
-            let bytes = fs::read(KERNEL_TYPES).map_err(|error| match error.kind() {
-                ErrorKind::NotFound => anyhow!(
-                    "the kernel has no BTF at {KERNEL_TYPES}; use Linux 5.10 or later built with CONFIG_DEBUG_INFO_BTF, with /sys mounted"
+            let bytes = host::read(KERNEL_TYPES).map_err(|error| match error.kind() {
+                ErrorKind::NotFound => Problem::new(
+                    format!("the kernel has no BTF at {KERNEL_TYPES}"),
+                    "use Linux 5.10 or later built with CONFIG_DEBUG_INFO_BTF, with /sys mounted",
                 ),
-                _ => anyhow!("cannot read the kernel's BTF at {KERNEL_TYPES}: {error}; run as root"),
+                _ => Problem::new(
+                    format!("cannot read the kernel's BTF at {KERNEL_TYPES}: {error}"),
+                    "run as root",
+                ),
             })?;
             let unusable = |error| {
-                anyhow!("the kernel's BTF cannot be used: {error}; portleak needs Linux 5.10 or later")
+                Problem::new(
+                    format!("the kernel's BTF cannot be used: {error}"),
+                    "portleak needs Linux 5.10 or later",
+                )
             };
             let types = Types::parse(&bytes).map_err(unusable)?;
             let settings = Settings {
@@ -77,7 +84,7 @@ impl Object {
             .map_max_entries("BINDERS", sizes.pids)
             .map_max_entries("ORIGINS", if legacy.is_some() { sizes.origins } else { 1 })
             .load(PROGRAMS)
-            .map_err(|error| explain(&error.into()))?;
+            .map_err(|error| explain(error.into()))?;
         let targets =
             Btf::parse(&skeleton, Default::default()).context("cannot index the kernel's functions")?;
         Ok(Self { programs, targets, mptcp_has_own_path })
@@ -91,22 +98,25 @@ where
     Ok(programs.program_mut(name).with_context(|| format!("there is no program {name}"))?.try_into()?)
 }
 
-fn namespace(kind: &str) -> Result<u32> {
-    let link =
-        fs::metadata(format!("/proc/self/ns/{kind}")).context("cannot read /proc/self/ns; mount /proc")?;
-    Ok(link.ino() as u32)
+fn namespace(kind: &str) -> Result<u32, Problem> {
+    let link = host::metadata(&format!("/proc/self/ns/{kind}"));
+    Ok(link.map_err(|_| Problem::new("cannot read /proc/self/ns", "mount /proc"))?.ino() as u32)
 }
 
-/// One line with the cause and the next step. The verifier's own account goes to the debug log.
-pub fn explain(error: &anyhow::Error) -> anyhow::Error {
+/// The verifier's own account goes to the debug log.
+pub fn explain(error: anyhow::Error) -> Problem {
     log::debug!("{error:#}");
     match error.chain().find_map(|cause| cause.downcast_ref::<std::io::Error>()) {
-        Some(cause) if cause.raw_os_error() == Some(libc::EPERM) => {
-            anyhow!("the kernel does not permit eBPF here; run as root, or with CAP_BPF and CAP_PERFMON")
-        }
-        Some(cause) => {
-            anyhow!("the kernel refuses the program: {cause}; run with --log-level debug to see why")
-        }
-        None => anyhow!("{}", error.to_string().lines().next().unwrap_or_default()),
+        Some(cause) if cause.raw_os_error() == Some(libc::EPERM) => Problem::new(
+            "the kernel does not permit eBPF here",
+            "run as root, or with CAP_BPF and CAP_PERFMON",
+        ),
+        Some(cause) => Problem::new(
+            format!("the kernel refuses the program: {cause}"),
+            "run with --log-level debug to see why",
+        ),
+        None => error.downcast().unwrap_or_else(|error| {
+            Problem::without_fix(error.to_string().lines().next().unwrap_or_default())
+        }),
     }
 }

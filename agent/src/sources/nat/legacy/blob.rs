@@ -6,7 +6,8 @@ use std::io;
 
 use super::decode::{self, Layout, Raw};
 use crate::sources::nat::entry::{Entry, until_nul};
-use crate::sources::nat::table::{self, Backend, DNAT_PRIORITY, Family, Hook, Stage, Table, TableId};
+use crate::sources::nat::family::Family;
+use crate::sources::nat::table::{self, Backend, DNAT_PRIORITY, Hook, Stage, Table, TableId};
 use crate::sources::netlink::array;
 
 const HOOKS: usize = 5;

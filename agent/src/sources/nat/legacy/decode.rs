@@ -1,7 +1,7 @@
 //! One `ipt_entry` or `ip6t_entry`: a fixed header, matches, and a target.
 
 use crate::sources::nat::entry::{Action, Clause, Entry, Network, until_nul};
-use crate::sources::nat::table::Family;
+use crate::sources::nat::family::Family;
 use crate::sources::nat::xt;
 use crate::sources::netlink::array;
 

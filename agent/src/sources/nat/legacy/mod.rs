@@ -3,16 +3,17 @@
 pub mod blob;
 mod decode;
 
-use std::fs::{self, File, OpenOptions, TryLockError};
+use std::fs::{File, TryLockError};
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::OpenOptionsExt;
 use std::time::{Duration, Instant};
 
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 use self::blob::{Blob, Info};
-use super::table::{Family, IPTABLES_TABLE};
+use super::family::Family;
+use super::table::IPTABLES_TABLE;
+use crate::sources::host;
 
 const GET_INFO: i32 = 64;
 const GET_ENTRIES: i32 = 65;
@@ -23,7 +24,7 @@ const NAME_BYTES: usize = 32;
 const HEADER_BYTES: usize = 40;
 const COUNTER_BYTES: usize = 16;
 const MAX_TABLE_BYTES: usize = 64 << 20;
-const LOCK: &str = "/proc/1/root/run/xtables.lock";
+const LOCK: &str = "/run/xtables.lock";
 const LOCK_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Legacy {
@@ -38,7 +39,7 @@ impl Legacy {
             Family::V4 => ("/proc/net/ip_tables_names", AddressFamily::INET),
             Family::V6 => ("/proc/net/ip6_tables_names", AddressFamily::INET6),
         };
-        match fs::read_to_string(names) {
+        match host::read_text(names) {
             Ok(names) if names.lines().any(|name| name == IPTABLES_TABLE) => {}
             Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
             _ => return Ok(None),
@@ -148,8 +149,7 @@ fn outcome(status: i32) -> io::Result<()> {
 pub fn lock() -> io::Result<File> {
     let explain =
         |error: io::Error| io::Error::other(format!("cannot take the host's xtables lock, {LOCK}: {error}"));
-    let create = |_| OpenOptions::new().append(true).create(true).mode(0o600).open(LOCK);
-    let file = File::open(LOCK).or_else(create).map_err(explain)?;
+    let file = host::open_lock(LOCK).map_err(explain)?;
     let started = Instant::now();
     loop {
         match file.try_lock() {

@@ -4,11 +4,11 @@ use std::io;
 
 use super::kernel::{RULE_HANDLE, be_u32, be_u64, data, text_attribute, user_comment};
 use super::registers::{Registers, Slot, Value};
+use crate::model::text;
 use crate::sources::nat::entry::{Action, Clause, Dnat, Entry, Network, Span};
-use crate::sources::nat::table::Family;
+use crate::sources::nat::family::Family;
 use crate::sources::nat::xt;
 use crate::sources::netlink::{attribute, attributes};
-use crate::text;
 
 const RULE_EXPRESSIONS: u16 = 4;
 const RULE_USER_DATA: u16 = 7;

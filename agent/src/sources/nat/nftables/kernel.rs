@@ -6,8 +6,9 @@ use rustix::io::Errno;
 use rustix::net::netlink::NETFILTER;
 
 use crate::sources::nat::entry::until_nul;
+use crate::sources::nat::family::Family;
 use crate::sources::nat::modules;
-use crate::sources::nat::table::{Family, TableId};
+use crate::sources::nat::table::TableId;
 use crate::sources::netlink::{self, Netlink, attribute, put_attribute, put_nested};
 
 pub const INET: u8 = 1;

@@ -9,9 +9,11 @@ mod sets;
 use std::io::{self, ErrorKind};
 
 use self::kernel::{Kernel, Query, be_u32, be_u64, text_attribute};
-use super::dialects::{self, Home, Role};
 use super::entry::{Action, Entry, until_nul};
-use super::table::{self, Backend, Family, Hook, Stage, Table, TableId};
+use super::family::Family;
+use super::table::{self, Backend, Hook, Stage, Table, TableId};
+use crate::profiles;
+use crate::profiles::dialect::{ChainRole, Home};
 use crate::sources::netlink::attribute;
 
 const TABLE_NAME: u16 = 1;
@@ -27,7 +29,8 @@ pub fn tables(kernel: &mut impl Kernel) -> io::Result<Vec<Table>> {
     let mut found: Vec<(TableId, Home, u64)> = Vec::new();
     kernel.ask(Query::Tables, &mut |family, attributes| {
         let is_awake = be_u32(attributes, TABLE_FLAGS).unwrap_or(0) & DORMANT == 0;
-        if let Some(home) = attribute(attributes, TABLE_NAME).and_then(|name| dialects::home(until_nul(name)))
+        if let Some(home) =
+            attribute(attributes, TABLE_NAME).and_then(|name| profiles::nat_table(until_nul(name)))
             && is_awake
         {
             let id =
@@ -52,7 +55,8 @@ fn load(kernel: &mut impl Kernel, id: TableId, home: Home) -> io::Result<Table> 
     }
     let mut table = Table::load(id, hooks, |chain| entries(kernel, id, chain))?;
     for (chain, entries) in &table.chains {
-        let publishes = matches!(dialects::recognise(id.name, chain), Some((_, Role::Publishes)));
+        let publishes =
+            profiles::chain(id.name, chain).is_some_and(|known| known.role == ChainRole::Publishes);
         for entry in entries.iter().filter(|_| publishes) {
             if let Action::DnatByMap { map, family, keyed_by_address } = &entry.action
                 && !table.maps.contains_key(map)

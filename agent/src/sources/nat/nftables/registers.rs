@@ -1,6 +1,6 @@
 //! nf_tables' registers, holding what a value means instead of the value.
 
-use crate::sources::nat::table::Family;
+use crate::sources::nat::family::Family;
 
 const SLOTS: usize = 16;
 const SLOT_BYTES: usize = 4;

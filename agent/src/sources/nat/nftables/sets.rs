@@ -5,7 +5,8 @@ use std::net::SocketAddr;
 
 use super::kernel::{ELEMENT_KEY, Kernel, LIST_ELEMENTS, Query, be_u32, data, user_comment};
 use crate::sources::nat::entry::Span;
-use crate::sources::nat::table::{self, Element, Family, TableId};
+use crate::sources::nat::family::Family;
+use crate::sources::nat::table::{self, Element, TableId};
 use crate::sources::netlink::{array, attribute, attributes};
 
 const ELEMENT_DATA: u16 = 2;
@@ -88,7 +89,7 @@ fn element(bytes: &[u8], family: Family, keyed_by_address: bool) -> Option<Eleme
         protocol: service[0],
         port: u16::from_be_bytes(array(&service, 4)?),
         target: SocketAddr::new(family.address(value)?, u16::from_be_bytes(array(value, address_bytes)?)),
-        comment: comment.map(crate::text::name),
+        comment: comment.map(crate::model::text::name),
     })
 }
 

@@ -3,9 +3,9 @@
 use std::net::IpAddr;
 
 use super::{protocol_name, tool};
+use crate::model::text::shell_word;
 use crate::sources::nat::entry::{Action, Clause, Dnat, Entry, Span};
 use crate::sources::nat::table::{Backend, TableId};
-use crate::text::shell_word;
 
 /// It names the backend, because plain `iptables` may be either.
 pub fn command(table: TableId, operation: &str, entry: &Entry) -> String {

@@ -3,9 +3,10 @@
 mod iptables;
 mod nft;
 
-use super::dialects::Leaf;
 use super::entry::{Action, Entry};
-use super::table::{Backend, Family, IPTABLES_TABLE, TableId};
+use super::family::Family;
+use super::leaf::Leaf;
+use super::table::{Backend, IPTABLES_TABLE, TableId};
 use crate::model::Protocol;
 
 #[derive(Clone, Copy)]

@@ -2,9 +2,10 @@
 
 use super::iptables::destination;
 use super::protocol_name;
+use crate::model::text::{plain, shell_word};
 use crate::sources::nat::entry::{Action, Clause, Entry, Network};
-use crate::sources::nat::table::{Element, Family, TableId};
-use crate::text::{plain, shell_word};
+use crate::sources::nat::family::Family;
+use crate::sources::nat::table::{Element, TableId};
 
 pub fn command(statement: &str) -> String {
     format!("nft {}", shell_word(statement))

@@ -1,11 +1,12 @@
 //! Decoding, against a real kernel's bytes and the real tools' listing of the same rules.
 
 use super::{mappings, read, replay};
-use crate::model::{Dialect, PodName, RuleOwner};
+use crate::model::{PodName, RuleOwner, Runtime};
 use crate::sources::nat::entry::Action;
+use crate::sources::nat::family::Family;
 use crate::sources::nat::plan::plan;
 use crate::sources::nat::syntax::Syntax;
-use crate::sources::nat::table::{Family, IPTABLES_TABLE, Table};
+use crate::sources::nat::table::{IPTABLES_TABLE, Table};
 use crate::sources::nat::{NatRules, nftables};
 
 fn nftables() -> Vec<Table> {
@@ -117,18 +118,19 @@ fn only_the_strange_rule_is_unreadable() {
 fn each_dialect_names_its_owner() {
     let rules = read(&nftables());
     let forward = |port| rules.forwards.iter().find(|forward| forward.mapping.host.port() == port).unwrap();
-    let signed = |port| (forward(port).rule.dialect, forward(port).rule.owner.clone());
-    assert_eq!(signed(8001), (Dialect::Docker, None));
-    assert_eq!(signed(8701), (Dialect::Docker, None));
-    assert_eq!(signed(8101), (Dialect::Netavark, None));
-    assert_eq!(signed(8303), (Dialect::Portmap, Some(RuleOwner::ContainerId("a".repeat(64)))));
-    assert_eq!(signed(8402), (Dialect::Portmap, Some(RuleOwner::ContainerId("b".repeat(64)))));
-    let (Dialect::Netavark, Some(RuleOwner::ContainerId(id))) = signed(8203) else { panic!() };
+    let signed = |port| (forward(port).rule.maker, forward(port).rule.owner.clone());
+    assert_eq!(signed(8001), (Some(Runtime::Docker), None));
+    assert_eq!(signed(8701), (Some(Runtime::Docker), None));
+    assert_eq!(signed(8101), (Some(Runtime::Podman), None));
+    assert_eq!(signed(8303), (None, Some(RuleOwner::ContainerId("a".repeat(64)))));
+    assert_eq!(signed(8402), (None, Some(RuleOwner::ContainerId("b".repeat(64)))));
+    let (Some(Runtime::Podman), Some(RuleOwner::ContainerId(id))) = signed(8203) else { panic!() };
     assert!(include_str!("captures/nftables.txt").contains(&format!("dnat name: compat id: {id}\"")));
-    let (Dialect::Crio, Some(RuleOwner::Crio { pod, .. })) = signed(8501) else { panic!() };
+    let (Some(Runtime::CriO), Some(RuleOwner::Crio { pod, .. })) = signed(8501) else { panic!() };
     assert_eq!(pod, Some(PodName { name: "shop".into(), namespace: "prod".into() }));
     for (port, sandbox) in [(8501, "c"), (8601, "d"), (8602, "d")] {
-        assert!(signed(port).1.unwrap().names(&sandbox.repeat(64), &forward(port).mapping), "{port}");
+        let Some(RuleOwner::Crio { hash, .. }) = signed(port).1 else { panic!() };
+        assert!(crate::profiles::crio::names(&hash, &sandbox.repeat(64), &forward(port).mapping), "{port}");
     }
 }
 

@@ -4,12 +4,13 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
 use super::replay;
+use crate::model::text;
 use crate::sources::nat::entry::{Action, Clause};
+use crate::sources::nat::family::Family;
 use crate::sources::nat::plan::plan;
 use crate::sources::nat::ranking::{Summary, merge};
-use crate::sources::nat::table::{Family, Table};
+use crate::sources::nat::table::Table;
 use crate::sources::nat::{nftables, xt};
-use crate::text;
 
 /// Small numbers are lengths, registers and kinds, so they get further than random bytes.
 fn byte() -> impl Strategy<Value = u8> {
@@ -35,7 +36,7 @@ fn exercise(table: &Table, pick: Index) -> Vec<u64> {
 }
 
 proptest! {
-    #![proptest_config(crate::fuzz::config())]
+    #![proptest_config(crate::tests::fuzz::config())]
 
     #[test]
     fn damaged_netlink_replies(damage in prop::collection::vec((any::<Index>(), any::<Index>(), byte()), 1..120), pick: Index) {

@@ -137,5 +137,5 @@ fn each_limit_ends_in_a_failure() {
     let rules =
         read(&[iptables(&format!("PREROUTING jump=DOCKER\n{}", "DOCKER dnat=10.0.0.1:1\n".repeat(101)))]);
     assert_eq!(rules.unreadable.len(), 100);
-    assert!(rules.failure.unwrap().contains("over 100 rules"));
+    assert!(rules.failure.unwrap().cause.contains("over 100 rules"));
 }

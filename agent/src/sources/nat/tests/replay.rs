@@ -2,9 +2,10 @@
 
 use std::io;
 
+use crate::sources::nat::family::Family;
 use crate::sources::nat::legacy::blob::{Blob, Info};
 use crate::sources::nat::nftables::kernel::{self, Kernel, Query, text_attribute};
-use crate::sources::nat::table::{Family, TableId};
+use crate::sources::nat::table::TableId;
 use crate::sources::netlink::array;
 
 pub struct Replay {

@@ -3,9 +3,8 @@
 use std::net::SocketAddr;
 
 use crate::sources::nat::entry::{Action, Clause, Dnat, Entry, Network, Span};
-use crate::sources::nat::table::{
-    Backend, DNAT_PRIORITY, Family, Hook, IPTABLES_TABLE, Stage, Table, TableId,
-};
+use crate::sources::nat::family::Family;
+use crate::sources::nat::table::{Backend, DNAT_PRIORITY, Hook, IPTABLES_TABLE, Stage, Table, TableId};
 
 pub fn iptables(rules: &str) -> Table {
     table(IPTABLES_TABLE, rules)

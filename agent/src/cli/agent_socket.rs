@@ -1,0 +1,86 @@
+//! The commands' end of the control socket.
+
+use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+
+use crate::model::Problem;
+use crate::outputs::control::{self, Envelope, Greeting, Request, VERSION};
+
+const TIME_TO_GREET: Duration = Duration::from_secs(10);
+
+pub enum Failure {
+    NoAgent,
+    NotRoot,
+    /// An agent is there, but of no use. The text says why.
+    Unusable(String),
+}
+
+impl Failure {
+    pub fn explain(self, state_dir: &Path) -> Problem {
+        let state_dir = state_dir.display();
+        match self {
+            Self::NoAgent => Problem::new(
+                format!("no agent is running with the state directory {state_dir}"),
+                "start one with `portleak run`",
+            ),
+            Self::NotRoot => Problem::new(format!("only root may ask the agent in {state_dir}"), "use sudo"),
+            Self::Unusable(why) => Problem::new(
+                format!("the agent in {state_dir} cannot be asked: {why}"),
+                "see its log, or restart it",
+            ),
+        }
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            ErrorKind::NotFound | ErrorKind::ConnectionRefused | ErrorKind::NotADirectory => Self::NoAgent,
+            ErrorKind::PermissionDenied => Self::NotRoot,
+            ErrorKind::WouldBlock | ErrorKind::TimedOut => Self::Unusable("it does not answer".to_owned()),
+            ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {
+                Self::Unusable("it has stopped".to_owned())
+            }
+            _ => Self::Unusable(error.to_string()),
+        }
+    }
+}
+
+pub struct Reply(BufReader<UnixStream>);
+
+/// `patience` is for each line after the greeting.
+pub fn send(state_dir: &Path, request: &Request, patience: Option<Duration>) -> Result<Reply, Failure> {
+    let mut stream = UnixStream::connect(control::socket_path(state_dir))?;
+    // `reclaim` does what the answer says, so it must not come from just anyone.
+    let peer = rustix::net::sockopt::socket_peercred(&stream).map_err(io::Error::from)?.uid;
+    if !peer.is_root() && peer != rustix::process::geteuid() {
+        return Err(Failure::Unusable(format!("it runs as user {}, and not as root", peer.as_raw())));
+    }
+    stream.set_read_timeout(Some(TIME_TO_GREET))?;
+    let line =
+        serde_json::to_string(&Envelope { version: VERSION.to_owned(), request }).map_err(io::Error::from)?;
+    stream.write_all((line + "\n").as_bytes())?;
+    let mut reply = Reply(BufReader::new(stream));
+    let mut greeting = String::new();
+    reply.0.read_line(&mut greeting)?;
+    if let Greeting::Refused(why) = serde_json::from_str(&greeting).map_err(io::Error::from)? {
+        return Err(Failure::Unusable(why));
+    }
+    reply.0.get_ref().set_read_timeout(patience)?;
+    Ok(reply)
+}
+
+impl Reply {
+    pub fn next<T: DeserializeOwned>(&mut self) -> Result<T, Failure> {
+        let mut length = [0; 4];
+        self.0.read_exact(&mut length)?;
+        let mut frame = vec![0; u32::from_le_bytes(length) as usize];
+        self.0.read_exact(&mut frame)?;
+        postcard::from_bytes(&frame)
+            .map_err(|_| Failure::Unusable("it is another build of portleak".to_owned()))
+    }
+}

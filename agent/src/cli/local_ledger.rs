@@ -1,0 +1,144 @@
+//! A command's own ledger, for when no agent runs. It is the agent's ledger with the agent's sources.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tokio::runtime::Runtime;
+
+use super::screen;
+use crate::daemon::answers::answer;
+use crate::ledger::{LONGEST_WITHOUT_PROGRESS, Ledger};
+use crate::model::text;
+use crate::model::{Answer, BlindSpot, Observation, Port, Query, Subject, Time};
+use crate::outputs::state::StateDirectory;
+use crate::settings::Settings;
+use crate::sources::census::Census;
+use crate::sources::clock;
+use crate::sources::observer::{self, Observer};
+use crate::sources::probes::{self, Iterators};
+
+/// Looking on during a grace ends the wait early if the port is released.
+const POLL: Duration = Duration::from_secs(2);
+
+pub struct LocalLedger<'a> {
+    settings: &'a Settings,
+    ledger: Ledger,
+    observer: Observer,
+    /// Taken when this is dropped.
+    runtime: Option<Runtime>,
+}
+
+impl<'a> LocalLedger<'a> {
+    pub fn start(settings: &'a Settings, query: &Query) -> Result<Self> {
+        let mut ledger = Ledger::new(settings.node_name.clone(), settings.policy.clone());
+        // An agent that has stopped may have left names behind.
+        if let Ok(Some(state)) = StateDirectory::at(&settings.state_dir, clock::boot_id()).read(clock::now())
+        {
+            ledger.restore(state.ledger);
+        }
+        let iterators = if *query == Query::Health {
+            let attached = probes::attach(&settings.disabled_hooks);
+            for health in attached.health {
+                ledger.observe(Observation::Health(health), clock::now());
+            }
+            attached.iterators
+        } else {
+            Iterators::alone(&settings.disabled_hooks)
+        };
+        let observer = Observer::start(move || Census::new(iterators), &settings.engines)?;
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .context("cannot start the event loop")?;
+        Ok(Self { settings, ledger, observer, runtime: Some(runtime) })
+    }
+
+    /// Waits out the grace of whatever is suspect and matters to the question.
+    pub fn answer(&mut self, query: &Query) -> Answer {
+        let (asked, flow_ports) = (clock::now(), self.ledger.flow_ports());
+        self.look();
+        if !self.ledger.flow_ports().is_subset(&flow_ports) {
+            self.look();
+        }
+        let matters = |port: Port| match query {
+            Query::Why { subject: Subject::Port(pattern), .. } | Query::Plan(Subject::Port(pattern)) => {
+                pattern.matches(port)
+            }
+            Query::Scan | Query::Why { .. } | Query::Plan(_) => true,
+            Query::Ports | Query::Health => false,
+        };
+        // On a busy node there is always a new suspect, so only those of the first look are waited for.
+        let seen_by = clock::now();
+        let limit = seen_by
+            + self.settings.policy.grace
+            + self.settings.policy.forward_grace
+            + LONGEST_WITHOUT_PROGRESS;
+        let mut has_said_why = false;
+        while clock::now() < limit && !self.observer.is_stuck() {
+            let undecided: Vec<(Port, Time)> =
+                self.ledger.undecided(seen_by).filter(|(port, _)| matters(*port)).collect();
+            let Some(first_due) = undecided.iter().map(|(_, due)| *due).min() else { break };
+            if !std::mem::replace(&mut has_said_why, true) {
+                explain_wait(&undecided);
+            }
+            std::thread::sleep(first_due.since(clock::now()).min(POLL.max(self.observer.last_look_took)));
+            self.look();
+        }
+        let mut answer = answer(&self.ledger, query, observer::fresh_since(asked));
+        if let Answer::Scan(scan) = &mut answer
+            && let Some((port, _)) = self.ledger.undecided(seen_by).next()
+        {
+            let reason = format!("port {port} still had no verdict when the wait ended; scan again");
+            scan.blind_spots.push(BlindSpot { source: "grace".to_owned(), reason });
+            scan.blind = true;
+        }
+        answer
+    }
+
+    pub fn answer_again(&mut self, query: &Query) -> Answer {
+        let asked = clock::now();
+        self.look();
+        answer(&self.ledger, query, observer::fresh_since(asked))
+    }
+
+    fn look(&mut self) {
+        let Self { ledger, observer, runtime: Some(runtime), .. } = self else { return };
+        runtime.block_on(async {
+            observer.look(ledger.extras());
+            while observer.is_looking() && !observer.is_stuck() {
+                take(ledger, observer.next().await);
+            }
+            observer.ask_engines(&ledger.interests().ids);
+            while observer.expects_engines() {
+                take(ledger, observer.next().await);
+            }
+        });
+    }
+}
+
+impl Drop for LocalLedger<'_> {
+    /// A read that is stuck must not keep the command from ending.
+    fn drop(&mut self) {
+        self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
+    }
+}
+
+fn take(ledger: &mut Ledger, observations: Vec<Observation>) {
+    for observation in observations {
+        ledger.observe(observation, clock::now());
+    }
+}
+
+fn explain_wait(undecided: &[(Port, Time)]) {
+    let mut ports: Vec<Port> = undecided.iter().map(|(port, _)| *port).collect();
+    ports.dedup();
+    let what = match &ports[..] {
+        [port] => format!("port {port} seems"),
+        ports => format!("{} seem", text::count(ports.len(), "port")),
+    };
+    let last_due = undecided.iter().map(|(_, due)| *due).max().unwrap_or_default();
+    let seconds = last_due.since(clock::now()).as_secs_f32().ceil();
+    screen::remark(&format!(
+        "No agent runs, and {what} to have a dead owner: waiting up to {seconds} s for the grace to end."
+    ));
+}

@@ -1,0 +1,249 @@
+//! Indexes that make one round of judging linear in the number of claims.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, SocketAddr};
+
+use crate::ledger::LastLook;
+use crate::ledger::containers::Runs;
+use crate::model::*;
+use crate::profiles::crio;
+
+/// What has been found, earlier in the same round, about a claim that an engine made.
+pub struct Sibling {
+    pub claim: ClaimType,
+    pub address: IpAddr,
+    pub target: Option<SocketAddr>,
+    pub ownership: Ownership,
+    pub engine: Option<Runtime>,
+}
+
+/// CRI-O's sandboxes have no process, so without its word a pod may be alive unseen.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Crio {
+    Absent,
+    Silent,
+    Answers,
+}
+
+/// What has an address right now.
+#[derive(Clone, Copy)]
+pub enum Occupant<'a> {
+    /// The oldest live container, which in a pod is the sandbox.
+    Container(RunKey, &'a Run),
+    /// What is left in a dead container's cgroup.
+    Remains,
+    /// A process outside any container.
+    Process(&'a Network),
+    Host,
+    OtherMachine,
+    Empty(EmptyNetwork),
+    Unknown(&'static Doubt),
+    Nothing,
+}
+
+impl Occupant<'_> {
+    pub fn network(self) -> Option<u64> {
+        match self {
+            Self::Container(_, run) => run.netns,
+            Self::Process(network) => Some(network.inode),
+            Self::Empty(network) => network.inode,
+            _ => None,
+        }
+    }
+}
+
+pub struct AttributionIndex<'a> {
+    look: &'a LastLook,
+    pub runs: &'a Runs,
+    pub crio: Crio,
+    /// Live runs, the oldest first, which in a pod is the sandbox.
+    by_address: HashMap<IpAddr, Vec<RunKey>>,
+    by_netns: HashMap<u64, RunKey>,
+    dead_by_address: HashMap<IpAddr, Vec<RunKey>>,
+    /// Live and dead runs.
+    by_published_port: HashMap<Port, Vec<RunKey>>,
+    networks_by_address: HashMap<IpAddr, &'a Network>,
+    networks_by_inode: HashMap<u64, &'a Network>,
+    siblings: HashMap<Port, Vec<Sibling>>,
+}
+
+impl<'a> AttributionIndex<'a> {
+    pub fn new(runs: &'a Runs, look: &'a LastLook, cri: Option<&Health>) -> Self {
+        let crios = || {
+            runs.iter()
+                .map(|(_, run)| run)
+                .filter(|run| run.is_alive() && run.owner.runtime == Some(Runtime::CriO))
+        };
+        let crio = match cri.map(|health| health.failure.is_none()) {
+            Some(true) if crios().any(|run| run.ever_listed_running) => Crio::Answers,
+            None if crios().next().is_some() => Crio::Silent,
+            Some(false) => Crio::Silent,
+            _ => Crio::Absent,
+        };
+        let addresses =
+            |network: &'a Network| network.addresses.iter().map(move |address| (*address, network));
+        let mut index = Self {
+            look,
+            runs,
+            crio,
+            by_address: HashMap::new(),
+            by_netns: HashMap::new(),
+            dead_by_address: HashMap::new(),
+            by_published_port: HashMap::new(),
+            networks_by_address: look.networks.iter().flat_map(addresses).collect(),
+            networks_by_inode: look.networks.iter().map(|network| (network.inode, network)).collect(),
+            siblings: HashMap::new(),
+        };
+        let mut by_age: Vec<(RunKey, &Run)> = runs.iter().collect();
+        by_age.sort_by_key(|(_, run)| run.born);
+        for (key, run) in by_age {
+            let table = if run.is_alive() { &mut index.by_address } else { &mut index.dead_by_address };
+            // A rootless or nested container's addresses mean nothing on this host.
+            for address in run.known_addresses().iter().filter(|_| run.user.is_none() && !run.nested) {
+                table.entry(*address).or_default().push(key);
+            }
+            if let Some(netns) = run.netns.filter(|_| run.is_alive()) {
+                index.by_netns.entry(netns).or_insert(key);
+            }
+            for port in run.ever_published_ports() {
+                let keys = index.by_published_port.entry(port).or_default();
+                if keys.last() != Some(&key) {
+                    keys.push(key);
+                }
+            }
+        }
+        for (address, target) in &look.targets {
+            let Target::Sandbox(inode) = target else { continue };
+            index
+                .networks_by_address
+                .extend(index.networks_by_inode.get(inode).map(|network| (*address, *network)));
+            if let Some(key) = index.container_in_network(*inode) {
+                index.by_address.entry(*address).or_insert_with(|| vec![key]);
+            }
+        }
+        index
+    }
+
+    fn resolve<'s>(
+        &self,
+        keys: Option<&'s Vec<RunKey>>,
+    ) -> impl Iterator<Item = (RunKey, &'a Run)> + use<'a, 's> {
+        let runs = self.runs;
+        keys.into_iter().flatten().filter_map(move |key| Some((*key, runs.get(*key)?)))
+    }
+
+    /// The live containers that have this address.
+    pub fn containers_at(&self, address: IpAddr) -> impl Iterator<Item = (RunKey, &'a Run)> {
+        self.resolve(self.by_address.get(&address))
+    }
+
+    pub fn dead_containers_at(&self, address: IpAddr) -> impl Iterator<Item = (RunKey, &'a Run)> {
+        self.resolve(self.dead_by_address.get(&address))
+    }
+
+    pub fn publishers(&self, port: Port) -> impl Iterator<Item = (RunKey, &'a Run)> {
+        self.resolve(self.by_published_port.get(&port))
+    }
+
+    pub fn container_in_network(&self, inode: u64) -> Option<RunKey> {
+        self.by_netns.get(&inode).copied()
+    }
+
+    pub fn occupant(&self, address: IpAddr) -> Occupant<'a> {
+        if let Some((key, run)) = self.containers_at(address).next() {
+            return Occupant::Container(key, run);
+        } else if self.dead_containers_at(address).any(|(_, run)| run.populated) {
+            return Occupant::Remains;
+        } else if let Some(network) = self.networks_by_address.get(&address) {
+            return Occupant::Process(network);
+        }
+        // A sandbox whose engine has told its addresses does not have this one.
+        let may_have_it = |inode: &u64| {
+            let tenant = self.container_in_network(*inode).and_then(|key| self.runs.get(key));
+            tenant.is_none_or(|run| run.engine_addresses.is_empty())
+        };
+        match self.look.targets.get(&address).unwrap_or(&Target::Nothing) {
+            _ if address.is_loopback() => Occupant::Host,
+            Target::OnHost => Occupant::Host,
+            Target::OtherMachine => Occupant::OtherMachine,
+            Target::Empty(network) => Occupant::Empty(*network),
+            Target::Unclear { sandboxes, has_virtual_machine }
+                if *has_virtual_machine || sandboxes.iter().any(may_have_it) =>
+            {
+                Occupant::Unknown(&Doubt::AddressMayBeHidden)
+            }
+            Target::Unreadable => Occupant::Unknown(&Doubt::NamespacesUnreadable),
+            Target::Unclear { .. } | Target::Sandbox(_) | Target::Nothing => Occupant::Nothing,
+        }
+    }
+
+    /// The live container that traffic for an address reaches. One that has been disconnected
+    /// is still known by its last address, and gets none.
+    pub fn receiver(&self, address: IpAddr) -> Option<RunKey> {
+        let has_it_now =
+            |run: &Run| run.addresses.is_empty() || self.networks_by_address.contains_key(&address);
+        self.containers_at(address).find(|(_, run)| has_it_now(run)).map(|(key, _)| key)
+    }
+
+    /// The ids that CNI has given an address to.
+    pub fn leases(&self, address: IpAddr) -> &'a [String] {
+        self.look.leases.get(&address).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn is_unattended(&self, allocation: &str) -> bool {
+        self.look.unattended_allocations.contains(allocation)
+    }
+
+    pub fn is_network_inhabited(&self, inode: u64) -> bool {
+        self.networks_by_inode.contains_key(&inode)
+    }
+
+    pub fn ownership_of(&self, key: RunKey) -> Ownership {
+        if self.runs.is_alive(key) { Ownership::Live(key) } else { Ownership::Dead(Some(key)) }
+    }
+
+    /// The runs that a rule's mark names, the newest first. Any user can give a cgroup that name,
+    /// and no rootless container has a rule on the host.
+    pub fn named_by(&self, mark: &RuleOwner, mapping: &Mapping) -> Vec<(RunKey, &'a Run)> {
+        let mut named: Vec<_> = match mark {
+            RuleOwner::ContainerId(id) | RuleOwner::Text(id) => self.runs.of(id).collect(),
+            RuleOwner::Crio { hash, .. } => {
+                self.runs.iter().rev().filter(|(_, run)| crio::names(hash, &run.owner.id, mapping)).collect()
+            }
+        };
+        named.retain(|(_, run)| run.user.is_none());
+        named
+    }
+
+    /// The dead run that last published a mapping, if there is no doubt which that was.
+    pub fn last_publisher(&self, port: Port, did_publish: impl Fn(&Run) -> bool) -> Option<RunKey> {
+        let mut dead: Vec<_> =
+            self.publishers(port).filter(|(_, run)| !run.is_alive() && did_publish(run)).collect();
+        dead.sort_by_key(|(_, run)| run.witnessed_death());
+        let (key, run) = dead.pop()?;
+        (run.witnessed_death().is_some() || dead.is_empty()).then_some(key)
+    }
+
+    pub fn add_sibling(&mut self, claim: &Claim, attribution: &Attribution) {
+        self.siblings.entry(claim.resource.port()).or_default().push(Sibling {
+            claim: claim.resource.claim_type(),
+            address: claim.resource.address(),
+            target: attribution.target,
+            ownership: attribution.ownership.clone(),
+            engine: attribution.engine,
+        });
+    }
+
+    pub fn siblings(&self, port: Port) -> &[Sibling] {
+        self.siblings.get(&port).map_or(&[], Vec::as_slice)
+    }
+
+    /// Whether a proxy or a rule of this live run shows that it publishes `mapping`.
+    pub fn shows_published(&self, key: RunKey, run: &Run, mapping: &Mapping) -> bool {
+        self.siblings(mapping.port()).iter().any(|sibling| {
+            sibling.ownership == Ownership::Live(key)
+                && same_host_address(sibling.address, mapping.host.ip())
+                && sibling.target.map_or(run.listing.is_none(), |target| target == mapping.target)
+        })
+    }
+}

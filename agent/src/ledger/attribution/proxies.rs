@@ -1,0 +1,151 @@
+//! For whom does an engine's proxy or daemon hold a socket?
+
+use std::sync::Arc;
+
+use super::forwarder::Forwarder;
+use super::index::AttributionIndex;
+use super::mappings;
+use crate::model::*;
+
+/// Of several proxies, one that serves a live container decides.
+pub fn held_by_proxy(index: &AttributionIndex, claim: &Claim, socket: &Socket) -> Option<Attribution> {
+    let proxies = socket.holders.iter().filter_map(|holder| match &holder.role {
+        Role::Proxy(proxy) => Some(of_one_proxy(index, claim, socket, holder, proxy)),
+        _ => None,
+    });
+    let proxies: Vec<Attribution> = proxies.collect();
+    let own_holders = proxies.iter().flat_map(|proxy| proxy.own_holders.clone()).collect();
+    Some(Attribution { own_holders, ..proxies.into_iter().min_by_key(|proxy| proxy.ownership.is_dead())? })
+}
+
+fn of_one_proxy(
+    index: &AttributionIndex,
+    claim: &Claim,
+    socket: &Socket,
+    holder: &Arc<Process>,
+    proxy: &Proxy,
+) -> Attribution {
+    let remembered = claim.history.owner_through_engine();
+    let attribution = match proxy.serves {
+        Serves::Target(target) => {
+            let mapping = Mapping { protocol: socket.protocol, host: socket.address, target };
+            mappings::attribute(&Forwarder {
+                proxy: Some(holder),
+                ..Forwarder::new(index, claim, mapping, Some(proxy.runtime))
+            })
+        }
+        _ => {
+            let ownership = served_by(index, socket, proxy, remembered);
+            let ownership =
+                ownership.unwrap_or_else(|| Ownership::Unknown(Doubt::ProxyUnreadable(holder.clone())));
+            Attribution {
+                basis: Basis::Engine,
+                ..Attribution::new(ownership, Evidence::HeldForOwner(holder.clone()))
+            }
+        }
+    };
+    let serves_another = matches!(&proxy.serves, Serves::Container { id, supervisor }
+        if is_anothers(index, id, remembered) && live_run(index, id, *supervisor).is_some());
+    Attribution {
+        kind: Some(Kind::OrphanedProxy),
+        engine: Some(proxy.runtime),
+        launched: (proxy.child_of_engine && remembered.is_none()).then_some(holder.key.started),
+        own_holders: if serves_another { Vec::new() } else { vec![holder.key] },
+        ..attribution
+    }
+}
+
+/// A proxy that does not lead to an address. `None` if nothing says whose it is.
+fn served_by(
+    index: &AttributionIndex,
+    socket: &Socket,
+    proxy: &Proxy,
+    remembered: Option<RunKey>,
+) -> Option<Ownership> {
+    let (live, never_seen) = match &proxy.serves {
+        Serves::Container { id, supervisor } => (
+            live_run(index, id, *supervisor).filter(|_| !is_anothers(index, id, remembered)),
+            Some(Ownership::Gone(Owner::new(id.clone(), Some(proxy.runtime)))),
+        ),
+        Serves::Network(inode) if index.is_network_inhabited(*inode) => {
+            (index.container_in_network(*inode), Some(Ownership::Unowned))
+        }
+        Serves::Network(inode) => (index.container_in_network(*inode), Some(Ownership::Dead(None))),
+        serves => (
+            None,
+            published_through(index, socket, Some(proxy.runtime))
+                .or((*serves == Serves::Nobody).then_some(Ownership::Dead(None))),
+        ),
+    };
+    live.or(remembered).map(|key| index.ownership_of(key)).or(never_seen)
+}
+
+fn live_run(index: &AttributionIndex, id: &str, supervisor: Option<ProcessKey>) -> Option<RunKey> {
+    let (key, run) = index.runs.live(id)?;
+    (supervisor.is_none() || run.supervisor.is_none() || run.supervisor == supervisor).then_some(key)
+}
+
+/// A supervisor may have inherited another container's socket by accident.
+fn is_anothers(index: &AttributionIndex, id: &str, remembered: Option<RunKey>) -> bool {
+    remembered.and_then(|key| index.runs.get(key)).is_some_and(|run| *run.owner.id != *id)
+}
+
+/// A daemon holds it, or an engine did at an earlier look.
+pub fn held_by_daemon(index: &AttributionIndex, claim: &Claim, socket: &Socket) -> Option<Attribution> {
+    let daemon = socket.holders.iter().find(|holder| holder.is_daemon());
+    let engine =
+        daemon.and_then(|daemon| if let Role::Daemon(runtime) = daemon.role { Some(runtime) } else { None });
+    let was_leaked = claim.is_leaked() && claim.attribution.basis != Basis::Workload;
+    let ownership = match (
+        daemon.and_then(|_| published_through(index, socket, engine)),
+        claim.history.owner_through_engine(),
+    ) {
+        (Some(live @ Ownership::Live(_)), _) => live,
+        (_, Some(key)) => index.ownership_of(key),
+        (by_port, None) => by_port.or_else(|| was_leaked.then(|| claim.attribution.ownership.clone()))?,
+    };
+    // A proxy can lose what identified it, such as its pid file, and is a proxy still.
+    let former = || socket.holders.iter().filter(|holder| claim.history.own_holders.contains(&holder.key));
+    let (kind, evidence) = match daemon.or(former().next()) {
+        Some(holder) => (Kind::OrphanedProxy, Evidence::HeldForOwner(holder.clone())),
+        None => (Kind::InheritedSocket, Evidence::OpenedForOwner(socket.holders.first().cloned())),
+    };
+    let rule = index
+        .siblings(socket.port())
+        .iter()
+        .find(|sibling| sibling.ownership == ownership && daemon.is_some());
+    Some(Attribution {
+        basis: Basis::Engine,
+        kind: Some(kind),
+        target: rule.and_then(|rule| rule.target),
+        engine: engine.or(claim.attribution.engine),
+        own_holders: former().map(|holder| holder.key).collect(),
+        ..Attribution::new(ownership, evidence)
+    })
+}
+
+/// For whom `engine`, or with `None` a rootless port driver, would hold this socket.
+fn published_through(
+    index: &AttributionIndex,
+    socket: &Socket,
+    engine: Option<Runtime>,
+) -> Option<Ownership> {
+    let (port, address) = (socket.port(), socket.address.ip());
+    let publishes = |run: &Run| {
+        engine.map_or(run.user.is_some(), |engine| run.owner.runtime == Some(engine))
+            && run.listed_on(port).any(|published| same_host_address(published.host.ip(), address))
+    };
+    if let Some((key, _)) = index.publishers(port).find(|(_, run)| run.is_alive() && publishes(run)) {
+        return Some(Ownership::Live(key));
+    }
+    let rules = index.siblings(port).iter().filter(|sibling| {
+        sibling.claim == ClaimType::Forward
+            && engine.is_some()
+            && sibling.engine == engine
+            && same_host_address(sibling.address, address)
+    });
+    let rule = rules.min_by_key(|rule| rule.ownership.is_dead()).map(|rule| rule.ownership.clone());
+    rule.or_else(|| {
+        Some(Ownership::Dead(Some(index.last_publisher(port, |run| run.listed_running && publishes(run))?)))
+    })
+}

@@ -1,0 +1,136 @@
+//! The table of claims: what a look adds and takes away, and when a claim's grace begins.
+
+use std::collections::btree_map::Entry;
+
+use super::Ledger;
+use super::attribution::flows;
+use super::failed_binds::count_binds;
+use super::grace::Release;
+use crate::model::*;
+
+impl Ledger {
+    /// Brings the claims up to a snapshot, and returns the leaked ones that it shows to be gone.
+    pub(super) fn replace_claims(
+        &mut self,
+        snapshot: Snapshot,
+        has_looked_before: bool,
+        changes: &mut Vec<Change<LeakRecord>>,
+    ) -> Vec<Claim> {
+        let now = snapshot.started.time;
+        self.claims.values_mut().for_each(|claim| claim.in_last_look = false);
+        // Of two equal rules the first wins, so it is entered last.
+        let resources = (snapshot.sockets.into_iter().map(Resource::Socket))
+            .chain(snapshot.forwards.into_iter().rev().map(Resource::Forward))
+            .chain(snapshot.flows.into_iter().map(Resource::Flows));
+        for resource in resources {
+            let claim = match self.claims.entry(resource.key()) {
+                Entry::Vacant(entry) => {
+                    entry.insert(Claim { was_seen_to_appear: has_looked_before, ..Claim::new(resource, now) })
+                }
+                // Without the processes, the holders that we knew are the better guess.
+                Entry::Occupied(entry) if !snapshot.complete.processes => entry.into_mut(),
+                Entry::Occupied(entry) => {
+                    let known = entry.into_mut();
+                    known.resource = resource;
+                    known
+                }
+            };
+            (claim.in_last_look, claim.is_new) = (true, claim.first_seen == now);
+            claim.released_at = claim.released_at.filter(|at| *at >= now);
+            if let (Resource::Flows(entries), true) = (&claim.resource, snapshot.complete.processes) {
+                claim.flow_timer = Some(flows::read_timer(claim.flow_timer, entries, now));
+            }
+        }
+        let missing: Vec<(ClaimKey, Claim)> =
+            self.claims.extract_if(.., |_, claim| !claim.in_last_look).collect();
+
+        let mut departed = Vec::new();
+        for (key, mut claim) in missing {
+            let claim_type = claim.resource.claim_type();
+            let was_sought =
+                claim_type != ClaimType::Conntrack || snapshot.flow_ports.contains(&key.port.number);
+            if !(snapshot.complete.lists_all(claim_type) && was_sought) {
+                // Only what concerns a container is worth keeping unseen, and that bounds the table.
+                if claim.attribution.ownership.run().is_some() || claim.is_leaked() {
+                    self.claims.insert(key, claim);
+                }
+                continue;
+            }
+            self.note_release(&claim, now, changes);
+            changes.extend(count_binds(&mut claim, false));
+            if claim.is_leaked() {
+                departed.push(claim);
+            }
+        }
+        departed
+    }
+
+    fn note_release(&mut self, claim: &Claim, now: Time, changes: &mut Vec<Change<LeakRecord>>) {
+        let (key, released) = (claim.attribution.ownership.run(), claim.released_at.unwrap_or(now));
+        let died = key.and_then(|key| self.runs.get(key)?.witnessed_death());
+        if let (Some(engine), Some(grace_began), false) =
+            (claim.attribution.engine, claim.suspect_since.or(died), claim.is_leaked())
+        {
+            self.releases.latest.push(Release {
+                engine,
+                port: claim.resource.port(),
+                grace_began,
+                at: released,
+            });
+        }
+        let Some(run) = key.and_then(|key| self.runs.get_mut(key)) else { return };
+        if let Some(mapping) = claim.mapping().filter(|_| claim.resource.claim_type() != ClaimType::Conntrack)
+        {
+            run.remember(mapping);
+        }
+        if let Some(died) =
+            died.filter(|_| !claim.is_leaked() && (claim.history.owner == key || claim.flow_timer.is_some()))
+        {
+            changes
+                .push(Change::Released { claim: claim.resource.claim_type(), after: released.since(died) });
+        }
+    }
+
+    pub(super) fn take_attribution(&mut self, claim: &mut Claim, mut attribution: Attribution, now: Time) {
+        // Names vanish with containers, so an owner that was once known stays known.
+        let known = claim.attribution.ownership.run().filter(|_| claim.attribution.ownership.is_dead());
+        attribution.ownership = match attribution.ownership {
+            Ownership::Gone(owner) => {
+                let same =
+                    known.filter(|key| self.runs.get(*key).is_some_and(|run| run.owner.id == owner.id));
+                Ownership::Dead(Some(same.unwrap_or_else(|| self.runs.dead(&owner, now))))
+            }
+            Ownership::Dead(None) => Ownership::Dead(known),
+            // Not knowing any more does not end a leak, but nothing may be done about it.
+            Ownership::Unknown(reason) if claim.is_leaked() => return claim.attribution.doubt = Some(reason),
+            ownership => ownership,
+        };
+        // Another owner gets a grace of its own.
+        if known.is_some() && attribution.ownership.run() != known {
+            (claim.suspect_since, claim.has_new_owner) = (None, true);
+        }
+        // The container at its target may have been its owner, and has died before its engine said.
+        if claim.attribution.doubt.is_some()
+            && claim.attribution.misroutes_to != attribution.misroutes_to
+            && !claim.is_leaked()
+        {
+            claim.suspect_since = claim.attribution.misroutes_to.map_or(claim.suspect_since, |_| Some(now));
+        }
+        if !attribution.ownership.is_dead() {
+            (claim.suspect_since, claim.engine_needs) = (None, EngineNeeds::default());
+            claim.blocked_a_bind &= !claim.attribution.ownership.is_dead();
+        } else if claim.suspect_since.is_none() {
+            let owner = attribution
+                .ownership
+                .run()
+                .filter(|key| claim.attribution.ownership == Ownership::Live(*key));
+            let died = owner.and_then(|key| self.runs.get(key)?.witnessed_death());
+            claim.suspect_since = Some(died.unwrap_or(now));
+        }
+        let is_same_victim = claim.attribution.misroutes_to == attribution.misroutes_to;
+        claim.misrouting_since = attribution
+            .misroutes_to
+            .map(|_| claim.misrouting_since.filter(|_| is_same_victim).unwrap_or(now));
+        claim.attribution = attribution;
+    }
+}

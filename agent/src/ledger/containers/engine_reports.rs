@@ -1,0 +1,129 @@
+//! What engines say about runs: names and ports are taken at their word, a death only twice told.
+
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
+
+use super::Runs;
+use crate::model::*;
+
+/// An engine goes on calling a container exited until its next start has finished.
+pub const START_UP: Duration = Duration::from_secs(60);
+const BETWEEN_WITNESSES: Duration = Duration::from_secs(1);
+
+impl Runs {
+    /// Returns the runs that this report has shown to be dead. `awaited` are the ids that rules wait for.
+    pub fn take_report(&mut self, report: &EngineReport, awaited: &HashSet<&str>, now: Time) -> Vec<RunKey> {
+        let mut states = HashMap::new();
+        for described in &report.containers {
+            states.insert(&*described.owner.id, described.state);
+            self.take_description(described, report, awaited.contains(&*described.owner.id), now);
+        }
+        let mut died = Vec::new();
+        for (key, run) in self.iter_mut().filter(|(_, run)| speaks_for(report, run)) {
+            let state = match states.get(&*run.owner.id) {
+                Some(state) => *state,
+                None if report.lists_all_running && is_own_engine(report, run) => EngineState::Absent,
+                None => continue,
+            };
+            if apply_listed_state(run, state, report.asked) {
+                died.push(key);
+            }
+        }
+        died
+    }
+
+    fn take_description(
+        &mut self,
+        described: &ListedContainer,
+        report: &EngineReport,
+        is_awaited: bool,
+        now: Time,
+    ) {
+        let id = &described.owner.id;
+        let is_running = described.state == EngineState::Running;
+        if described.lives_without_process && is_running && self.has_room() {
+            if self.of(id).all(|(_, run)| run.death.is_some() && run.witnessed_death().is_none()) {
+                self.add(Run {
+                    owner: described.owner.clone(),
+                    born: report.asked,
+                    processless: true,
+                    ..Run::default()
+                });
+            }
+        } else if self.of(id).next().is_none()
+            && (described.lives_without_process
+                || (is_awaited && described.state == EngineState::Exited)
+                || described.published.as_ref().is_some_and(|ports| !ports.is_empty()))
+            && self.has_room()
+        {
+            // The kernel has no such container, but its ports may be found, and then need its name.
+            let key = self.dead(&described.owner, now);
+            if let Some(run) = self.get_mut(key) {
+                run.user = report.user;
+            }
+        }
+
+        let newest = self.live(id).or_else(|| self.of(id).next()).map(|(key, _)| key);
+        let keys: Vec<RunKey> = self.of(id).map(|(key, _)| key).collect();
+        for key in keys {
+            let Some(run) = self.get_mut(key) else { continue };
+            if run.last_seen.is_some() && run.user != report.user {
+                continue;
+            }
+            let mut owner = described.owner.clone();
+            owner.fill_from(&run.owner);
+            run.owner = owner;
+            if Some(key) != newest || report.asked < run.born {
+                continue;
+            }
+            if report.lists_all_running && !run.engines.contains(&report.engine) {
+                run.engines.push(report.engine.clone());
+            }
+            if run.is_alive() || run.listing.is_none() {
+                if let Some(ports) = &described.published {
+                    run.listing =
+                        Some(Listing { asked: report.asked, ports: ports.iter().copied().collect() });
+                    run.flows_checked = false;
+                }
+                if !described.addresses.is_empty() {
+                    run.engine_addresses.clone_from(&described.addresses);
+                }
+            }
+        }
+    }
+}
+
+fn speaks_for(report: &EngineReport, run: &Run) -> bool {
+    run.user == report.user && run.born <= report.asked
+}
+
+/// Another engine's ignorance proves nothing. A container that has a supervisor of any kind may
+/// belong to a second daemon that is stopped, or to an engine that is not known here.
+fn is_own_engine(report: &EngineReport, run: &Run) -> bool {
+    let is_the_only_one = report.sole_engine_of.is_some() && report.sole_engine_of == run.owner.runtime;
+    run.engines.contains(&report.engine)
+        || (report.home.is_some() && report.home == run.engine_home)
+        || (is_the_only_one && run.is_orphan && run.init.is_none() && !run.nested)
+}
+
+/// Returns whether the run has just died.
+fn apply_listed_state(run: &mut Run, state: EngineState, asked: Time) -> bool {
+    run.listed_running = state == EngineState::Running;
+    run.listed_exited = state == EngineState::Exited;
+    if run.listed_running {
+        run.ever_listed_running = true;
+        run.death = run.death.filter(|death| death.cause != Cause::Engine);
+    }
+    if !state.is_down() {
+        run.listed_down_since = None;
+        return false;
+    }
+    let is_twice_told = asked >= *run.listed_down_since.get_or_insert(asked) + BETWEEN_WITNESSES;
+    if !run.is_alive() {
+        run.exit_confirmed |= is_twice_told && run.listed_exited;
+        return false;
+    }
+    let has_died = is_twice_told && (run.ever_listed_running || asked >= run.born + START_UP);
+    run.death = has_died.then_some(Death { at: asked, cause: Cause::Engine });
+    has_died
+}

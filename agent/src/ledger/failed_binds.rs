@@ -1,0 +1,155 @@
+//! Binds that failed with EADDRINUSE: who wanted the port, and who had it.
+
+use std::collections::VecDeque;
+use std::net::IpAddr;
+
+use super::Ledger;
+use crate::model::*;
+
+/// One record counts all the tries of one program on one address and port.
+const MAX_RECORDS: usize = 256;
+
+struct Record {
+    port: Port,
+    address: IpAddr,
+    time: Time,
+    pid: u32,
+    comm: String,
+    container: Option<Owner>,
+    count: u64,
+    /// Tries that wait for a look to show what refused them.
+    unblamed: u64,
+    blocker: Option<(ClaimKey, Blocker)>,
+}
+
+/// The newest first.
+#[derive(Default)]
+pub struct FailedBinds(VecDeque<Record>);
+
+/// Turns the binds that a claim has refused into a change, once it is known what the claim is.
+pub fn count_binds(claim: &mut Claim, by_leak: bool) -> Option<Change<LeakRecord>> {
+    let count = std::mem::take(&mut claim.uncounted_binds);
+    (count > 0).then_some(Change::BindsRefused { protocol: claim.resource.port().protocol, by_leak, count })
+}
+
+impl Ledger {
+    pub(super) fn take_refused_bind(
+        &mut self,
+        event: &Event,
+        now: Time,
+        changes: &mut Vec<Change<LeakRecord>>,
+    ) {
+        let (Some(port), Happening::Socket { address, .. }) = (event.port(), event.happening) else { return };
+        let records = &mut self.failed_binds.0;
+        let known = records.iter().position(|record| {
+            (record.port, record.address, &record.comm, &record.container)
+                == (port, address.ip(), &event.comm, &event.container)
+        });
+        let mut record = known.and_then(|index| records.remove(index)).unwrap_or_else(|| Record {
+            port,
+            address: address.ip(),
+            time: event.time,
+            pid: event.pid,
+            comm: event.comm.clone(),
+            container: event.container.clone(),
+            count: 0,
+            unblamed: 0,
+            blocker: None,
+        });
+        (record.time, record.pid) = (event.time, event.pid);
+        record.count += 1;
+        record.unblamed += 1;
+        // The release of a dead container's socket wakes us, so what we know of one is current.
+        if self.blocking_claim(&record).is_some_and(|claim| claim.attribution.ownership.is_dead()) {
+            self.blame(&mut record, changes);
+        } else {
+            record.blocker = self.blocking_claim(&record).map(|claim| self.describe_blocker(claim));
+            self.schedule.look_for_conflict(now);
+        }
+        self.failed_binds.0.push_front(record);
+        if self.failed_binds.0.len() > MAX_RECORDS
+            && let Some(mut oldest) = self.failed_binds.0.pop_back()
+        {
+            self.blame(&mut oldest, changes);
+        }
+    }
+
+    pub(super) fn blame_failed_binds(&mut self, changes: &mut Vec<Change<LeakRecord>>) {
+        let mut records = std::mem::take(&mut self.failed_binds.0);
+        for record in &mut records {
+            if record.unblamed > 0 {
+                self.blame(record, changes);
+            } else if let Some((key, _)) = &record.blocker
+                && let Some(claim) = self.claims.get(key).filter(|claim| claim.blocked_a_bind)
+            {
+                record.blocker = Some(self.describe_blocker(claim));
+            }
+        }
+        self.failed_binds.0 = records;
+    }
+
+    fn blame(&mut self, record: &mut Record, changes: &mut Vec<Change<LeakRecord>>) {
+        let count = std::mem::take(&mut record.unblamed);
+        if count == 0 {
+            return;
+        }
+        if let Some(claim) = self.blocking_claim(record) {
+            record.blocker = Some(self.describe_blocker(claim));
+        }
+        let claim = record.blocker.as_ref().and_then(|(key, _)| self.claims.get_mut(key));
+        let Some(claim) = claim.filter(|claim| {
+            claim.suspect_since.is_some_and(|since| since <= record.time || claim.first_seen >= record.time)
+        }) else {
+            return changes.push(Change::BindsRefused {
+                protocol: record.port.protocol,
+                by_leak: false,
+                count,
+            });
+        };
+        claim.blocked_a_bind = true;
+        claim.uncounted_binds += count;
+        if claim.state != State::Releasing {
+            changes.extend(count_binds(claim, claim.is_leaked()));
+        }
+    }
+
+    /// Of the sockets in a bind's way, the one that most deserves the blame.
+    fn blocking_claim(&self, record: &Record) -> Option<&Claim> {
+        let in_the_way = |claim: &&Claim| match &claim.resource {
+            Resource::Socket(socket) => {
+                let bound = socket.address.ip();
+                (socket_covers(bound, record.address) || socket_covers(record.address, bound))
+                    && claim.released_at.is_none_or(|released| released > record.time)
+            }
+            _ => false,
+        };
+        let same_family = |claim: &Claim| claim.resource.address().is_ipv4() == record.address.is_ipv4();
+        self.claims_on(record.port).filter(in_the_way).max_by_key(|claim| (same_family(claim), claim.state))
+    }
+
+    fn describe_blocker(&self, claim: &Claim) -> (ClaimKey, Blocker) {
+        let holders = claim.resource.holders().iter().take(8).map(|holder| Holder::from(&**holder)).collect();
+        (
+            claim.resource.key(),
+            Blocker { holders, owner: self.owner_of(claim).cloned(), leak: claim.is_leaked() },
+        )
+    }
+
+    pub fn failed_binds(&self, is_wanted: impl Fn(Port, Option<&Owner>) -> bool) -> Vec<Conflict> {
+        let report = |record: &Record| {
+            let container = record.container.as_ref().map(|container| self.identify(container));
+            is_wanted(record.port, container.as_ref()).then(|| Conflict {
+                protocol: record.port.protocol,
+                port: record.port.number,
+                address: record.address,
+                time: self.look.started.at(record.time).rfc3339(),
+                count: record.count,
+                pid: record.pid,
+                comm: record.comm.clone(),
+                container,
+                blocker: record.blocker.as_ref().map(|(_, blocker)| blocker.clone()),
+            })
+        };
+        self.failed_binds.0.iter().filter_map(report).collect()
+    }
+}

@@ -1,0 +1,62 @@
+//! A claim's state. No other file sets it.
+
+use super::Ledger;
+use crate::model::*;
+
+impl Ledger {
+    /// `claims` are all that one port has.
+    pub(super) fn give_verdicts(&self, claims: &mut [&mut Claim]) {
+        let leaked: Vec<usize> =
+            (0..claims.len()).filter(|at| self.state_alone(claims[*at]) == State::Leaked).collect();
+        for at in 0..claims.len() {
+            let state = match self.state_alone(claims[at]) {
+                State::Releasing if leaked.iter().any(|other| self.goes_with(claims[at], claims[*other])) => {
+                    State::Leaked
+                }
+                state => state,
+            };
+            (claims[at].state, claims[at].has_new_owner) = (state, false);
+        }
+    }
+
+    /// The table of states in `docs/architecture.md`, row by row.
+    fn state_alone(&self, claim: &Claim) -> State {
+        match self.deadline(claim) {
+            _ if claim.ignored_by.is_some() => State::Healthy,
+            _ if matches!(claim.attribution.ownership, Ownership::Unknown(_)) => State::Unknown,
+            None => State::Healthy,
+            Some(_) if claim.is_leaked() => State::Leaked,
+            Some(deadline) if self.look.started.time < deadline => State::Releasing,
+            Some(_) if !self.is_beyond_doubt(claim) => State::Unknown,
+            Some(deadline) if self.is_idle_flow(claim, deadline) => State::Releasing,
+            Some(_) => State::Leaked,
+        }
+    }
+
+    /// A dead owner's rule need not sit out its longer grace once its proxy has been judged. But what
+    /// came after the death may be a successor's, which leads to the same address.
+    fn goes_with(&self, claim: &Claim, leaked: &Claim) -> bool {
+        let was_there = match claim.flow_timer {
+            Some(timer) => timer.refreshed_after.is_some(),
+            None => Some(claim.first_seen) <= leaked.suspect_since,
+        };
+        leaked.same_dead_owner(claim)
+            && was_there
+            && self.is_beyond_doubt(claim)
+            && !self.is_just_launched(claim)
+    }
+
+    fn is_beyond_doubt(&self, claim: &Claim) -> bool {
+        let complete = self.look.complete;
+        claim.attribution.doubt.is_none()
+            && claim.in_last_look
+            && complete.processes
+            && complete.lists_all(claim.resource.claim_type())
+    }
+
+    /// A flow that nobody sends on any more expires by itself.
+    fn is_idle_flow(&self, claim: &Claim, deadline: Time) -> bool {
+        let is_early = |refreshed: Time| refreshed + self.policy.forward_grace / 2 < deadline;
+        claim.flow_timer.is_some_and(|timer| timer.refreshed_after.is_none_or(is_early))
+    }
+}

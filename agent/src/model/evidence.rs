@@ -1,0 +1,75 @@
+//! What an attribution rests on. `report::evidence` has the words.
+
+use std::sync::Arc;
+
+use super::{Process, RunKey};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Evidence {
+    KernelsOwn,
+    OwnMetrics,
+    SocketActivation,
+    HeldOnHost,
+    #[default]
+    HeldByNobody,
+    HeldByMember(Arc<Process>),
+    HeldForOwner(Arc<Process>),
+    LivesOn(Arc<Process>),
+    OutlivedOwner(Arc<Process>),
+    /// With no holder, these two are in flight.
+    MadeInOwner(Option<Arc<Process>>),
+    OpenedForOwner(Option<Arc<Process>>),
+    /// With no proxy, it is the claim's own rule or flows that lead there.
+    Leads {
+        proxy: Option<Arc<Process>>,
+        to: Destination,
+    },
+    Lacking(Doubt),
+    /// As the state file has it, until the next look.
+    InWords(String),
+}
+
+impl Evidence {
+    /// The holder that it is about.
+    pub fn holder(&self) -> Option<&Process> {
+        match self {
+            Self::HeldByMember(holder)
+            | Self::HeldForOwner(holder)
+            | Self::LivesOn(holder)
+            | Self::OutlivedOwner(holder) => Some(holder),
+            Self::MadeInOwner(holder) | Self::OpenedForOwner(holder) | Self::Leads { proxy: holder, .. } => {
+                holder.as_deref()
+            }
+            _ => None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Destination {
+    Owner,
+    OtherContainer(RunKey),
+    NoContainer,
+    ForwardingNamespace,
+    WaitingNamespace,
+    Host,
+    OtherMachine,
+    HostProcess,
+}
+
+/// Why a claim has no verdict.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Doubt {
+    ProcessesUnseen,
+    CgroupRemoved,
+    MayBeTunnel,
+    ProxyUnreadable(Arc<Process>),
+    MayBePublishedBy(RunKey),
+    AddressMayBeHidden,
+    NamespacesUnreadable,
+    NamespaceClosed,
+    ExitToldOnce,
+    SandboxEngineSilent,
+    /// As the state file has it, until the next look.
+    InWords(String),
+}

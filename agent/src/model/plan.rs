@@ -1,0 +1,116 @@
+//! What `reclaim` decides, and what it does.
+
+use std::collections::BTreeSet;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Claim, Doubt, Forward, Mapping, Owner, Port, Process, ProcessKey};
+
+/// How to free one port, or why not to.
+pub struct Decision<'a> {
+    pub port: Port,
+    pub leaked: Vec<&'a Claim>,
+    pub outcome: Result<Vec<Operation>, Obstacle<'a>>,
+    /// The dead container's other ports, which go with this one.
+    pub other_ports: BTreeSet<Port>,
+}
+
+pub enum Obstacle<'a> {
+    /// With the gravest claim on the port, if it has one.
+    NoLeak(Option<&'a Claim>),
+    /// No look has ended since the question was put.
+    StaleLook,
+    IncompleteLook,
+    Doubted(&'a Doubt),
+    NoWitness(&'a Claim),
+    /// This proxy's container would get the very same rule.
+    SuccessorStarting(&'a Claim),
+    InFlight,
+    Protected(&'a Process, Protection),
+    AlsoServes(&'a Claim),
+}
+
+/// Why a holder is not signalled.
+#[derive(Clone, Copy)]
+pub enum Protection {
+    ServiceManager,
+    Daemon,
+    OnlyReceived,
+    NotProvenOwn,
+    OtherUser,
+}
+
+/// A [`Decision`] in words.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Plan {
+    pub port: Port,
+    /// Whether the port has a leak at all.
+    pub leaked: bool,
+    pub owner: Option<Owner>,
+    /// Empty if there is a refusal.
+    pub steps: Vec<Step>,
+    pub refusal: Option<Refusal>,
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Step {
+    pub operation: Operation,
+    pub action: String,
+    /// The same by hand.
+    pub commands: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Operation {
+    DeleteRule(Forward),
+    EndProcess { key: ProcessKey, comm: String, is_stopped: bool },
+    DeleteFlows(Mapping),
+}
+
+impl Operation {
+    /// A rule keeps its identity when others' coming and going change its rank and its commands.
+    pub fn same_as(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::DeleteRule(a), Self::DeleteRule(b)) => {
+                (a.mapping, &a.rule.place, &a.rule.text) == (b.mapping, &b.rule.place, &b.rule.text)
+            }
+            (Self::EndProcess { key: a, .. }, Self::EndProcess { key: b, .. }) => a == b,
+            _ => self == other,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Refusal {
+    pub reason: String,
+    /// What to do in its place.
+    pub instead: String,
+    pub commands: Vec<String>,
+    /// What those commands would stop.
+    pub would_stop: Option<String>,
+}
+
+/// What an operation has done.
+pub enum Effect {
+    DeletedRules(Vec<Removed>),
+    DeletedFlows(usize),
+    /// With the signal that ended it, unless it was gone already.
+    Ended(Option<&'static str>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Removed {
+    pub what: String,
+    /// A shell command that puts it back, safe to paste.
+    pub restore_command: String,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Done {
+    pub what: String,
+    /// Puts a deleted rule back.
+    pub restore_command: Option<String>,
+}

@@ -1,0 +1,155 @@
+//! One run of a container. A restart under the same id is another run.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use super::{Mapping, Owner, Port, ProcessKey, Protocol, Published, Runtime, Time, same_host_address};
+
+/// Mappings remembered for one run after their rules have gone.
+const MAX_PAST_MAPPINGS: usize = 1024;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RunKey(pub u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Death {
+    pub at: Time,
+    pub cause: Cause,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    Kernel,
+    /// Its engine says so, and may take it back.
+    Engine,
+    /// It was over before we heard of it, so `at` is only when we did.
+    Unwitnessed,
+}
+
+/// The ports that the engine listed for a run.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Listing {
+    pub asked: Time,
+    pub ports: BTreeSet<Published>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Run {
+    pub owner: Owner,
+    pub born: Time,
+    pub death: Option<Death>,
+
+    pub init: Option<ProcessKey>,
+    pub supervisor: Option<ProcessKey>,
+    /// The start of the last snapshot that had it.
+    pub last_seen: Option<Time>,
+    /// Its cgroup had a process in the last snapshot, and has not been emptied since.
+    pub populated: bool,
+    /// Only its engine can tell whether it lives.
+    pub processless: bool,
+    pub user: Option<u32>,
+    pub nested: bool,
+    pub engine_home: Option<Arc<str>>,
+    pub is_orphan: bool,
+    /// Its supervisor has shown, or its engine has twice said, that it has run and ended.
+    pub exit_confirmed: bool,
+    pub netns: Option<u64>,
+    pub addresses: Vec<IpAddr>,
+
+    /// The engines that have listed it.
+    pub engines: Vec<Arc<str>>,
+    pub engine_addresses: Vec<IpAddr>,
+    pub listing: Option<Listing>,
+    pub ever_listed_running: bool,
+    pub listed_running: bool,
+    pub listed_exited: bool,
+    /// When its engine first said that it is not running.
+    pub listed_down_since: Option<Time>,
+
+    pub past_mappings: BTreeSet<Mapping>,
+    /// Conntrack has been searched for its UDP ports since its death.
+    pub flows_checked: bool,
+    pub ports_held: BTreeSet<Port>,
+}
+
+impl Run {
+    pub fn is_alive(&self) -> bool {
+        self.death.is_none()
+    }
+
+    /// When it died, if we were there.
+    pub fn witnessed_death(&self) -> Option<Time> {
+        self.death.filter(|death| death.cause != Cause::Unwitnessed).map(|death| death.at)
+    }
+
+    /// Whether its death has a witness. One that was only never seen may be yet to start.
+    pub fn is_proven_dead(&self) -> bool {
+        let was_seen_alive = self.last_seen.is_some() || self.processless;
+        !self.is_alive() && (self.exit_confirmed || (was_seen_alive && self.witnessed_death().is_some()))
+    }
+
+    /// Its engine has taken it off its list, and so has nothing more to release.
+    pub fn is_written_off(&self) -> bool {
+        self.ever_listed_running && !self.listed_running
+    }
+
+    /// The kernel's word comes first. A sandbox with its own network stack shows it no address.
+    pub fn known_addresses(&self) -> &[IpAddr] {
+        if self.addresses.is_empty() { &self.engine_addresses } else { &self.addresses }
+    }
+
+    pub fn listed_ports(&self) -> impl Iterator<Item = &Published> {
+        self.listing.iter().flat_map(|listing| &listing.ports)
+    }
+
+    /// What its engine lists on one host port.
+    pub fn listed_on(&self, port: Port) -> impl Iterator<Item = &Published> {
+        // A container may publish thousands of ports, so look each of its few host addresses up.
+        let ports = self.listing.as_ref().map(|listing| &listing.ports);
+        let start = move |address: IpAddr, number: u16, container_port: u16| Published {
+            protocol: port.protocol,
+            host: (address, number).into(),
+            container_port,
+        };
+        let first = ports.and_then(|ports| ports.range(start(IpAddr::from([0; 4]), 0, 0)..).next());
+        let hosts = std::iter::successors(first, move |last| {
+            let after = std::ops::Bound::Excluded(start(last.host.ip(), u16::MAX, u16::MAX));
+            ports?.range((after, std::ops::Bound::Unbounded)).next()
+        });
+        hosts.take_while(move |host| host.protocol == port.protocol).filter_map(move |host| {
+            let next = ports?.range(start(host.host.ip(), port.number, 0)..).next()?;
+            (next.port() == port && next.host.ip() == host.host.ip()).then_some(next)
+        })
+    }
+
+    pub fn publishes(&self, mapping: &Mapping) -> bool {
+        self.known_addresses().contains(&mapping.target.ip())
+            && self.listed_on(mapping.port()).any(|published| {
+                published.container_port == mapping.target.port()
+                    && same_host_address(published.host.ip(), mapping.host.ip())
+            })
+    }
+
+    /// Whether the engine that makes such mappings has listed this run's ports since `since`.
+    pub fn is_listed_by(&self, maker: Option<Runtime>, since: Time) -> bool {
+        maker.is_some()
+            && self.owner.runtime == maker
+            && self.listing.as_ref().is_some_and(|listing| listing.asked >= since)
+    }
+
+    pub fn remember(&mut self, mapping: Mapping) {
+        if self.past_mappings.len() < MAX_PAST_MAPPINGS {
+            self.past_mappings.insert(mapping);
+        }
+        self.flows_checked = false;
+    }
+
+    pub fn ever_published_ports(&self) -> impl Iterator<Item = Port> {
+        self.listed_ports().map(Published::port).chain(self.past_mappings.iter().map(Mapping::port))
+    }
+
+    pub fn udp_ports(&self) -> impl Iterator<Item = u16> {
+        self.ever_published_ports().filter(|port| port.protocol == Protocol::Udp).map(|port| port.number)
+    }
+}

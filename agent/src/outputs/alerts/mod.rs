@@ -1,0 +1,167 @@
+//! Logs each announcement, and delivers it to every sink in order. Each sink has its own queue and
+//! thread, so that a slow one holds up neither the agent nor another.
+
+pub mod announcer;
+pub mod sink;
+pub mod webhook;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tokio::sync::mpsc::{Receiver, Sender, channel};
+
+use self::announcer::{Announcement, Status};
+use self::sink::{Failure, Sink};
+use crate::model::{Health, Problem};
+
+const MAX_QUEUED_CALLS: usize = 1000;
+const MAX_QUEUED_BYTES: usize = 4 << 20;
+const FIRST_PAUSE: Duration = Duration::from_millis(500);
+const LONGEST_PAUSE: Duration = Duration::from_secs(15);
+/// A receiver that calls the request itself bad would otherwise block every call behind it.
+const TRIES_WHEN_REJECTED: u32 = 5;
+
+/// The bodies not yet delivered, by a digest of their sink's identity.
+pub type Outbox = BTreeMap<String, VecDeque<Arc<str>>>;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tally {
+    pub delivered: u64,
+    pub failed: u64,
+    pub dropped: u64,
+}
+
+/// Which queue an attempt was for, how it went, and whether it was the last for its call.
+type Attempt = (usize, Result<(), String>, bool);
+
+struct Queue {
+    sink: Arc<dyn Sink>,
+    digest: String,
+    /// The first is with the thread while `is_sending`.
+    bodies: VecDeque<Arc<str>>,
+    is_sending: bool,
+    to_thread: mpsc::Sender<Arc<str>>,
+    last: Result<String, String>,
+}
+
+pub struct Alerts {
+    queues: Vec<Queue>,
+    attempts: Receiver<Attempt>,
+    pub tally: Tally,
+}
+
+impl Alerts {
+    pub fn start(sinks: Vec<Arc<dyn Sink>>, mut outbox: Outbox) -> Result<Self> {
+        let (reports, attempts) = channel(16);
+        let mut queues: Vec<Queue> = Vec::new();
+        for sink in sinks {
+            let digest = ring::digest::digest(&ring::digest::SHA256, sink.identity().as_bytes());
+            let digest: String = digest.as_ref()[..8].iter().map(|byte| format!("{byte:02x}")).collect();
+            if queues.iter().any(|queue| queue.digest == digest) {
+                continue;
+            }
+            let (to_thread, bodies) = mpsc::channel();
+            let (index, own_sink, reports) = (queues.len(), sink.clone(), reports.clone());
+            let work = move || deliver(index, &*own_sink, &bodies, &reports);
+            std::thread::Builder::new()
+                .name("portleak-alert".into())
+                .spawn(work)
+                .context("cannot start a thread")?;
+            let (bodies, last) =
+                (outbox.remove(&digest).unwrap_or_default(), Ok("no call has been needed yet".into()));
+            queues.push(Queue { sink, digest, bodies, is_sending: false, to_thread, last });
+        }
+        Ok(Self { queues, attempts, tally: Tally::default() })
+    }
+
+    /// Nothing leaves before [`Self::send`], so that the caller can first save the outbox.
+    pub fn enqueue(&mut self, announcement: &Announcement) {
+        let level = if announcement.status == Status::Firing { log::Level::Warn } else { log::Level::Info };
+        log::log!(level, "{}", announcement.text);
+        for Queue { sink, bodies, is_sending, .. } in &mut self.queues {
+            bodies.extend(sink.body(announcement).map(Arc::from));
+            let mut bytes: usize = bodies.iter().map(|body| body.len()).sum();
+            while bodies.len() > MAX_QUEUED_CALLS || (bytes > MAX_QUEUED_BYTES && bodies.len() > 2) {
+                bytes -= bodies.remove(usize::from(*is_sending)).map_or(0, |oldest| oldest.len());
+                self.tally.dropped += 1;
+            }
+        }
+    }
+
+    pub fn send(&mut self) {
+        for queue in self.queues.iter_mut().filter(|queue| !queue.is_sending) {
+            queue.is_sending =
+                queue.bodies.front().is_some_and(|body| queue.to_thread.send(body.clone()).is_ok());
+        }
+    }
+
+    /// Whether a call is out to a receiver that has been answering.
+    pub fn expects_answer(&self) -> bool {
+        self.queues.iter().any(|queue| queue.is_sending && queue.last.is_ok())
+    }
+
+    /// Waits for an attempt to end, and says whether the outbox has changed. Cancelling it loses nothing.
+    pub async fn attempt(&mut self) -> bool {
+        let Some((index, result, is_over)) = self.attempts.recv().await else {
+            return std::future::pending().await;
+        };
+        let Some(queue) = self.queues.get_mut(index) else { return false };
+        let (kind, label, fate) =
+            (queue.sink.kind(), queue.sink.label(), if is_over { "dropped" } else { "kept for retries" });
+        match (&result, queue.last.is_ok()) {
+            (Ok(()), false) => log::info!("the {kind} {label} works again"),
+            (Err(why), worked) if worked || is_over => {
+                log::warn!("the {kind} {label} fails: {why}; the call is {fate}")
+            }
+            _ => {}
+        }
+        *(if result.is_ok() { &mut self.tally.delivered } else { &mut self.tally.failed }) += 1;
+        self.tally.dropped += u64::from(is_over && result.is_err());
+        queue.last = result.map(|()| format!("the last call was delivered at {}", super::now_in_words()));
+        if is_over {
+            queue.bodies.pop_front();
+            queue.is_sending = false;
+        }
+        is_over
+    }
+
+    pub fn outbox(&self) -> Outbox {
+        let waiting = self.queues.iter().filter(|queue| !queue.bodies.is_empty());
+        waiting.map(|queue| (queue.digest.clone(), queue.bodies.clone())).collect()
+    }
+
+    pub fn health(&self) -> impl Iterator<Item = Health> {
+        self.queues.iter().map(|Queue { sink, last, bodies, .. }| {
+            let (label, waiting) = (sink.label(), bodies.len());
+            let failing = |why| {
+                Problem::new(
+                    format!("{label}: {why}, with {waiting} waiting"),
+                    "check the URL and the receiver",
+                )
+            };
+            Health::new(
+                sink.kind(),
+                last.as_ref().map(|detail| format!("{label}: {detail}")).map_err(failing),
+            )
+        })
+    }
+}
+
+fn deliver(index: usize, sink: &dyn Sink, bodies: &mpsc::Receiver<Arc<str>>, reports: &Sender<Attempt>) {
+    for body in bodies {
+        for tries in 1u32.. {
+            let result = sink.deliver(&body);
+            let is_over = result
+                .as_ref()
+                .map_or_else(|failure| failure.is_rejection && tries >= TRIES_WHEN_REJECTED, |()| true);
+            if reports.blocking_send((index, result.map_err(|Failure { why, .. }| why), is_over)).is_err()
+                || is_over
+            {
+                break;
+            }
+            std::thread::sleep(LONGEST_PAUSE.min(FIRST_PAUSE * (1 << (tries - 1).min(8))));
+        }
+    }
+}

@@ -1,0 +1,22 @@
+//! What a destination for alerts has to do. Queueing, retries and restarts are done for it.
+
+use super::announcer::Announcement;
+
+pub trait Sink: Send + Sync {
+    /// Its name in the log and in `doctor`.
+    fn kind(&self) -> &'static str;
+    /// Which one of its kind it is, without any secret.
+    fn label(&self) -> String;
+    /// The same in full. A digest of it finds the undelivered calls again after a restart.
+    fn identity(&self) -> String;
+    /// What to queue for an announcement, if anything.
+    fn body(&self, announcement: &Announcement) -> Option<String>;
+    /// One attempt, on a thread of its own.
+    fn deliver(&self, body: &str) -> Result<(), Failure>;
+}
+
+pub struct Failure {
+    pub why: String,
+    /// The receiver calls the request itself bad, so it is tried only a few times.
+    pub is_rejection: bool,
+}

@@ -1,0 +1,133 @@
+//! Format 1 of the state file. The names on the left are stored, and never change. A new field needs
+//! `#[serde(default)]`; any other change needs a format 2, with a migration from this one.
+
+use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::convert::{Stored, choice, convert, record};
+use crate::model::{self as m, Kind, Owner, PastLeak, Protocol, Runtime, State};
+use crate::outputs::alerts::Outbox;
+
+#[derive(Serialize, Deserialize)]
+pub struct File {
+    pub version: u32,
+    pub boot_id: String,
+    pub ledger: Ledger,
+    pub outbox: Outbox,
+}
+
+record! {
+    Ledger = m::Saved {
+        last_look: Moment = last_look, runs: Vec<(u64, Run)> = runs, claims: Vec<Claim> = claims,
+        leaks: Vec<(Port, OpenLeak)> = leaks, past_leaks: Vec<PastLeak> = past_leaks
+    }
+    Run = m::Run {
+        owner: Owner = owner, born: u64 = born, death: Option<Death> = death, init: Option<Key> = init,
+        supervisor: Option<Key> = supervisor, last_seen: Option<u64> = last_seen, populated: bool = populated,
+        processless: bool = processless, user: Option<u32> = user, nested: bool = nested,
+        netns: Option<u64> = netns, addresses: Vec<IpAddr> = addresses, engines: Vec<Arc<str>> = engines,
+        engine_addresses: Vec<IpAddr> = engine_addresses, listing: Option<Listing> = listing,
+        ever_listed_running: bool = ever_listed_running, listed_running: bool = listed_running,
+        doubted: Option<u64> = listed_down_since, past_mappings: Vec<Mapping> = past_mappings,
+        flows_checked: bool = flows_checked, #[serde(default)] exit_confirmed: bool = exit_confirmed;
+        unsaved engine_home, is_orphan, listed_exited, ports_held
+    }
+    Claim = m::Claim {
+        thing: Thing = resource, first_seen: u64 = first_seen, memory: Memory = history,
+        finding: Finding = attribution, state: State = state, suspect_since: Option<u64> = suspect_since,
+        blocked_a_bind: bool = blocked_a_bind, pulse: Option<Pulse> = flow_timer;
+        unsaved in_last_look, is_new, has_new_owner, ignored_by, released_at, uncounted_binds,
+            was_seen_to_appear, misrouting_since, engine_progressed, engine_needs
+    }
+    Memory = m::History {
+        owner: Option<u64> = owner, tie: Tie = basis, own_holders: Vec<Key> = own_holders,
+        made_in: Option<u64> = made_in, #[serde(default)] was_held: bool = was_held,
+        #[serde(default = "unseen")] network: Network = network
+    }
+    Finding = m::Attribution {
+        standing: Standing = ownership, tie: Tie = basis, kind: Option<Kind> = kind, evidence: String = evidence,
+        target: Option<SocketAddr> = target, misroutes_to: Option<u64> = misroutes_to,
+        doubt: Option<String> = doubt, engine: Option<Runtime> = engine, launched: Option<u64> = launched,
+        own_holders: Vec<Key> = own_holders;
+        unsaved lacks_witness
+    }
+    Socket = m::Socket {
+        protocol: Protocol = protocol, address: SocketAddr = address, inode: u64 = inode,
+        listening: bool = listening, origin: Origin = origin, holders: Vec<Box<Process>> = holders;
+        unsaved uid, may_be_kernels
+    }
+    // Every look reads a holder's surroundings anew, before anything is judged by them.
+    Process = m::Process {
+        key: Key = key, comm: String = comm, role: Role = role, container: Option<Arc<str>> = container,
+        unit: Option<String> = unit, stopped: bool = stopped;
+        unsaved own_cgroup, isolation, account;
+        unused isolated: bool, mounts_of: Option<String>
+    }
+    Rule = m::Rule {
+        dialect: String = maker, owner: Option<RuleOwner> = owner, ports: RangeInclusive<u16> = ports,
+        place: String = place, text: String = text, delete_commands: Vec<String> = delete_commands
+    }
+    Proxy = m::Proxy { runtime: Runtime = runtime, serves: Serves = serves, child_of_engine: bool = child_of_engine }
+    Forward = m::Forward { mapping: Mapping = mapping, rank: u32 = rank, rule: Box<Rule> = rule }
+    Flows = m::Flows { mapping: Mapping = mapping, entries: u32 = entries, seconds_left: u32 = seconds_left }
+    Mapping = m::Mapping { protocol: Protocol = protocol, host: SocketAddr = host, target: SocketAddr = target }
+    Published = m::Published { protocol: Protocol = protocol, host: SocketAddr = host, container_port: u16 = container_port }
+    Pulse = m::FlowTimer { sampled: u64 = sampled, expires: u64 = expires, refreshed_after: Option<u64> = refreshed_after }
+    Listing = m::Listing { asked: u64 = asked, ports: Vec<Published> = ports }
+    OpenLeak = m::OpenLeak { since: Moment = since, blocked_a_bind: bool = blocked_a_bind }
+    PodName = m::PodName { name: String = name, namespace: String = namespace }
+    Moment = m::Moment { time: u64 = time, unix_millis: u64 = unix_millis }
+    Port = m::Port { port: u16 = number, protocol: Protocol = protocol }
+    Key = m::ProcessKey { pid: u32 = pid, started: u64 = started }
+    Death = m::Death { at: u64 = at, cause: Cause = cause }
+}
+
+choice! {
+    Thing = m::Resource { Socket(Socket) = Socket(it), Forward(Forward) = Forward(it), Flows(Flows) = Flows(it) }
+    Standing = m::Ownership {
+        Unowned = Unowned, Live(u64) = Live(it), Dead(Option<u64>) = Dead(it), Gone(Owner) = Gone(it),
+        Unknown(String) = Unknown(it)
+    }
+    Origin = m::Origin {
+        Container { id: Arc<str> = id, runtime: Option<Runtime> = runtime, cgroup_removed: bool = cgroup_removed } = Container,
+        Host = Host, Kernel = Kernel, RemovedCgroup = RemovedCgroup, Unknown = Unknown
+    }
+    Role = m::Role {
+        Plain = Plain, Observer = Observer, ServiceManager = ServiceManager, Daemon(Runtime) = Daemon(it),
+        PortDriver = PortDriver, Proxy(Proxy) = Proxy(it)
+    }
+    Serves = m::Serves {
+        Target(SocketAddr) = Target(it), Container { id: Arc<str> = id, supervisor: Option<Key> = supervisor } = Container,
+        Network(u64) = Network(it), Nobody = Nobody, Unreadable = Unreadable
+    }
+    RuleOwner = m::RuleOwner {
+        ContainerId(String) = ContainerId(it), Text(String) = Text(it),
+        Crio { hash: String = hash, pod: Option<PodName> = pod } = Crio
+    }
+    Network = m::NetworkHistory { Unseen = Unseen, Seen(Option<u64>) = Seen(it), Ended = Ended }
+    Tie = m::Basis { Workload = Workload, Engine = Engine, Address = Address }
+    Cause = m::Cause { Kernel = Kernel, Engine = Engine, Unwitnessed = Unwitnessed }
+}
+
+fn unseen() -> Network {
+    Network::Unseen
+}
+
+/// Any other rule is stored as portmap's, until the next look.
+const DIALECTS: [(&str, Runtime); 3] =
+    [("docker", Runtime::Docker), ("netavark", Runtime::Podman), ("crio", Runtime::CriO)];
+
+// `Reporter::saved` has put evidence and doubts into words.
+convert! {
+    impl[] u64 = m::Time: |time| time.0, m::Time;
+    impl[] u64 = m::RunKey: |key| key.0, m::RunKey;
+    impl[] String = m::Doubt: |it| if let m::Doubt::InWords(words) = it { words } else { String::new() }, m::Doubt::InWords;
+    impl[] String = m::Evidence:
+        |it| if let m::Evidence::InWords(words) = it { words } else { String::new() }, m::Evidence::InWords;
+    impl[] String = Option<Runtime>:
+        |maker| DIALECTS.iter().find(|(_, own)| Some(*own) == maker).map_or("portmap", |(name, _)| name).to_owned(),
+        |dialect| DIALECTS.iter().find(|(name, _)| *name == dialect).map(|(_, maker)| *maker);
+}

@@ -1,0 +1,27 @@
+//! kubelet's cgroups, and a container's names from the labels or annotations that kubelet and nerdctl give it.
+
+use std::collections::BTreeMap;
+
+use super::profile::Profile;
+use crate::model::{Owner, Runtime, is_hex_id, text};
+
+pub const PROFILE: Profile = Profile { own_cgroups: &["kubepods", "kubepods-*"], ..Profile::NONE };
+
+pub fn name(value: &str) -> Option<String> {
+    (!value.is_empty()).then(|| text::name(value.as_bytes()))
+}
+
+pub fn owner(id: &str, runtime: Runtime, labels: &BTreeMap<String, String>) -> Owner {
+    let first = |keys: &[&str]| keys.iter().find_map(|key| name(labels.get(*key)?));
+    let pod = first(&["io.kubernetes.pod.name", "io.kubernetes.cri.sandbox-name"]);
+    let own_name =
+        first(&["io.kubernetes.container.name", "io.kubernetes.cri.container-name", "nerdctl/name"]);
+    Owner {
+        id: text::name(id.as_bytes()).into(),
+        // A sandbox goes by its pod's name, and with `ctr` the id is the name.
+        name: own_name.filter(|name| name != "POD").or(pod.clone()).or(name(id).filter(|id| !is_hex_id(id))),
+        runtime: Some(runtime),
+        pod,
+        namespace: first(&["io.kubernetes.pod.namespace", "io.kubernetes.cri.sandbox-namespace"]),
+    }
+}

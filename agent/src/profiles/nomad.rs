@@ -1,0 +1,17 @@
+//! Nomad, which publishes an allocation's ports through CNI under the allocation's UUID.
+
+use super::profile::{Executor, Profile};
+
+pub const PROFILE: Profile = Profile {
+    executor: Some(Executor { name: "nomad", allocation }),
+    lease_directories: &["/run/cni"],
+    ..Profile::NONE
+};
+
+/// The executor's settings have the path of its log, which is in the allocation's directory.
+fn allocation(arguments: &[String]) -> Option<&str> {
+    let [_, command, settings, ..] = arguments else { return None };
+    settings
+        .split('/')
+        .rfind(|part| command == "executor" && part.len() == 36 && part.matches('-').count() == 4)
+}

@@ -1,0 +1,73 @@
+//! Podman, with conmon and its network tools. All the containers of a network share one of
+//! netavark's chains. Under iptables the jumps to it name them; under nftables nothing does.
+
+use super::dialect::ChainRole::{Dispatches, Marks, Publishes};
+use super::dialect::{Dialect, Home, Signature, owner_from_id};
+use super::profile::{Daemon, Part, PortHolder, Profile, Program, option};
+use crate::model::{Owner, RuleOwner, Runtime, is_hex_id};
+
+const DISPATCH: &str = "NETAVARK-HOSTPORT-DNAT";
+const MARK: &str = "NETAVARK-HOSTPORT-SETMARK";
+
+pub const PROFILE: Profile = Profile {
+    runtime: Some(Runtime::Podman),
+    cgroup_prefixes: &["libpod-", "libpod-payload-"],
+    pod_parents: &["libpod_parent"],
+    own_cgroups: &["podman", "libpod_parent", "conmon", "libpod-conmon-*"],
+    daemons: &[Daemon { name: "podman", part: Part::Command, apis: &[] }],
+    conmon_owner,
+    port_holder,
+    network_helpers: &["rootlessport*", "containers-root*", "slirp4netns*", "pasta*", "passt*"],
+    dialect: Some(Dialect {
+        home: Home { table: "netavark", base_chains: ["PREROUTING", "OUTPUT"] },
+        iptables_chains: &[(DISPATCH, Dispatches), (MARK, Marks), ("NETAVARK-DN-*", Publishes)],
+        nftables_chains: &[(DISPATCH, Dispatches), (MARK, Marks), ("nv_*_dnat", Publishes)],
+        shares_chains: true,
+        // The redirect to aardvark-dns, where that listens on another port.
+        plumbing_port: Some(53),
+        owner: rule_owner,
+    }),
+    is_containers_network: |_, name| {
+        name.strip_prefix("netns-").is_some_and(|uuid| uuid.replace('-', "").len() == 32)
+    },
+    stop_command: Some("podman stop"),
+    after_reclaim: |aftermath| {
+        Some(format!(
+            "If Podman still lists the container, have it drop its own record: podman rm -f {}",
+            aftermath.id.as_ref()?
+        ))
+    },
+    ..Profile::NONE
+};
+
+/// The conmon of an exec supervises no container.
+pub fn conmon_owner(arguments: &[String]) -> Option<Owner> {
+    let id = option(arguments, &["-c", "--cid"]).filter(|id| is_hex_id(id))?;
+    let is_execs = arguments.iter().any(|word| word == "-e" || word == "--exec");
+    let name = option(arguments, &["-n", "--name"]).map(str::to_owned);
+    (!is_execs).then(|| Owner { name, ..Owner::new(id.into(), PROFILE.runtime) })
+}
+
+fn port_holder(&Program { comm, arguments }: &Program) -> Option<PortHolder> {
+    let api_socket_id = |word: &String| {
+        Some(word.rsplit('/').next()?.strip_suffix(".net").filter(|id| is_hex_id(id))?.into())
+    };
+    match comm {
+        "conmon" => Some(PortHolder::Supervisor(conmon_owner(arguments)?.id)),
+        "slirp4netns" => {
+            Some(arguments.iter().find_map(api_socket_id).map_or(PortHolder::Shared, PortHolder::For))
+        }
+        _ if comm.starts_with("pasta") || comm.starts_with("passt") => {
+            match option(arguments, &["--netns"]) {
+                Some(path) if path.contains("/netns-") => Some(PortHolder::ByNamespace),
+                _ => arguments.iter().any(|word| word.contains("rootless")).then_some(PortHolder::Shared),
+            }
+        }
+        _ => arguments.first()?.ends_with("rootlessport").then_some(PortHolder::ByPipe),
+    }
+}
+
+fn rule_owner(signature: &Signature) -> Option<RuleOwner> {
+    let Signature::Iptables { jump_comment, .. } = signature else { return None };
+    owner_from_id((*jump_comment)?.strip_prefix("dnat name: ")?.rsplit_once(" id: ")?.1)
+}

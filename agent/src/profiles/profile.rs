@@ -1,0 +1,141 @@
+//! What a profile can say. In a name, `*` stands for any text.
+
+use std::net::{IpAddr, SocketAddr};
+
+use super::dialect::Dialect;
+use crate::model::{Api, ContainerId, Owner, Runtime};
+
+pub struct Profile {
+    /// `None` for something that has no containers of its own that portleak can name.
+    pub runtime: Option<Runtime>,
+    /// What comes before the id in the name of a container's cgroup.
+    pub cgroup_prefixes: &'static [&'static str],
+    /// The cgroups in which a bare id is one of its containers, and those in which it is a pod.
+    pub container_parents: &'static [&'static str],
+    pub pod_parents: &'static [&'static str],
+    /// The cgroups that it runs in or puts its containers under, without `.service` or `.slice`.
+    pub own_cgroups: &'static [&'static str],
+    /// The cgroups of its virtual machines and system containers.
+    pub guest_cgroups: &'static [&'static str],
+
+    pub daemons: &'static [Daemon],
+    /// The engine beneath it, which it waits for.
+    pub works_through: Option<Runtime>,
+    /// What it calls itself over the CRI.
+    pub cri_name: Option<&'static str>,
+    pub conmon_owner: fn(arguments: &[String]) -> Option<Owner>,
+    pub executor: Option<Executor>,
+    pub port_holder: fn(&Program) -> Option<PortHolder>,
+    /// Programs that carry a container's traffic, and do not keep its network alive.
+    pub network_helpers: &'static [&'static str],
+
+    pub dialect: Option<Dialect>,
+    /// Whether a namespace that is mounted as `DIRECTORY/netns/NAME` was made for one container.
+    pub is_containers_network: fn(directory: &str, name: &str) -> bool,
+    /// The MAC that it gives a container with this address.
+    pub mac_for: fn(IpAddr) -> Option<[u8; 6]>,
+    /// Where CNI's host-local plugin notes whom it has given each address to.
+    pub lease_directories: &'static [&'static str],
+
+    /// The command that stops a container, without the id.
+    pub stop_command: Option<&'static str>,
+    /// What it still wants done once a leaked port has been freed.
+    pub after_reclaim: fn(&Aftermath) -> Option<String>,
+    /// Why it may refuse a port that nothing takes, given a dead container that it still lists there.
+    pub why_refused: fn(Option<&Owner>) -> Option<String>,
+}
+
+impl Profile {
+    pub const NONE: Self = Self {
+        runtime: None,
+        cgroup_prefixes: &[],
+        container_parents: &[],
+        pod_parents: &[],
+        own_cgroups: &[],
+        guest_cgroups: &[],
+        daemons: &[],
+        works_through: None,
+        cri_name: None,
+        conmon_owner: |_| None,
+        executor: None,
+        port_holder: |_| None,
+        network_helpers: &[],
+        dialect: None,
+        is_containers_network: |_, _| false,
+        mac_for: |_| None,
+        lease_directories: &[],
+        stop_command: None,
+        after_reclaim: |_| None,
+        why_refused: |_| None,
+    };
+
+    /// The source that tells whether its daemon answers.
+    pub fn source(&self) -> Option<&'static str> {
+        self.daemons.iter().find_map(|daemon| daemon.apis.first()).map(|api| api.source())
+    }
+}
+
+/// An engine's own process, which is never signalled.
+pub struct Daemon {
+    pub name: &'static str,
+    pub part: Part,
+    /// What its socket answers.
+    pub apis: &'static [Api],
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Part {
+    /// It stays, and a container's processes may be dropped into its cgroup.
+    RunsContainers,
+    /// It starts or stops containers, and then exits.
+    Command,
+    /// It has another daemon do that.
+    Client,
+}
+
+/// A process that supervises one task of an allocation, and stays until the task's exit is collected.
+pub struct Executor {
+    pub name: &'static str,
+    pub allocation: fn(arguments: &[String]) -> Option<&str>,
+}
+
+/// A process outside any container that holds a socket.
+pub struct Program<'a> {
+    pub comm: &'a str,
+    pub arguments: &'a [String],
+}
+
+/// How to tell which container a program holds a port for.
+#[derive(Debug, PartialEq, Eq)]
+pub enum PortHolder {
+    /// It forwards the ports of all of one user's containers.
+    Shared,
+    Supervisor(ContainerId),
+    For(ContainerId),
+    /// Believed only of root. `None` if the target cannot be read.
+    ToTarget(Option<SocketAddr>),
+    /// It keeps the container's network namespace open.
+    ByNamespace,
+    /// It shares a pipe with the container's conmon, and has the id in the names of its files.
+    ByPipe,
+    /// Its pid is in `DIRECTORY/*/ID/FILE`.
+    ByPidFile {
+        directory: &'static str,
+        file: &'static str,
+    },
+}
+
+pub struct Aftermath {
+    /// The dead container's, quoted for a shell, unless it runs again.
+    pub id: Option<String>,
+    pub is_listed_running: bool,
+    pub is_engine_down: bool,
+}
+
+/// The value of the first of these options, written `-x value` or `-x=value`.
+pub fn option<'a>(arguments: &'a [String], names: &[&str]) -> Option<&'a str> {
+    arguments.iter().enumerate().find_map(|(index, word)| match word.split_once('=') {
+        Some((name, value)) if names.contains(&name) => Some(value),
+        _ => names.contains(&word.as_str()).then(|| arguments.get(index + 1).map(String::as_str))?,
+    })
+}

@@ -1,0 +1,57 @@
+//! The only place where portleak changes anything on the host.
+
+use anyhow::Result;
+
+use crate::model::{Effect, Mapping, Operation, Plan, Step, addresses_overlap};
+use crate::sources::{conntrack, nat, signals};
+
+const MAX_STEPS: usize = 10_000;
+
+/// Has the plans made anew before every step, and tells of each step. It returns the last plans,
+/// or none if a step has failed.
+pub fn carry_out(
+    mut plan_anew: impl FnMut() -> Result<Vec<Plan>>,
+    mut tell: impl FnMut(&Plan, &Step, Result<Effect>),
+) -> Result<Vec<Plan>> {
+    let mut tried: Vec<Operation> = Vec::new();
+    loop {
+        let plans = plan_anew()?;
+        let is_new =
+            |step: &&Step| tried.len() < MAX_STEPS && !tried.iter().any(|old| old.same_as(&step.operation));
+        let Some((plan, step)) = plans.iter().find_map(|plan| Some((plan, plan.steps.iter().find(is_new)?)))
+        else {
+            return Ok(plans);
+        };
+        // Once a rule is gone no plan has its flows any more, so the two are one step.
+        let its_flows = plan.steps.iter().filter(|other| match (&step.operation, &other.operation) {
+            (Operation::DeleteRule(rule), Operation::DeleteFlows(flows)) => rule.mapping == *flows,
+            _ => false,
+        });
+        for step in [step].into_iter().chain(its_flows) {
+            tried.push(step.operation.clone());
+            let effect = perform(&step.operation);
+            let has_failed = effect.is_err();
+            tell(plan, step, effect);
+            if has_failed {
+                return Ok(Vec::new());
+            }
+        }
+    }
+}
+
+fn perform(operation: &Operation) -> Result<Effect> {
+    Ok(match operation {
+        Operation::DeleteRule(forward) => Effect::DeletedRules(nat::remove(forward)?),
+        Operation::DeleteFlows(mapping) => Effect::DeletedFlows(delete_flows(mapping)?),
+        Operation::EndProcess { key, .. } => Effect::Ended(signals::end_process(*key)?),
+    })
+}
+
+/// A rule for every address of the host has flows on each of them.
+fn delete_flows(mapping: &Mapping) -> Result<usize> {
+    let is_its = |flow: &Mapping| {
+        flow.target == mapping.target && addresses_overlap(flow.host.ip(), mapping.host.ip())
+    };
+    let flows = conntrack::udp_flows(&[mapping.host.port()].into())?;
+    flows.iter().filter(|flows| is_its(&flows.mapping)).map(|flows| conntrack::delete(&flows.mapping)).sum()
+}

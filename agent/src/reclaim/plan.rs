@@ -1,0 +1,98 @@
+//! The narrowest way to free a leaked port.
+
+use std::collections::BTreeSet;
+
+use super::safety;
+use crate::ledger::{ConfirmedLeak, Ledger};
+use crate::model::*;
+
+/// `reclaim` asks again after each step, and so gets to the rest.
+const MAX_PLANS: usize = 100;
+
+/// One decision for each leaked port; if there is none, one for each port that is taken.
+pub fn decide<'a>(ledger: &'a Ledger, subject: &Subject, fresh_since: Time) -> Vec<Decision<'a>> {
+    let rank = |port: &Port| {
+        let claims = claims_about(ledger, *port, subject);
+        (claims.iter().any(|claim| claim.is_leaked()), !claims.is_empty())
+    };
+    let ports = ledger.ports_of(subject);
+    let worst = ports.iter().map(rank).max();
+    let most = if worst == Some((false, false)) { 1 } else { MAX_PLANS };
+    let ports = ports.into_iter().filter(|port| Some(rank(port)) == worst).take(most);
+    ports.map(|port| decide_port(ledger, port, subject, fresh_since)).collect()
+}
+
+fn decide_port<'a>(ledger: &'a Ledger, port: Port, subject: &Subject, fresh_since: Time) -> Decision<'a> {
+    let claims = claims_about(ledger, port, subject);
+    let is_meant =
+        |claim: &Claim| !matches!(subject, Subject::Container(name) if !ledger.is_owned_by(claim, name));
+    let leaked: Vec<&Claim> =
+        claims.iter().copied().filter(|claim| claim.is_leaked() && is_meant(claim)).collect();
+    let outcome = match leaked.is_empty() {
+        true => Err(Obstacle::NoLeak(claims.into_iter().max_by_key(|claim| claim.gravity()))),
+        false => operations(ledger, &leaked, fresh_since),
+    };
+    let mut other_ports: BTreeSet<Port> =
+        safety::going_with(ledger, &leaked).map(|claim| claim.resource.port()).collect();
+    other_ports.remove(&port);
+    Decision { port, leaked, outcome, other_ports }
+}
+
+/// The claims on a port that a question is about.
+fn claims_about<'a>(ledger: &'a Ledger, port: Port, subject: &Subject) -> Vec<&'a Claim> {
+    let mut claims: Vec<&Claim> = ledger.claims_on(port).collect();
+    claims.sort_by_key(|claim| claim.resource.precedence());
+    let Some(address) = (if let Subject::Port(pattern) = subject { pattern.one_address() } else { None })
+    else {
+        return claims;
+    };
+    let overlaps = |claim: &Claim| addresses_overlap(claim.resource.address(), address);
+    // A socket on `::` serves IPv4 too, unless another could be bound there beside it.
+    let may_be_dual_stack = !claims.iter().any(|claim| claim.is_socket() && overlaps(claim));
+    let covers = |claim: &Claim| claim.is_socket() && socket_covers(claim.resource.address(), address);
+    claims.retain(|claim| overlaps(claim) || (may_be_dual_stack && covers(claim)));
+    claims
+}
+
+/// The one way to operations, for `reclaim` and for advice alike.
+pub fn operations<'a>(
+    ledger: &'a Ledger,
+    leaked: &[&'a Claim],
+    fresh_since: Time,
+) -> Result<Vec<Operation>, Obstacle<'a>> {
+    let leak = ledger.confirm(leaked, fresh_since)?;
+    safety::check(ledger, &leak)?;
+    Ok(operations_for(ledger, &leak))
+}
+
+/// Rules go first, so that nothing makes new flows once the old ones are deleted.
+fn operations_for(ledger: &Ledger, leak: &ConfirmedLeak) -> Vec<Operation> {
+    let claims = || leak.claims().iter();
+    let rules = claims().filter_map(|claim| match &claim.resource {
+        Resource::Forward(forward) => Some(Operation::DeleteRule(forward.clone())),
+        _ => None,
+    });
+    // A rule's flows outlive it, whether or not a look has caught them yet. A live rule may have the same ones.
+    let is_shared = |flows: &Mapping| {
+        ledger
+            .claims_on(flows.port())
+            .any(|claim| claim.is_live() && claim.attribution.target == Some(flows.target))
+    };
+    let flows = claims().filter(|claim| !claim.is_socket()).filter_map(|claim| claim.mapping());
+    let flows = flows
+        .filter(|flows| flows.protocol == Protocol::Udp && !is_shared(flows))
+        .map(Operation::DeleteFlows);
+    let holders = claims().flat_map(|claim| claim.resource.holders());
+    let holders = holders.map(|holder| Operation::EndProcess {
+        key: holder.key,
+        comm: holder.comm.clone(),
+        is_stopped: holder.stopped,
+    });
+    let mut operations: Vec<Operation> = Vec::new();
+    for operation in rules.chain(flows).chain(holders) {
+        if !operations.iter().any(|known| known.same_as(&operation)) {
+            operations.push(operation);
+        }
+    }
+    operations
+}

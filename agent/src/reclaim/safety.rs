@@ -1,0 +1,74 @@
+//! What is never touched, even for a confirmed leak.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use crate::ledger::{ConfirmedLeak, Ledger};
+use crate::model::*;
+
+/// One holder that may not be signalled stops it all, since ending the others would free nothing.
+pub fn check<'a>(ledger: &'a Ledger, leak: &ConfirmedLeak<'a>) -> Result<(), Obstacle<'a>> {
+    for claim in leak.claims().iter().copied() {
+        if claim.is_socket() && claim.resource.holders().is_empty() {
+            return Err(Obstacle::InFlight);
+        }
+        for holder in claim.resource.holders() {
+            if let Some(protection) = protection(ledger, claim, holder) {
+                return Err(Obstacle::Protected(holder, protection));
+            }
+        }
+    }
+    let is_dead_beyond_doubt = |claim: &Claim| {
+        matches!(claim.state, State::Leaked | State::Releasing)
+            && claim.attribution.doubt.is_none()
+            && !claim.attribution.lacks_witness
+    };
+    going_with(ledger, leak.claims())
+        .find(|claim| !is_dead_beyond_doubt(claim))
+        .map_or(Ok(()), |other| Err(Obstacle::AlsoServes(other)))
+}
+
+fn protection(ledger: &Ledger, claim: &Claim, holder: &Process) -> Option<Protection> {
+    let live_run = holder.container.as_ref().and_then(|id| ledger.runs().live(id));
+    let is_of_live_run =
+        live_run.is_some_and(|(_, run)| run.init.is_none_or(|init| init.started <= holder.key.started));
+    let is_own = claim.attribution.own_holders.contains(&holder.key) && !is_of_live_run;
+    let may_be_own = claim.attribution.kind == Some(Kind::SurvivingProcess) && holder.isolation.is_some();
+    let protections = [
+        (holder.key.pid == 1 || holder.role == Role::ServiceManager, Protection::ServiceManager),
+        (holder.is_daemon(), Protection::Daemon),
+        (!is_own && may_be_own, Protection::NotProvenOwn),
+        (!is_own, Protection::OnlyReceived),
+        (!is_same_user(ledger, claim, holder), Protection::OtherUser),
+    ];
+    protections.into_iter().find_map(|(applies, protection)| applies.then_some(protection))
+}
+
+/// Any user can make up a container, so what a user's container has left may cost only that user's
+/// processes. Where the container was never seen, the socket says whose it was.
+fn is_same_user(ledger: &Ledger, claim: &Claim, holder: &Process) -> bool {
+    match (ledger.run_of(claim).filter(|run| run.last_seen.is_some()), &claim.resource, holder.account) {
+        (Some(run), ..) if run.user.is_none() => true,
+        (Some(run), _, Some(account)) => run.user == Some(account.user),
+        (None, Resource::Socket(socket), Some(account)) => {
+            socket.uid.map_or(matches!(holder.role, Role::Proxy(_)), |uid| {
+                [0, account.uid, account.user].contains(&uid)
+            })
+        }
+        _ => false,
+    }
+}
+
+/// The claims that share a holder or a rule with these.
+pub fn going_with<'a>(ledger: &'a Ledger, leaked: &[&Claim]) -> impl Iterator<Item = &'a Claim> + use<'a> {
+    let holders: BTreeSet<_> =
+        leaked.iter().flat_map(|claim| claim.resource.holders()).map(|holder| holder.key).collect();
+    let rule_of = |claim: &Claim| {
+        if let Resource::Forward(forward) = &claim.resource { Some(Arc::as_ptr(&forward.rule)) } else { None }
+    };
+    let rules: Vec<_> = leaked.iter().filter_map(|claim| rule_of(claim)).collect();
+    ledger.claims().filter(move |other| {
+        other.resource.holders().iter().any(|holder| holders.contains(&holder.key))
+            || rule_of(other).is_some_and(|rule| rules.contains(&rule))
+    })
+}

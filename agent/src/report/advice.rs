@@ -1,0 +1,136 @@
+//! Plans, remedies and what was done, in words.
+
+use super::Reporter;
+use crate::model::text::{count, shell_word};
+use crate::model::*;
+use crate::profiles;
+use crate::profiles::profile::Aftermath;
+
+impl Reporter<'_> {
+    pub fn plan(self, Decision { port, leaked, outcome, other_ports }: Decision) -> Plan {
+        let owner = leaked.iter().find_map(|claim| self.ledger.owner_of(claim)).cloned();
+        let plan = Plan {
+            port,
+            leaked: !leaked.is_empty(),
+            owner,
+            steps: Vec::new(),
+            refusal: None,
+            notes: Vec::new(),
+        };
+        let operations = match outcome {
+            Ok(operations) => operations,
+            Err(obstacle) => return Plan { refusal: Some(self.refusal(port, obstacle)), ..plan },
+        };
+        let first: Vec<String> = other_ports.iter().take(4).map(Port::to_string).collect();
+        let rest = if other_ports.len() > first.len() { ", …" } else { "" };
+        let also = format!(
+            "The same steps touch {} of the dead container: {}{rest}.",
+            count(other_ports.len(), "other port"),
+            first.join(", ")
+        );
+        let notes =
+            (!first.is_empty()).then_some(also).into_iter().chain(self.after_reclaim(&leaked)).collect();
+        Plan { steps: operations.into_iter().map(step).collect(), notes, ..plan }
+    }
+
+    pub(super) fn remedy(self, port: Port, kind: Kind, claims: &[&Claim]) -> Remedy {
+        let operations = match (self.planner)(self.ledger, claims, self.ledger.now().time) {
+            Ok(operations) => operations,
+            Err(obstacle) => {
+                let Refusal { instead, would_stop, .. } = self.refusal(port, obstacle);
+                let summary =
+                    would_stop.map_or(instead.clone(), |what| format!("{instead}. That stops {what}"));
+                return only_words(summary, format!("portleak reclaim {port}"));
+            }
+        };
+        let has_rule = claims.iter().any(|claim| matches!(claim.resource, Resource::Forward(_)));
+        let summary = match kind {
+            Kind::OrphanedProxy if has_rule => "End the orphaned proxy and delete its rule",
+            Kind::OrphanedProxy => "End the orphaned proxy",
+            Kind::SurvivingProcess | Kind::InheritedSocket => "End the process that outlived its container",
+            Kind::StaleForward => "Delete the stale rule",
+            Kind::StaleConntrack => "Delete the stale conntrack entries",
+        };
+        let mut by_hand: Vec<String> = Vec::new();
+        for command in operations.into_iter().flat_map(|operation| step(operation).commands) {
+            if !by_hand.contains(&command) {
+                by_hand.push(command);
+            }
+        }
+        Remedy {
+            by_hand,
+            reclaimable: true,
+            ..only_words(summary.to_owned(), format!("portleak reclaim {port} --yes"))
+        }
+    }
+
+    /// What the engine will still want done.
+    pub(super) fn after_reclaim(self, leaked: &[&Claim]) -> Option<String> {
+        let profile = profiles::of(leaked.iter().find_map(|claim| claim.attribution.engine)?);
+        let run = leaked.iter().find_map(|claim| self.ledger.run_of(claim));
+        // By id, because a new container may have the name by now.
+        let gone = run.filter(|run| self.ledger.runs().live(&run.owner.id).is_none());
+        (profile.after_reclaim)(&Aftermath {
+            id: gone.map(|run| shell_word(run.owner.short_id()).into_owned()),
+            is_listed_running: run.is_some_and(|run| run.listed_running),
+            is_engine_down: profile.source().is_some_and(|source| self.ledger.is_down(source)),
+        })
+    }
+}
+
+fn only_words(summary: String, command: String) -> Remedy {
+    Remedy { summary, commands: vec![command], by_hand: Vec::new(), reclaimable: false }
+}
+
+pub(super) fn nothing_to_do(port: Port) -> Remedy {
+    only_words("Nothing is left to do".to_owned(), format!("portleak why {port}"))
+}
+
+fn step(operation: Operation) -> Step {
+    let (action, commands) = match &operation {
+        Operation::DeleteRule(Forward { mapping: Mapping { host, target, .. }, rule, .. }) => {
+            let dialect = rule.maker.and_then(|maker| profiles::of(maker).dialect.as_ref());
+            let is_alone = dialect.is_some_and(|dialect| dialect.iptables_chains.len() == 1);
+            let companions = if is_alone { "" } else { ", and any jump or mark that serves only it" };
+            (
+                format!("delete the rule in {} that forwards {host} to {target}{companions}", rule.place),
+                rule.delete_commands.clone(),
+            )
+        }
+        Operation::DeleteFlows(Mapping { host, target, .. }) => {
+            let family = if target.is_ipv6() { " -f ipv6" } else { "" };
+            let only_to =
+                if host.ip().is_unspecified() { String::new() } else { format!(" --orig-dst {}", host.ip()) };
+            let reply = format!("--reply-src {} --reply-port-src {}", target.ip(), target.port());
+            let command =
+                format!("conntrack -D{family} -p udp{only_to} --orig-port-dst {} {reply}", host.port());
+            (format!("delete the conntrack entries that pin {host} to {target}"), vec![command])
+        }
+        Operation::EndProcess { key, comm, is_stopped } => {
+            let stopped = if *is_stopped { ", which is stopped" } else { "" };
+            (format!("end {comm} {}{stopped}", key.pid), vec![format!("kill -KILL {}", key.pid)])
+        }
+    };
+    Step { operation, action, commands }
+}
+
+pub fn done(operation: &Operation, effect: Effect) -> Vec<Done> {
+    let what = match (effect, operation) {
+        (Effect::DeletedRules(rules), _) => {
+            let done = |rule: Removed| Done {
+                what: format!("deleted {}", rule.what),
+                restore_command: Some(rule.restore_command),
+            };
+            return rules.into_iter().map(done).collect();
+        }
+        (Effect::DeletedFlows(flows), Operation::DeleteFlows(mapping)) => {
+            format!("deleted {} to {}", count(flows, "UDP flow"), mapping.target)
+        }
+        (Effect::Ended(Some(signal)), Operation::EndProcess { key, comm, .. }) => {
+            format!("ended {comm} {} with {signal}", key.pid)
+        }
+        (_, Operation::EndProcess { key, comm, .. }) => format!("{comm} {} had already ended", key.pid),
+        _ => return Vec::new(),
+    };
+    vec![Done { what, restore_command: None }]
+}

@@ -1,0 +1,135 @@
+//! The words for evidence and for doubts.
+
+use super::Reporter;
+use crate::model::*;
+
+impl Reporter<'_> {
+    pub(super) fn evidence(self, claim: &Claim) -> String {
+        let owner = || self.label(claim.attribution.ownership.run());
+        match &claim.attribution.evidence {
+            Evidence::KernelsOwn => {
+                "the kernel itself has it, for a tunnel or an in-kernel server".to_owned()
+            }
+            Evidence::OwnMetrics => "portleak serves its metrics here".to_owned(),
+            Evidence::SocketActivation => "the service manager holds it, for socket activation".to_owned(),
+            Evidence::HeldOnHost => "a process outside any container holds it".to_owned(),
+            Evidence::HeldByNobody => {
+                "no process holds it: it is the kernel's, or in flight in a Unix socket".to_owned()
+            }
+            Evidence::HeldByMember(holder) => format!("{holder} of {} holds it", owner()),
+            Evidence::HeldForOwner(holder) => match claim.attribution.ownership {
+                Ownership::Dead(None) => format!("{holder} holds it for a container that is gone"),
+                Ownership::Unowned | Ownership::Unknown(_) => format!("{holder} holds it"),
+                _ => format!("{holder} holds it for {}", owner()),
+            },
+            Evidence::LivesOn(holder) => match &holder.own_cgroup {
+                Some(own) => format!("{holder} holds it, and lives in the cgroup {}", own.name),
+                None => format!("{holder} holds it, in a sandbox that nothing shows to be dead"),
+            },
+            Evidence::OutlivedOwner(holder) => format!("{holder} outlived {}", owner()),
+            Evidence::MadeInOwner(Some(holder)) => {
+                format!("{holder} holds a socket that was made in {}", owner())
+            }
+            Evidence::MadeInOwner(None) => {
+                format!("a socket made in {} is in flight in a Unix socket", owner())
+            }
+            Evidence::OpenedForOwner(Some(holder)) => {
+                format!("{holder} holds a socket that was opened for {}", owner())
+            }
+            Evidence::OpenedForOwner(None) => {
+                format!("a socket opened for {} is in flight in a Unix socket", owner())
+            }
+            Evidence::Leads { proxy, to } => {
+                let target = claim.attribution.target.map(|target| target.to_string()).unwrap_or_default();
+                format!(
+                    "{} to {target}, which {}",
+                    what_leads(claim, proxy.as_deref()),
+                    self.destination(claim, *to)
+                )
+            }
+            Evidence::Lacking(doubt) => self.doubt(doubt),
+            Evidence::InWords(words) => words.clone(),
+        }
+    }
+
+    fn destination(self, claim: &Claim, to: Destination) -> String {
+        match to {
+            Destination::Owner => return format!("is {}", self.label(claim.attribution.ownership.run())),
+            Destination::OtherContainer(key) => return format!("now belongs to {}", self.label(Some(key))),
+            Destination::NoContainer => "no container has",
+            Destination::ForwardingNamespace => "is a network namespace that passes traffic on",
+            Destination::WaitingNamespace => "is a network namespace that may be waiting for its task",
+            Destination::Host => "is this host, or a machine or a router on it",
+            Destination::OtherMachine => "is another machine",
+            Destination::HostProcess => "a process outside any container has",
+        }
+        .to_owned()
+    }
+
+    pub(super) fn doubt(self, doubt: &Doubt) -> String {
+        match doubt {
+            Doubt::ProcessesUnseen => "not every process is visible",
+            Doubt::CgroupRemoved => "it was made in a cgroup that has been removed, which may have been a container's",
+            Doubt::MayBeTunnel => "no process holds it, and only the BPF iterator can tell a tunnel's socket from one in flight",
+            Doubt::ProxyUnreadable(holder) => return format!("cannot tell which container {holder} is for"),
+            Doubt::MayBePublishedBy(key) => return format!("its engine has not said whether {} publishes this port", self.label(Some(*key))),
+            Doubt::AddressMayBeHidden => "a sandbox or a virtual machine on that bridge may have the address",
+            Doubt::NamespacesUnreadable => "the namespaces that have no process cannot be read",
+            Doubt::NamespaceClosed => {
+                "a network namespace with no process has the address, and cannot be entered to see whether it \
+                 passes traffic on"
+            }
+            Doubt::ExitToldOnce => "its engine has said only once that the container has exited",
+            Doubt::SandboxEngineSilent => "CRI-O does not answer, and only it knows whether the pod is still there",
+            Doubt::InWords(words) => words,
+        }
+        .to_owned()
+    }
+
+    /// Why a claim is unknown, or which rule has it ignored.
+    pub(super) fn reason(self, claim: &Claim) -> Option<String> {
+        match (claim.ignored_by, &claim.attribution.ownership, &claim.attribution.doubt) {
+            (Some(setting), ..) => Some(format!("ignored by {setting}")),
+            _ if claim.state != State::Unknown => None,
+            (_, Ownership::Unknown(doubt), _) | (.., Some(doubt)) => Some(self.doubt(doubt)),
+            _ => Some("the last look was not complete".to_owned()),
+        }
+    }
+
+    /// What the ledger carries over a restart. The state file has evidence and doubts as words.
+    pub fn saved(self) -> Saved {
+        let mut saved = self.ledger.save();
+        for claim in &mut saved.claims {
+            claim.attribution.evidence = Evidence::InWords(self.evidence(claim));
+            let Attribution { ownership, doubt, .. } = &mut claim.attribution;
+            for doubt in doubt.iter_mut().chain(if let Ownership::Unknown(doubt) = ownership {
+                Some(doubt)
+            } else {
+                None
+            }) {
+                *doubt = Doubt::InWords(self.doubt(doubt));
+            }
+        }
+        saved
+    }
+
+    fn label(self, run: Option<RunKey>) -> String {
+        run.and_then(|key| self.ledger.runs().get(key))
+            .map_or("a container".to_owned(), |run| run.owner.to_string())
+    }
+}
+
+fn what_leads(claim: &Claim, proxy: Option<&Process>) -> String {
+    match &claim.resource {
+        Resource::Socket(_) => format!("{} forwards", proxy.map(Process::to_string).unwrap_or_default()),
+        Resource::Flows(flows) => {
+            format!("conntrack pins {}", text::count(flows.entries as usize, "UDP flow"))
+        }
+        Resource::Forward(Forward { rule, .. }) => match &rule.owner {
+            Some(RuleOwner::Crio { pod: Some(pod), .. }) => {
+                format!("a rule for pod {}/{} in {} forwards", pod.namespace, pod.name, rule.place)
+            }
+            _ => format!("a rule in {} forwards", rule.place),
+        },
+    }
+}

@@ -1,0 +1,176 @@
+//! Turns the ledger's facts into `scan`, `ports`, `why`, advice and what the outputs show.
+
+pub mod advice;
+mod evidence;
+mod refusals;
+mod why;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::ledger::Ledger;
+use crate::model::*;
+
+/// `reclaim`'s own planner, so that advice passes the very same checks.
+pub type Planner = for<'a> fn(&'a Ledger, &[&'a Claim], Time) -> Result<Vec<Operation>, Obstacle<'a>>;
+
+#[derive(Clone, Copy)]
+pub struct Reporter<'a> {
+    ledger: &'a Ledger,
+    planner: Planner,
+}
+
+/// The ledger's side of `/metrics`.
+pub struct Gauges<'a> {
+    pub leaks: Vec<LeakSummary<'a>>,
+    pub ports: BTreeMap<Port, State>,
+    pub graces: Vec<(ClaimType, Duration)>,
+    pub sources: Vec<&'a Health>,
+}
+
+impl<'a> Reporter<'a> {
+    pub fn new(ledger: &'a Ledger, planner: Planner) -> Self {
+        Self { ledger, planner }
+    }
+
+    pub fn scan(self) -> Scan {
+        let list = |is_wanted: fn(&Claim) -> bool| -> Vec<ClaimReport> {
+            self.ledger.claims().filter(|claim| is_wanted(claim)).map(|claim| self.claim(claim)).collect()
+        };
+        let unknown = list(|claim| claim.state == State::Unknown);
+        Scan {
+            schema: SCHEMA,
+            node: self.ledger.node().to_owned(),
+            leaks: self.ledger.leaks().keys().filter_map(|port| self.leak_on(*port)).collect(),
+            blind: self.ledger.is_blind() || !unknown.is_empty(),
+            unknown,
+            releasing: list(|claim| claim.state == State::Releasing),
+            ignored: list(|claim| claim.ignored_by.is_some()),
+            blind_spots: self.blind_spots(),
+            ports_checked: self.ledger.port_states().len(),
+        }
+    }
+
+    pub fn ports(self) -> Ports {
+        let ports = self.ledger.claims().map(|claim| self.claim(claim)).collect();
+        Ports { schema: SCHEMA, node: self.ledger.node().to_owned(), ports, blind_spots: self.blind_spots() }
+    }
+
+    pub fn gauges(self) -> Gauges<'a> {
+        let ledger = self.ledger;
+        let summarise =
+            |(port, leak): (&Port, &OpenLeak)| ledger.summarise(*port, *leak, &ledger.leaked_on(*port));
+        Gauges {
+            leaks: ledger.leaks().iter().filter_map(summarise).collect(),
+            ports: ledger.port_states(),
+            graces: ClaimType::ALL.iter().map(|claim| (*claim, ledger.policy().grace_for(*claim))).collect(),
+            sources: ledger.sources().values().collect(),
+        }
+    }
+
+    /// The container that an event is about, with all that is known of it.
+    pub fn container_of(self, event: &Event) -> Option<Owner> {
+        let released =
+            event.port().filter(|_| matches!(event.happening, Happening::Socket { call: Call::Release, .. }));
+        let held_for = || {
+            self.ledger
+                .claims_on(released?)
+                .filter(|claim| claim.is_socket())
+                .find_map(|claim| self.ledger.owner_of(claim))
+        };
+        event
+            .container
+            .as_ref()
+            .map(|container| self.ledger.identify(container))
+            .or_else(|| held_for().cloned())
+    }
+
+    /// To be called before the ledger's next observation.
+    pub fn change(self, change: Change<LeakRecord>) -> Option<Change> {
+        let report = |record: &LeakRecord, is_over| {
+            self.leak(record.port, record.leak, record.claims.iter().collect(), is_over)
+        };
+        Some(match change {
+            Change::LeakStarted(record) => {
+                let mut leak = report(&record, false)?;
+                // An alert may be read hours later, when a pid or a rule has become someone else's.
+                leak.remedy.by_hand.clear();
+                Change::LeakStarted(Box::new(leak))
+            }
+            Change::LeakEnded(record) => Change::LeakEnded(Box::new(report(&record, true)?)),
+            Change::Died { owner, ports } => Change::Died { owner, ports },
+            Change::Released { claim, after } => Change::Released { claim, after },
+            Change::BindsRefused { protocol, by_leak, count } => {
+                Change::BindsRefused { protocol, by_leak, count }
+            }
+        })
+    }
+
+    pub fn leak_on(self, port: Port) -> Option<Leak> {
+        self.leak(port, *self.ledger.leaks().get(&port)?, self.ledger.leaked_on(port), false)
+    }
+
+    fn leak(self, port: Port, leak: OpenLeak, mut claims: Vec<&Claim>, is_over: bool) -> Option<Leak> {
+        let summary = self.ledger.summarise(port, leak, &claims)?;
+        let remedy =
+            if is_over { advice::nothing_to_do(port) } else { self.remedy(port, summary.kind, &claims) };
+        // Sockets come first in the report, because the kind is theirs.
+        claims.sort_by_key(|claim| std::cmp::Reverse(claim.resource.claim_type()));
+        Some(Leak {
+            id: summary.id(),
+            kind: summary.kind,
+            protocol: port.protocol,
+            port: port.number,
+            since: summary.since.rfc3339(),
+            owner: summary.owner.cloned(),
+            blocking: summary.blocking,
+            misroutes_to: summary.misroutes_to.cloned(),
+            remedy,
+            claims: claims.iter().map(|claim| self.claim(claim)).collect(),
+        })
+    }
+
+    fn claim(self, claim: &Claim) -> ClaimReport {
+        let (port, run) = (claim.resource.port(), self.ledger.run_of(claim));
+        let (listening, rule, target) = match &claim.resource {
+            Resource::Socket(socket) => {
+                ((port.protocol == Protocol::Tcp).then_some(socket.listening), None, claim.attribution.target)
+            }
+            Resource::Forward(forward) => {
+                (None, Some(forward.rule.place.clone()), Some(forward.mapping.target))
+            }
+            Resource::Flows(flows) => (None, None, Some(flows.mapping.target)),
+        };
+        ClaimReport {
+            protocol: port.protocol,
+            port: port.number,
+            state: claim.state,
+            reason: self.reason(claim),
+            r#type: claim.resource.claim_type(),
+            address: claim.resource.address(),
+            target,
+            owner: run.map(|run| run.owner.clone()),
+            owner_died: run.and_then(Run::witnessed_death).map(|at| self.ledger.now().at(at).rfc3339()),
+            holders: claim.resource.holders().iter().map(|process| Holder::from(&**process)).collect(),
+            listening,
+            rule,
+            evidence: self.evidence(claim),
+        }
+    }
+
+    fn blind_spots(self) -> Vec<BlindSpot> {
+        const SHOWN: usize = 3;
+        let mut spots = Vec::new();
+        for health in self.ledger.sources().values() {
+            let more = health.unreadable.len().checked_sub(SHOWN).filter(|more| *more > 0);
+            let reasons = (health
+                .failure
+                .iter()
+                .map(Problem::to_string)
+                .chain(health.unreadable.iter().take(SHOWN).cloned()))
+            .chain(more.map(|more| format!("and {more} more that cannot be read")));
+            spots.extend(reasons.map(|reason| BlindSpot { source: health.source.clone(), reason }));
+        }
+        spots
+    }
+}

@@ -1,0 +1,175 @@
+//! Why `reclaim` will not act, and what a person can do in its place.
+
+use super::Reporter;
+use crate::model::text::{count, shell_word};
+use crate::model::*;
+use crate::profiles;
+
+fn refusal(reason: impl Into<String>, instead: &str, commands: &[&str]) -> Refusal {
+    let commands = commands.iter().map(|command| (*command).to_owned()).collect();
+    Refusal { reason: reason.into(), instead: instead.to_owned(), commands, would_stop: None }
+}
+
+fn stopping(what: impl Into<String>, refusal: Refusal) -> Refusal {
+    Refusal { would_stop: Some(what.into()), ..refusal }
+}
+
+fn unconfirmed(reason: &str) -> Refusal {
+    refusal(
+        format!("it is not a confirmed leak: {reason}"),
+        "See what portleak cannot see",
+        &["portleak doctor"],
+    )
+}
+
+impl Reporter<'_> {
+    pub(super) fn refusal(self, port: Port, obstacle: Obstacle) -> Refusal {
+        match obstacle {
+            Obstacle::NoLeak(claim) => self.no_leak(port, claim),
+            Obstacle::StaleLook => unconfirmed("the look is stuck, so what is known may be out of date"),
+            Obstacle::IncompleteLook => unconfirmed("the last look was not complete"),
+            Obstacle::Doubted(doubt) => unconfirmed(&self.doubt(doubt)),
+            Obstacle::NoWitness(claim) => {
+                let reason = format!(
+                    "nobody saw its owner die, and it leads to something alive: {}",
+                    self.evidence(claim)
+                );
+                let mut refusal =
+                    refusal(reason, "If nobody has added this forward on purpose, remove it by hand", &[]);
+                if let Resource::Forward(forward) = &claim.resource {
+                    refusal.commands.clone_from(&forward.rule.delete_commands);
+                }
+                stopping("the traffic that it carries", refusal)
+            }
+            Obstacle::SuccessorStarting(proxy) => refusal(
+                format!("a container that is starting may need the same rule: {}", self.evidence(proxy)),
+                "Wait, and try again",
+                &[],
+            ),
+            Obstacle::InFlight => {
+                let reason =
+                    "no process holds the socket: it is in flight in a Unix socket that nobody has read";
+                let instead = "Find the Unix socket with a queue, and restart its process";
+                stopping("that process", refusal(reason, instead, &["ss -xap | awk '$3 > 0'"]))
+            }
+            Obstacle::Protected(holder, protection) => self.protected(holder, protection),
+            Obstacle::AlsoServes(other) => {
+                let (port, state, evidence) =
+                    (other.resource.port(), other.state.name(), self.evidence(other));
+                let reason =
+                    format!("the same process or rule also serves {port}, which is {state}: {evidence}");
+                let instead = format!("End what serves both ports by hand, if {port} is not needed");
+                stopping(
+                    format!("port {port} too"),
+                    refusal(reason, &instead, &[&format!("portleak why {port}")]),
+                )
+            }
+        }
+    }
+
+    fn no_leak(self, port: Port, claim: Option<&Claim>) -> Refusal {
+        let why = format!("portleak why {port}");
+        let why = [why.as_str()];
+        let Some(claim) = claim else {
+            let reason = match self.ledger.is_blind() {
+                true => "nothing that portleak can see takes it, but portleak cannot see everything",
+                false => "no socket or rule takes it, so there is nothing to reclaim",
+            };
+            return refusal(reason, "See what else can make a bind fail", &why);
+        };
+        match (claim.ignored_by, claim.state, self.ledger.owner_of(claim), claim.resource.holders().first()) {
+            (Some(setting), ..) => refusal(
+                format!("the {setting} setting keeps it from being judged"),
+                "Remove that setting",
+                &[],
+            ),
+            (_, State::Releasing, ..) => {
+                let left = self.ledger.seconds_of_grace_left(claim);
+                refusal(
+                    format!("its owner is dead, but it may yet be released: the grace has {left} s to go"),
+                    "Wait, and try again",
+                    &why,
+                )
+            }
+            (_, State::Unknown | State::Leaked, ..) => {
+                unconfirmed(self.reason(claim).as_deref().unwrap_or("it has another owner"))
+            }
+            (.., Some(owner), _) => {
+                let reason = format!("it is no leak, because its owner is alive: {}", self.evidence(claim));
+                stopping(
+                    owner.to_string(),
+                    refusal(
+                        reason,
+                        "Use another port, or stop the owner",
+                        stop_owner(owner).as_deref().as_slice(),
+                    ),
+                )
+            }
+            (.., Some(holder)) if holder.role != Role::ServiceManager => {
+                let reason = format!("it is no leak: {holder} holds it, and is alive outside any container");
+                with_holder(holder, "stop", reason, "Use another port, or stop the holder")
+            }
+            _ => refusal(format!("it is no leak: {}", self.evidence(claim)), "Use another port", &why),
+        }
+    }
+
+    fn protected(self, holder: &Process, protection: Protection) -> Refusal {
+        let reason = match protection {
+            Protection::ServiceManager => {
+                let reason = format!("{holder} is the service manager, which is never signalled");
+                let instead = "Find the service whose descriptor store has the socket, and stop it";
+                let find = "systemctl show '*.service' --property=Id,NFileDescriptorStore | grep -B1 -A1 'Store=[1-9]'";
+                return stopping("that service", refusal(reason, instead, &[find]));
+            }
+            Protection::Daemon => return self.held_by_daemon(holder),
+            Protection::OnlyReceived => {
+                format!("{holder} only received the socket, and is not the dead container's process")
+            }
+            Protection::NotProvenOwn => {
+                format!("nothing proves that {holder} was the dead container's process")
+            }
+            Protection::OtherUser => format!("{holder} belongs to another user than the dead container did"),
+        };
+        let verb = if holder.unit.is_some() { "restart" } else { "end" };
+        with_holder(holder, "restart", reason, &format!("Have {holder} close the socket, or {verb} it"))
+    }
+
+    fn held_by_daemon(self, holder: &Process) -> Refusal {
+        let is_served = |run: &Run| {
+            if let Role::Daemon(engine) = holder.role {
+                run.owner.runtime == Some(engine)
+            } else {
+                run.user.is_some()
+            }
+        };
+        let running = self.ledger.runs().iter().filter(|(_, run)| run.is_alive() && is_served(run)).count();
+        let reason =
+            format!("{holder} holds it, and that is the engine's daemon, which every other container needs");
+        let instead = if holder.stopped {
+            "The daemon is stopped: let it go on, or else restart it"
+        } else {
+            "Restart the daemon"
+        };
+        let mut refusal = with_holder(holder, "restart", reason, instead);
+        refusal.commands.splice(..0, holder.stopped.then(|| format!("kill -CONT {}", holder.key.pid)));
+        stopping(format!("its {}, unless live restore is on", count(running, "running container")), refusal)
+    }
+}
+
+fn stop_owner(owner: &Owner) -> Option<String> {
+    Some(match (&owner.namespace, &owner.pod) {
+        (Some(namespace), Some(pod)) => {
+            format!("kubectl delete pod --namespace={} -- {}", shell_word(namespace), shell_word(pod))
+        }
+        _ => format!("{} {}", profiles::of(owner.runtime?).stop_command?, shell_word(owner.short_id())),
+    })
+}
+
+/// With the command that stops or restarts a process, and what goes down with it.
+fn with_holder(holder: &Process, verb: &str, reason: String, instead: &str) -> Refusal {
+    let (command, stops) = match &holder.unit {
+        Some(unit) => (format!("systemctl {verb} -- {}", shell_word(unit)), format!("all of {unit}")),
+        None => (format!("kill {}", holder.key.pid), format!("{holder} and whatever else it serves")),
+    };
+    stopping(stops, refusal(reason, instead, &[&command]))
+}

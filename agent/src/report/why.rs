@@ -1,0 +1,225 @@
+//! All that is known of one port or one container, for `why`.
+
+use super::Reporter;
+use crate::model::text::count;
+use crate::model::*;
+use crate::profiles;
+use crate::profiles::profile::Profile;
+
+impl Reporter<'_> {
+    pub fn why(self, subject: &Subject, connections: &[Connection]) -> Answer {
+        let owners = || self.ledger.runs().iter().map(|(_, run)| &run.owner);
+        if let Subject::Container(name) = subject
+            && !owners().any(|owner| owner.answers_to(name))
+        {
+            let names = owners().flat_map(|owner| [&owner.name, &owner.pod]).flatten();
+            return Answer::NoSuchContainer {
+                nearest: text::nearest(name, names.map(String::as_str)).map(str::to_owned),
+            };
+        }
+        let ports = self.ledger.ports_of(subject);
+        let mut claims: Vec<&Claim> = ports.iter().flat_map(|port| self.ledger.claims_on(*port)).collect();
+        if let Subject::Port(pattern) = subject
+            && let Some(address) = pattern.one_address()
+        {
+            claims.retain(|claim| socket_covers(claim.resource.address(), address));
+        }
+        claims.sort_by_key(|claim| (claim.resource.port(), claim.resource.precedence()));
+        let is_about = |port: Port, owner: Option<&Owner>| match subject {
+            Subject::Port(pattern) => pattern.matches(port),
+            Subject::Container(name) => owner.is_some_and(|owner| owner.answers_to(name)),
+        };
+        let leaks: Vec<Leak> = (ports.iter().copied())
+            .filter(|port| claims.iter().any(|claim| claim.is_leaked() && claim.resource.port() == *port))
+            .filter_map(|port| self.leak_on(port))
+            .collect();
+        // The connections that a server has accepted are not what takes its port.
+        let is_served = |protocol: Protocol| {
+            claims.iter().any(
+                |claim| matches!(&claim.resource, Resource::Socket(socket) if socket.protocol == protocol),
+            )
+        };
+        let connections: Vec<Connection> =
+            connections.iter().filter(|connection| !is_served(connection.protocol)).cloned().collect();
+
+        let worst = claims.iter().copied().rev().max_by_key(|claim| claim.gravity());
+        let verdict = match worst.map(|claim| claim.state) {
+            Some(State::Leaked) => Verdict::Leaked,
+            Some(State::Unknown) => Verdict::Unknown,
+            Some(State::Releasing) => Verdict::Releasing,
+            Some(State::Healthy) => Verdict::InUse,
+            None if !connections.is_empty() => Verdict::InUse,
+            None if self.ledger.is_blind() => Verdict::Unknown,
+            None => Verdict::Free,
+        };
+        let summary = match (subject, leaks.first(), worst) {
+            (Subject::Container(name), ..) => self.summarise_container(name, &leaks, &claims),
+            (_, Some(leak), _) => summarise_leak(leak),
+            (_, None, Some(claim)) => self.summarise_claim(claim),
+            (Subject::Port(pattern), None, None) => match summarise_connections(&connections) {
+                Some(what) => format!("Port {pattern} is no leak: {what}."),
+                None if self.ledger.is_blind() => {
+                    format!("Nothing in sight takes port {pattern}, but not all is in sight.")
+                }
+                None => format!(
+                    "Port {pattern} is free: nothing takes it, neither a socket nor a rule nor a connection."
+                ),
+            },
+        };
+        let past = self.ledger.past_leaks().filter(|past| {
+            is_about(Port { number: past.port, protocol: past.protocol }, past.owner.as_ref())
+        });
+        let explanation = Explanation {
+            schema: SCHEMA,
+            node: self.ledger.node().to_owned(),
+            verdict,
+            summary,
+            notes: self.notes(subject, &claims, &connections),
+            claims: claims.iter().map(|claim| self.claim(claim)).collect(),
+            leaks,
+            connections,
+            conflicts: self.ledger.failed_binds(|port, owner| ports.contains(&port) || is_about(port, owner)),
+            recent_leaks: past.cloned().collect(),
+            blind_spots: self.blind_spots(),
+            blind: self.ledger.is_blind() || verdict == Verdict::Unknown,
+        };
+        Answer::Why(explanation, claim_notes(&claims))
+    }
+
+    fn summarise_claim(self, claim: &Claim) -> String {
+        let port = claim.resource.port();
+        let owner = self.ledger.owner_of(claim).map_or("its container".to_owned(), Owner::to_string);
+        match (claim.state, &claim.attribution.ownership, claim.resource.holders().first()) {
+            (State::Releasing, ..) => {
+                let left = self.ledger.seconds_of_grace_left(claim);
+                format!("Port {port} is being released: {owner} has died, and the grace has {left} s to go.")
+            }
+            (State::Unknown, ..) => {
+                format!("Port {port} cannot be judged: {}.", self.reason(claim).unwrap_or_default())
+            }
+            _ if claim.ignored_by.is_some() => {
+                format!("Port {port} is taken, and an ignore rule keeps it from being judged.")
+            }
+            (_, Ownership::Live(_), _) => {
+                format!("Port {port} is in use by {owner}, which is alive. This is no leak.")
+            }
+            (_, _, Some(holder)) if holder.role != Role::ServiceManager => {
+                let unit = holder.unit.as_ref().map(|unit| format!(" of {unit}")).unwrap_or_default();
+                format!("Port {port} is in use by {holder}{unit}. This is no leak.")
+            }
+            _ => format!("Port {port} is in use: {}. This is no leak.", self.evidence(claim)),
+        }
+    }
+
+    fn summarise_container(self, name: &str, leaks: &[Leak], claims: &[&Claim]) -> String {
+        let runs =
+            || self.ledger.runs().iter().rev().map(|(_, run)| run).filter(|run| run.owner.answers_to(name));
+        let Some(run) = runs().find(|run| run.is_alive()).or_else(|| runs().next()) else {
+            return format!("No container is called {name}.");
+        };
+        let life = if run.is_alive() { "alive" } else { "dead" };
+        let mut ports: Vec<Port> = claims.iter().map(|claim| claim.resource.port()).collect();
+        ports.dedup();
+        match (leaks, ports.len()) {
+            ([leak], _) => summarise_leak(leak),
+            ([], 0) => format!("The {} is {life} and takes no port.", run.owner),
+            ([], taken) => {
+                format!("The {} is {life} and takes {}. None is leaked.", run.owner, count(taken, "port"))
+            }
+            (leaks, _) => format!("{} of {} are leaked.", count(leaks.len(), "port"), run.owner),
+        }
+    }
+
+    fn notes(self, subject: &Subject, claims: &[&Claim], connections: &[Connection]) -> Vec<String> {
+        let mut notes = Vec::new();
+        for claim in claims.iter().filter(|claim| !claim.is_live()) {
+            if let Some(live) = self.ledger.shadowed_by(claim) {
+                let loser = self.ledger.owner_of(live).map_or("the live holder".to_owned(), Owner::to_string);
+                notes.push(format!(
+                    "The stale {} wins: it takes traffic that is meant for {loser}.",
+                    claim.resource.claim_type().name()
+                ));
+            }
+        }
+        let has = |is_it: fn(&Claim) -> bool| claims.iter().any(|claim| is_it(claim));
+        if has(
+            |claim| matches!(&claim.resource, Resource::Socket(socket) if socket.protocol == Protocol::Tcp && !socket.listening),
+        ) {
+            notes.push("The socket is only bound, and not listening: ss -l and netstat do not show it, but other binds fail.".to_owned());
+        }
+        if has(|claim| {
+            claim.is_live()
+                && claim.resource.holders().iter().any(|holder| holder.role == Role::ServiceManager)
+        }) {
+            notes.push("To see which socket unit has it: systemctl list-sockets".to_owned());
+        }
+        let leaked: Vec<&Claim> = claims.iter().copied().filter(|claim| claim.is_leaked()).collect();
+        notes.extend(self.after_reclaim(&leaked));
+        let Subject::Port(pattern) = subject else { return notes };
+        if connections.iter().any(|connection| connection.seconds_left.is_none()) {
+            notes.push(format!(
+                "To keep outgoing connections off it, add {} to the sysctl net.ipv4.ip_local_reserved_ports.",
+                pattern.number
+            ));
+        } else if !connections.is_empty() {
+            notes.push(
+                "A server that sets SO_REUSEADDR, as the last one must have too, can bind it now.".to_owned(),
+            );
+        }
+        if claims.is_empty() && connections.is_empty() {
+            notes.extend(profiles::ALL.into_iter().filter_map(|profile| self.why_refused(profile, *pattern)));
+        }
+        notes.dedup();
+        notes
+    }
+
+    /// An engine may refuse a port from its own records, which the kernel knows nothing of.
+    fn why_refused(self, engine: &Profile, pattern: PortPattern) -> Option<String> {
+        let lists_port = |run: &Run| pattern.ports().any(|port| run.listed_on(port).next().is_some());
+        let mut dead = self.ledger.runs().iter().rev().map(|(_, run)| run).filter(|run| !run.is_alive());
+        let still_listed =
+            dead.find(|run| run.owner.runtime == engine.runtime && run.listed_running && lists_port(run));
+        let is_present = still_listed.is_some() || self.ledger.sources().contains_key(engine.source()?);
+        (engine.why_refused)(still_listed.map(|run| &run.owner)).filter(|_| is_present)
+    }
+}
+
+/// `claims` are sorted by port, and then in the order in which a packet meets them.
+fn claim_notes(claims: &[&Claim]) -> Vec<ClaimNote> {
+    let note = |(at, claim): (usize, &&Claim)| {
+        let (port, address) = (claim.resource.port(), claim.resource.address());
+        let same_port = |other: &&&Claim| other.resource.port() == port;
+        let is_rival = |other: &&Claim| addresses_overlap(other.resource.address(), address);
+        let is_first = !claims[..at].iter().rev().take_while(same_port).any(is_rival);
+        let named = claim.attribution.evidence.holder().map(|holder| holder.key);
+        ClaimNote {
+            gets_traffic_first: !claim.is_socket()
+                && is_first
+                && claims[at + 1..].iter().take_while(same_port).any(is_rival),
+            evidence_names_all_holders: claim
+                .resource
+                .holders()
+                .iter()
+                .all(|holder| Some(holder.key) == named),
+        }
+    };
+    claims.iter().enumerate().map(note).collect()
+}
+
+fn summarise_leak(leak: &Leak) -> String {
+    let owner = leak.owner_in_words();
+    format!("Port {} is leaked ({}): it was taken for {owner}, which is dead.", leak.key(), leak.kind.name())
+}
+
+fn summarise_connections(connections: &[Connection]) -> Option<String> {
+    if let Some(open) = connections.iter().find(|connection| connection.seconds_left.is_none()) {
+        let holder = open
+            .holders
+            .first()
+            .map(|holder| format!(" of {} {}", holder.comm, holder.pid))
+            .unwrap_or_default();
+        return Some(format!("a connection{holder} to {} has it as its source port", open.peer));
+    }
+    let longest = connections.iter().filter_map(|connection| connection.seconds_left).max()?;
+    Some(format!("closed connections keep it in TIME_WAIT for {longest} s more"))
+}

@@ -1,0 +1,42 @@
+//! The one way to the host's files and to `/proc`.
+
+mod files;
+pub mod proc;
+
+use std::fs::{File, OpenOptions};
+use std::io;
+use std::os::unix::fs::OpenOptionsExt;
+
+pub use files::*;
+
+/// A file of `/proc` or `/sys` that is the same for every process, or is about this one.
+pub fn open(path: &str) -> io::Result<File> {
+    File::open(path)
+}
+
+pub fn read(path: &str) -> io::Result<Vec<u8>> {
+    std::fs::read(path)
+}
+
+pub fn read_text(path: &str) -> io::Result<String> {
+    std::fs::read_to_string(path)
+}
+
+pub fn read_link(path: &str) -> io::Result<String> {
+    Ok(std::fs::read_link(path)?.to_string_lossy().into_owned())
+}
+
+pub fn metadata(path: &str) -> io::Result<std::fs::Metadata> {
+    std::fs::metadata(path)
+}
+
+pub fn exists(path: &str) -> bool {
+    metadata(path).is_ok()
+}
+
+/// A lock file of the host's, which is made if it is missing.
+pub fn open_lock(path: &str) -> io::Result<File> {
+    let create =
+        |_| OpenOptions::new().append(true).create(true).mode(0o600).open(format!("/proc/1/root{path}"));
+    HOST.open(path, rustix::fs::OFlags::RDONLY).map(File::from).or_else(create)
+}

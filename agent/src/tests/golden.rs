@@ -1,0 +1,129 @@
+//! What the outputs make of one ledger, held against files in `tests/golden`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::node::*;
+use super::nodes::troubled_node;
+use crate::daemon::answers::reporter;
+use crate::ledger::Ledger;
+use crate::model::*;
+use crate::outputs::alerts::Tally;
+use crate::outputs::alerts::announcer::{Announcer, Status};
+use crate::outputs::metrics::{Counters, Scrape};
+use crate::outputs::state::State;
+
+fn golden(name: &str) -> PathBuf {
+    PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("tests/golden").join(name)
+}
+
+/// `UPDATE_GOLDEN=1 cargo test` rewrites the file.
+#[test]
+fn metrics_are_as_in_the_golden_file() {
+    let (node, mut counters) = (troubled_node(), Counters::default());
+    node.changes.iter().for_each(|change| counters.count(change));
+    let scrape = Scrape {
+        gauges: reporter(&node.ledger).gauges(),
+        counters: &counters,
+        events: EventCounts { seen: [40, 30, 20, 10], lost: [0, 0, 0, 1] },
+        webhooks: Tally { delivered: 5, failed: 2, dropped: 0 },
+        last_look_took: Duration::from_millis(12),
+        usage: Usage {
+            cpu: Duration::from_millis(1500),
+            resident_bytes: 9 << 20,
+            started_unix: 1_772_360_000,
+        },
+        version: "0.0.0",
+    };
+    if std::env::var_os("UPDATE_GOLDEN").is_some() {
+        std::fs::write(golden("metrics.txt"), scrape.render()).unwrap();
+    }
+    assert_eq!(scrape.render(), std::fs::read_to_string(golden("metrics.txt")).unwrap());
+}
+
+/// A release wrote this file, so it is never rewritten: a new format gets a file of its own.
+#[test]
+fn a_state_file_of_format_1_opens_whole() {
+    let node = troubled_node();
+    let state = State::parse(&std::fs::read(golden("state-1.json")).unwrap(), "boot", node.now).unwrap();
+    assert_eq!(state.outbox["0123456789abcdef"], ["{}".into()]);
+    let mut restored =
+        Node { ledger: Ledger::new("worker-3".into(), policy()), changes: Vec::new(), ..troubled_node() };
+    restored.ledger.restore(state.ledger);
+    let expected = [
+        "53 stale_conntrack dns",
+        "80 orphaned_proxy web blocking >payroll",
+        "8106 inherited_socket gateway",
+    ];
+    assert_eq!(restored.leaks(), expected);
+    restored.pass(5);
+    assert_eq!((restored.scan().leaks, restored.announced()), (node.scan().leaks, (0, 0)));
+    assert!(restored.ledger.past_leaks().eq(node.ledger.past_leaks()));
+}
+
+/// So that the release can still read what this build writes.
+#[test]
+fn format_1_is_written_with_every_field_that_the_release_wrote() {
+    fn assert_within(old: &Value, new: &Value) {
+        match old {
+            Value::Object(fields) => {
+                fields.iter().for_each(|(name, old)| assert_within(old, new.get(name).expect(name)))
+            }
+            Value::Array(items) => {
+                items.iter().enumerate().for_each(|(index, old)| assert_within(old, &new[index]))
+            }
+            _ => assert_eq!(old, new),
+        }
+    }
+    let (old, mut new) = (std::fs::read(golden("state-1.json")).unwrap(), Vec::new());
+    State::parse(&old, "boot", Time(u64::MAX)).unwrap().write("boot", &mut new).unwrap();
+    assert_within(&serde_json::from_slice(&old).unwrap(), &serde_json::from_slice(&new).unwrap());
+}
+
+#[test]
+fn a_state_file_that_cannot_be_used_says_why() {
+    let good = std::fs::read_to_string(golden("state-1.json")).unwrap();
+    let late = Time(u64::MAX);
+    for (text, boot, now, why) in [
+        (&good[..good.len() / 2], "boot", late, "it is cut short"),
+        (&good.replace("\"runs\"", "\"rusn\""), "boot", late, "it is corrupt"),
+        (
+            &good.replacen("\"version\":1", "\"version\":2", 1),
+            "boot",
+            late,
+            "it is from a newer portleak (format 2)",
+        ),
+        (&good, "other", late, "it is from another boot"),
+        (&good, "boot", Time(0), "it is corrupt"),
+    ] {
+        assert_eq!(State::parse(text.as_bytes(), boot, now).unwrap_err().to_string(), why);
+    }
+}
+
+proptest::proptest! {
+    #![proptest_config(crate::tests::fuzz::config())]
+    #[test]
+    fn a_damaged_state_file_never_panics(bytes in crate::tests::fuzz::damaged(std::fs::read(golden("state-1.json")).unwrap())) {
+        if let Ok(state) = State::parse(&bytes, "boot", Time(u64::MAX)) {
+            let mut node = Node { now: Time(u64::MAX / 2), ..Node::new() };
+            node.ledger.restore(state.ledger);
+            node.leaks();
+            node.pass(1);
+        }
+    }
+}
+
+#[test]
+fn a_burst_is_folded_and_no_leak_goes_unmentioned() {
+    let mut node = Node::new();
+    let (web, keeper) = (node.start("<!channel>\n", 2), node.process("keeper", Role::Plain));
+    (1..=300).for_each(|port| node.socket(tcp(port), made_in(&web), vec![keeper.clone()]));
+    node.pass(0);
+    node.kill(&web.name);
+    node.pass(GRACE);
+    let calls = Announcer::default().announce("worker-3", &node.changes, node.now);
+    assert_eq!((calls.len(), calls.iter().map(|call| 1 + call.others).sum::<usize>()), (51, 300));
+    assert!(calls.iter().all(|call| call.status == Status::Firing && !call.text.contains(['<', '\n'])));
+}

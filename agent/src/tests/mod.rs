@@ -1,0 +1,15 @@
+//! The rooms together, on made-up nodes. Time is a number here, so nothing sleeps.
+
+mod deaths;
+mod forwards;
+pub mod fuzz;
+mod golden;
+mod grace;
+mod living;
+pub mod node;
+pub mod nodes;
+mod plans;
+mod rooms;
+mod simulation;
+mod sockets;
+mod world;
