@@ -42,7 +42,9 @@ def containerd_forgets_a_container() -> None:
     assert Cli().finds_nothing()
     task.forget()
     defer(send_signal, signal.SIGKILL, server)
-    sh("systemctl stop containerd; rm -r /var/lib/containerd/io.containerd.metadata.*; systemctl start containerd")
+    sh(
+        "systemctl stop containerd; rm -r /var/lib/containerd/io.containerd.metadata.*; systemctl start containerd"
+    )
     assert not run("ctr", "containers", "ls", "-q").out and net.answer(8810) == "lost"
     leak = Cli().only_leak()
     assert (leak["kind"], leak["port"], leak["owner"]["id"]) == ("surviving_process", 8810, task.container.id)

@@ -30,7 +30,9 @@ class Namespace(Address):
         run("ip", "netns", "add", self.name)
         defer(self.remove)
         sh(f"ip link add {self.name} up master br77 type veth peer eth0 netns {self.name}")
-        self.sh(f"ip link set eth0 up; ip address add {self.address}/24 dev eth0; sysctl -q net.ipv4.ip_forward=1")
+        self.sh(
+            f"ip link set eth0 up; ip address add {self.address}/24 dev eth0; sysctl -q net.ipv4.ip_forward=1"
+        )
 
     def sh(self, script: str) -> None:
         run("ip", "netns", "exec", self.name, "sh", "-ec", script)
@@ -58,7 +60,13 @@ def states(cli: Cli, port: int) -> set[str]:
 @case(BARE, wide=OTHER_KERNELS)
 def ok_namespaces_that_forward() -> None:
     """One has two links, as Swarm's ingress does. The other sends traffic back out of its only link."""
-    agent, task, ingress, one_armed, behind = rule_agent(), Bridged(2), Namespace(3), Namespace(4), Namespace(5)
+    agent, task, ingress, one_armed, behind = (
+        rule_agent(),
+        Bridged(2),
+        Namespace(3),
+        Namespace(4),
+        Namespace(5),
+    )
     ingress.sh("ip link add inner up type dummy")
     for port, router in ((8231, ingress), (8232, one_armed)):
         router.relay(task.address)
@@ -95,7 +103,9 @@ def ok_network_before_task() -> None:
     agent, sandbox, allocation = rule_agent(), Namespace(2, secrets.token_hex(32)), Namespace(3, ALLOCATION)
     bridged.nerdctl(sandbox, 8236)
     bridged.portmap_nftables(allocation, 8237)
-    is_no_leak(agent, 8236, lambda: states(agent, 8236) == states(agent, 8237) == {"healthy"} and sandbox.is_empty())
+    is_no_leak(
+        agent, 8236, lambda: states(agent, 8236) == states(agent, 8237) == {"healthy"} and sandbox.is_empty()
+    )
 
     site = scratch()
     (site / "index.html").write_text("billing")

@@ -55,7 +55,9 @@ def podman_conmon_killed() -> None:
     agent.stop()
 
 
-def rootless_helper_is_wedged(name: str, port: int, helper: str, cold: Literal["owner", "port"], *flags: str) -> None:
+def rootless_helper_is_wedged(
+    name: str, port: int, helper: str, cold: Literal["owner", "port"], *flags: str
+) -> None:
     podman, agent = RootlessPodman(), socket_agent()
     container = podman.publish(name, port, *flags)
     agent.knows(port, container.id, name)

@@ -81,7 +81,10 @@ def hostile_container_name() -> None:
     found = agent.webhook.wait_for("firing", 8500)["leak"]
     assert "FORGED" in found["owner"]["name"]
     stays_plain_text(agent, 8500)
-    assert (found["remedy"]["commands"], found["remedy"]["by_hand"]) == (["portleak reclaim 8500/tcp --yes"], [])
+    assert (found["remedy"]["commands"], found["remedy"]["by_hand"]) == (
+        ["portleak reclaim 8500/tcp --yes"],
+        [],
+    )
     run("sh", "-ec", found["remedy"]["commands"][0], env={"PORTLEAK_STATE_DIR": str(agent.state_dir)})
     assert not Path("/tmp/ran").exists(), "a suggested command is safe to paste"
     agent.webhook.wait_for("resolved", 8500)

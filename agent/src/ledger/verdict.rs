@@ -15,7 +15,8 @@ impl Ledger {
                 }
                 state => state,
             };
-            (claims[at].state, claims[at].has_new_owner) = (state, false);
+            claims[at].state = state;
+            claims[at].has_new_owner = false;
         }
     }
 

@@ -19,8 +19,9 @@ use crate::{deploy, kubernetes};
 
 type Suite = fn(&Binary) -> Tally;
 
-/// Tests that set up more than a guest, and take too long for CI.
-const SUITES: [(&str, Suite); 3] = [
+/// Tests that are neither unit tests nor cases. All but the first take too long for CI.
+const SUITES: [(&str, Suite); 4] = [
+    ("schema", |_| Tally::attempt("schema", unit::goldens_fit_the_released_schema)),
     ("install", |_| install::run()),
     ("kubernetes", |binary| Tally::attempt("kubernetes", || kubernetes::run(binary))),
     ("compose", |binary| Tally::attempt("compose", || deploy::compose::test(binary))),
@@ -28,8 +29,8 @@ const SUITES: [(&str, Suite); 3] = [
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Run only these: a case (docker-proxy-orphaned), a topic (docker-leaks), `guests`, `unit`, `install`,
-    /// `kubernetes` or `compose`. Any other name picks unit tests.
+    /// Run only these: a case (docker-proxy-orphaned), a topic (docker-leaks), `guests`, `unit`, `schema`,
+    /// `install`, `kubernetes` or `compose`. Any other name picks unit tests.
     names: Vec<String>,
     /// Run what CI leaves out: other kernels, cgroup layouts and Dockers, the slow cases, and installing
     #[arg(long)]
@@ -84,7 +85,7 @@ fn verdict(passed: bool, name: impl Display, started: Instant) -> String {
 pub fn run(args: Args) -> Result<()> {
     let names = match (args.names.is_empty(), args.wide) {
         (false, _) => args.names,
-        (true, false) => vec!["unit".into(), "guests".into()],
+        (true, false) => vec!["unit".into(), "schema".into(), "guests".into()],
         (true, true) => vec!["guests".into(), "install".into()],
     };
     let catalog = catalog::read()?;

@@ -6,7 +6,7 @@ use std::process::Stdio;
 use anyhow::{Context, Result, ensure};
 
 use super::Tally;
-use crate::shell;
+use crate::{paths, shell, tools};
 
 /// Runs the tests whose name contains `filter`, and counts them.
 pub fn run(filter: &str) -> Result<Tally> {
@@ -27,6 +27,11 @@ pub fn run(filter: &str) -> Result<Tally> {
         "no test is called `{filter}`; `cargo xtask test --list` prints the cases"
     );
     Ok(tally)
+}
+
+pub fn goldens_fit_the_released_schema() -> Result<()> {
+    let python = tools::pip("schema", &["jsonschema==4.25.1"])?.join("python");
+    shell::command(python).arg(paths::repo("tests/check_goldens.py")).run()
 }
 
 fn summary(line: &str) -> Option<Tally> {
