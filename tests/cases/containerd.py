@@ -43,7 +43,9 @@ def containerd_forgets_a_container() -> None:
     task.forget()
     defer(send_signal, signal.SIGKILL, server)
     sh(
-        "systemctl stop containerd; rm -r /var/lib/containerd/io.containerd.metadata.*; systemctl start containerd"
+        """systemctl stop containerd
+           rm -r /var/lib/containerd/io.containerd.metadata.*
+           systemctl start containerd"""
     )
     assert not run("ctr", "containers", "ls", "-q").out and net.answer(8810) == "lost"
     leak = Cli().only_leak()

@@ -87,6 +87,24 @@ def ok_namespaces_that_forward() -> None:
 
 
 @case(BARE)
+def a_rule_to_another_machine_is_not_deleted() -> None:
+    """Beyond the gateway, or on the link and silent. The default route also takes a removed network."""
+    agent = rule_agent()
+    defer(run, "ip", "link", "del", "lan")
+    sh("""ip link add lan up type dummy
+          ip address add 192.0.2.2/24 dev lan
+          ip route add 198.51.100.0/24 via 192.0.2.1""")
+    bridged.docker_iptables(Address("198.51.100.7"), 8245)
+    bridged.docker_iptables(Address("192.0.2.7"), 8246)
+    sh("iptables -t nat -A DOCKER ! -i br-removed -p tcp --dport 8247 -j DNAT --to 198.51.100.8:80")
+    agent.webhook.wait_for("firing", 8247)
+    assert agent.only_leak()["remedy"]["reclaimable"]
+    for port in (8245, 8246):
+        assert states(agent, port) == {"unknown"}
+        assert agent.json("reclaim", port, "--yes", status=1)["outcome"] == "refused"
+
+
+@case(BARE)
 def a_namespace_that_neither_forwards_nor_waits_is_dead() -> None:
     """Docker starts its container within seconds."""
     agent, idle = rule_agent(), Namespace(2)

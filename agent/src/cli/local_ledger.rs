@@ -8,8 +8,7 @@ use tokio::runtime::Runtime;
 use super::screen;
 use crate::daemon::answers::answer;
 use crate::ledger::{LONGEST_WITHOUT_PROGRESS, Ledger};
-use crate::model::text;
-use crate::model::{Answer, BlindSpot, Observation, Port, Query, Subject, Time};
+use crate::model::*;
 use crate::outputs::state::StateDirectory;
 use crate::settings::Settings;
 use crate::sources::census::Census;
@@ -85,12 +84,13 @@ impl<'a> LocalLedger<'a> {
             self.look();
         }
         let mut answer = answer(&self.ledger, query, observer::fresh_since(asked));
-        if let Answer::Scan(scan) = &mut answer
-            && let Some((port, _)) = self.ledger.undecided(seen_by).next()
+        if let Some((port, _)) = self.ledger.undecided(seen_by).find(|(port, _)| matters(*port))
+            && let Answer::Scan(Scan { blind, blind_spots, .. })
+            | Answer::Why(Explanation { blind, blind_spots, .. }, _) = &mut answer
         {
-            let reason = format!("port {port} still had no verdict when the wait ended; scan again");
-            scan.blind_spots.push(BlindSpot { source: "grace".to_owned(), reason });
-            scan.blind = true;
+            let reason = format!("port {port} still had no verdict when the wait ended; ask again");
+            blind_spots.push(BlindSpot { source: "grace".to_owned(), reason });
+            *blind = true;
         }
         answer
     }

@@ -66,6 +66,7 @@ pub enum Doubt {
     ProxyUnreadable(Arc<Process>),
     MayBePublishedBy(RunKey),
     AddressMayBeHidden,
+    AddressIsOffHost,
     NamespacesUnreadable,
     NamespaceClosed,
     ExitToldOnce,

@@ -33,6 +33,8 @@ pub struct Rule {
     pub owner: Option<RuleOwner>,
     /// Every host port that goes when the rule is deleted.
     pub ports: RangeInclusive<u16>,
+    /// The interface whose traffic it leaves alone, which in Docker's rules is the container's bridge.
+    pub bridge: Option<String>,
     /// Where it is, for people: `iptables nat DOCKER`, `nft inet netavark nv_2f259bab_dnat`.
     pub place: String,
     /// The whole rule, as its tool spells it. With `place`, this tells one rule from another.

@@ -23,6 +23,8 @@ pub enum Target {
     OnHost,
     /// Another machine has answered for it.
     OtherMachine,
+    /// Its route leaves this host, and nothing has answered for it here.
+    OffHost,
     /// The network with this inode has it in a stack of its own, as under gVisor.
     Sandbox(u64),
     Empty(EmptyNetwork),

@@ -74,6 +74,7 @@ impl Reporter<'_> {
             Doubt::ProxyUnreadable(holder) => return format!("cannot tell which container {holder} is for"),
             Doubt::MayBePublishedBy(key) => return format!("its engine has not said whether {} publishes this port", self.label(Some(*key))),
             Doubt::AddressMayBeHidden => "a sandbox or a virtual machine on that bridge may have the address",
+            Doubt::AddressIsOffHost => "the route to that address leaves this host, so another machine may have it",
             Doubt::NamespacesUnreadable => "the namespaces that have no process cannot be read",
             Doubt::NamespaceClosed => {
                 "a network namespace with no process has the address, and cannot be entered to see whether it \

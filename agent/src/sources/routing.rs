@@ -87,9 +87,10 @@ impl Routing {
     ) -> io::Result<Vec<T>> {
         let mut found = Vec::new();
         self.0.request(kind, DUMP, request, |_, reply| {
-            found.extend(read(reply).filter(|_| found.len() < MAX_ENTRIES))
+            found.extend(read(reply).filter(|_| found.len() <= MAX_ENTRIES))
         })?;
-        Ok(found)
+        // What was cut off would read as absent.
+        if found.len() > MAX_ENTRIES { Err(io::ErrorKind::QuotaExceeded.into()) } else { Ok(found) }
     }
 
     /// The kernel says "there is none" with an error.

@@ -105,6 +105,7 @@ fn an_address_is_dead_only_when_nothing_has_it() {
         (Target::Nothing, Leaked, Leaked),
         (Target::OnHost, Healthy, Healthy),
         (Target::OtherMachine, Healthy, Leaked),
+        (Target::OffHost, Unknown, Leaked),
         (empty_network(7, Purpose::Forwarding), Healthy, Healthy),
         (empty_network(7, Purpose::Idle), Leaked, Healthy),
         (empty_network(7, Purpose::Unknown), Unknown, Healthy),

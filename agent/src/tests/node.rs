@@ -194,6 +194,7 @@ impl Node {
             ports: mapping.host.port()..=mapping.host.port(),
             place: "iptables nat DOCKER".into(),
             text: format!("--dport {} --to {} {owner:?}", mapping.host.port(), mapping.target),
+            bridge: None,
             delete_commands: vec!["iptables -t nat -D DOCKER ...".into()],
             owner,
         };

@@ -67,7 +67,7 @@ impl<'a> Forwarder<'a> {
     pub fn has_network_ended(&self) -> bool {
         match (self.claim.history.network, self.occupant) {
             (NetworkHistory::Unseen, _) => false,
-            (NetworkHistory::Ended, _) | (_, Occupant::Nothing) => true,
+            (NetworkHistory::Ended, _) | (_, Occupant::Nothing | Occupant::OffHost) => true,
             (NetworkHistory::Seen(then), now) => {
                 then.zip(now.network()).is_some_and(|(then, now)| then != now)
             }
@@ -87,6 +87,11 @@ impl<'a> Forwarder<'a> {
         };
         let was_dead = self.claim.attribution.ownership.is_dead();
         !self.has_lease() && self.index.leases(self.address).iter().any(|holder| was_dead || is_here(holder))
+    }
+
+    /// People add rules to Docker's chain, and nothing tells those from Docker's.
+    pub fn may_be_handmade(&self) -> bool {
+        self.proxy.is_none() && self.mark.is_none() && self.maker == Some(Runtime::Docker)
     }
 
     pub fn waits_for_crio(&self) -> bool {

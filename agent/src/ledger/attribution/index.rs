@@ -36,6 +36,8 @@ pub enum Occupant<'a> {
     Process(&'a Network),
     Host,
     OtherMachine,
+    /// Perhaps another machine.
+    OffHost,
     Empty(EmptyNetwork),
     Unknown(&'static Doubt),
     Nothing,
@@ -166,6 +168,7 @@ impl<'a> AttributionIndex<'a> {
             _ if address.is_loopback() => Occupant::Host,
             Target::OnHost => Occupant::Host,
             Target::OtherMachine => Occupant::OtherMachine,
+            Target::OffHost => Occupant::OffHost,
             Target::Empty(network) => Occupant::Empty(*network),
             Target::Unclear { sandboxes, has_virtual_machine }
                 if *has_virtual_machine || sandboxes.iter().any(may_have_it) =>

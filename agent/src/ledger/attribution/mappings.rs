@@ -160,7 +160,7 @@ impl Forwarder<'_> {
             Occupant::Container(_, tenant) => !(self.proxy.is_some() && self.never_published(tenant)),
             Occupant::Process(_) | Occupant::Host | Occupant::OtherMachine => true,
             Occupant::Empty(network) => network.purpose == Purpose::Forwarding,
-            Occupant::Remains | Occupant::Unknown(_) | Occupant::Nothing => false,
+            Occupant::Remains | Occupant::OffHost | Occupant::Unknown(_) | Occupant::Nothing => false,
         };
         Attribution {
             doubt: self.doubt(has_witness),
@@ -214,6 +214,7 @@ impl Forwarder<'_> {
             Occupant::Unknown(doubt) if may_be_successors || !has_witness => Some(doubt.clone()),
             Occupant::Empty(_) if self.named_runs().iter().any(is_told_once) => Some(Doubt::ExitToldOnce),
             _ if has_witness => None,
+            Occupant::OffHost if self.may_be_handmade() => Some(Doubt::AddressIsOffHost),
             _ if self.waits_for_crio() => Some(Doubt::SandboxEngineSilent),
             Occupant::Empty(network) if network.purpose == Purpose::Unknown => Some(Doubt::NamespaceClosed),
             _ => None,

@@ -68,7 +68,8 @@ record! {
     }
     Rule = m::Rule {
         dialect: String = maker, owner: Option<RuleOwner> = owner, ports: RangeInclusive<u16> = ports,
-        place: String = place, text: String = text, delete_commands: Vec<String> = delete_commands
+        place: String = place, text: String = text, delete_commands: Vec<String> = delete_commands;
+        unsaved bridge
     }
     Proxy = m::Proxy { runtime: Runtime = runtime, serves: Serves = serves, child_of_engine: bool = child_of_engine }
     Forward = m::Forward { mapping: Mapping = mapping, rank: u32 = rank, rule: Box<Rule> = rule }

@@ -12,8 +12,8 @@ use super::empty_networks::EmptyNetworks;
 use super::tasks::Tasks;
 use crate::model::{Role, RuleOwner, Serves, Snapshot, Target};
 use crate::profiles;
-use crate::sources::host::HOST;
 use crate::sources::host::proc::Proc;
+use crate::sources::host::{self, HOST};
 use crate::sources::routing::{Link, LinkKind, NamespaceId, Route, Routing};
 
 const MAX_TARGETS: usize = 4096;
@@ -46,6 +46,8 @@ struct Search {
     /// The addresses of the networks that have a process.
     shown: BTreeSet<IpAddr>,
     owners: HashMap<IpAddr, NamespaceId>,
+    /// Those of a container network that has been removed, which the default route then takes.
+    without_bridge: BTreeSet<IpAddr>,
     /// The inodes of the networks that have a process and show no address.
     sandboxes: HashMap<NamespaceId, u64>,
     empty: EmptyNetworks,
@@ -88,7 +90,13 @@ impl Search {
             true => EmptyNetworks::find(proc, tasks, &snapshot.networks, &mut routing),
             false => EmptyNetworks::default(),
         };
-        Ok(Self { routing, shown, owners, sandboxes, empty, exits: HashMap::new() })
+        let is_gone = |bridge: &String| !host::exists(&format!("/proc/sys/net/ipv4/conf/{bridge}"));
+        let without_bridge = (snapshot.forwards.iter())
+            .map(|forward| (forward.mapping.target.ip(), &forward.rule.bridge))
+            .filter(|(address, bridge)| missing.contains(address) && bridge.as_ref().is_some_and(is_gone))
+            .map(|(address, _)| address)
+            .collect();
+        Ok(Self { routing, shown, owners, without_bridge, sandboxes, empty, exits: HashMap::new() })
     }
 
     fn locate(&mut self, address: IpAddr) -> io::Result<Target> {
@@ -103,7 +111,7 @@ impl Search {
             Some(Route { is_local: true, .. }) => Ok(Target::OnHost),
             Some(Route { gateway: Some(gateway), .. }) if is_router(&gateway) => Ok(Target::OnHost),
             Some(Route { gateway: None, link, .. }) => self.on_link(link, address),
-            // The default route also takes the addresses of a container network that has been removed.
+            Some(_) if !self.without_bridge.contains(&address) => Ok(Target::OffHost),
             _ => Ok(Target::Nothing),
         }
     }
@@ -126,6 +134,7 @@ impl Search {
                 (LinkKind::Tap, _) if has_answered => return Ok(Target::OnHost),
                 (LinkKind::Tap, _) => has_virtual_machine = true,
                 (_, None) if has_answered => return Ok(Target::OtherMachine),
+                (LinkKind::Other, None) if exit.index == link => return Ok(Target::OffHost),
                 (_, Some(peer)) if let Some(inode) = self.sandboxes.get(&peer) => {
                     let is_its = |inner: &Link| {
                         inner.mac.is_some()

@@ -1,4 +1,4 @@
-//! Asks the engines, each on its own and with a time limit, so that one that hangs delays nothing.
+//! Asks the engines, each on its own and with a time limit, so that one that hangs holds up no other.
 
 mod containerd;
 mod cri;

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::Arc;
 
-use super::entry::{Action, Entry, Span};
+use super::entry::{Action, Clause, Entry, Span};
 use super::leaf::{self, Leaf};
 use super::packet::{Share, share};
 use super::syntax::Syntax;
@@ -196,6 +196,10 @@ impl<'a> Walk<'a> {
             ports: first.host.port()..=last.host.port(),
             place: syntax.place(at.chain),
             text: syntax.leaf_text(at),
+            bridge: at.entry.clauses.iter().find_map(|clause| match clause {
+                Clause::Interface { name, wildcard: false, negated: true } => Some(name.clone()),
+                _ => None,
+            }),
             delete_commands: vec![syntax.delete_command(at)],
         };
         Ok(Some(SeenLeaf { rule: Arc::new(rule), unreached }))
