@@ -224,46 +224,6 @@ pub struct Reclaim {
     pub common: Common,
 }
 
-pub type Flags = Vec<(&'static str, Vec<String>)>;
-
-fn one(value: &Option<String>) -> Vec<String> {
-    value.iter().cloned().collect()
-}
-
-impl Places {
-    pub fn flags(&self) -> Flags {
-        vec![("state_dir", one(&self.state_dir))]
-    }
-}
-
-impl Judging {
-    pub fn flags(&self) -> Flags {
-        let own = [
-            ("grace", one(&self.grace)),
-            ("forward_grace", one(&self.forward_grace)),
-            ("engine", self.engine.clone()),
-            ("log_level", one(&self.log_level)),
-        ];
-        own.into_iter().chain(self.places.flags()).collect()
-    }
-}
-
-impl Run {
-    pub fn flags(&self) -> Flags {
-        let own = [
-            ("listen", one(&self.listen)),
-            ("webhook", self.webhook.clone()),
-            ("interval", one(&self.interval)),
-            ("node_name", one(&self.node_name)),
-            ("ignore_port", self.ignore_port.clone()),
-            ("ignore_container", self.ignore_container.clone()),
-            ("ignore_namespace", self.ignore_namespace.clone()),
-            ("disable_hooks", self.disable_hooks.clone()),
-        ];
-        own.into_iter().chain(self.judging.flags()).collect()
-    }
-}
-
 /// No container's name has a colon. A short id may be all digits, but no port has twelve.
 fn subject(text: &str) -> Result<Subject, String> {
     const SHORT_ID: usize = 12;

@@ -15,12 +15,13 @@ mod screen;
 mod watch;
 mod why;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::Parser;
+use clap::{ArgMatches, CommandFactory, FromArgMatches};
 
-use self::args::{Cli, Command, Flags, Judging, Places};
+use self::args::{Cli, Command};
 use crate::outputs::logging;
 use crate::settings::Settings;
 
@@ -45,33 +46,32 @@ impl Exit {
 }
 
 pub fn main() -> ExitCode {
-    let exit = dispatch(Cli::parse().command).unwrap_or_else(|error| {
+    let exit = dispatch(&Cli::command().get_matches()).unwrap_or_else(|error| {
         screen::remark(&format!("error: {error:#}"));
         Exit::Error
     });
     ExitCode::from(exit as u8)
 }
 
-fn settings(places: &Places, flags: Flags) -> Result<Settings> {
-    let settings = Settings::load(places.config.as_deref(), flags)?;
+/// A flag is the setting of the same name.
+fn settings(flags: &ArgMatches) -> Result<Settings> {
+    let values = |key: &str| flags.try_get_many(key).ok().flatten().into_iter().flatten().cloned().collect();
+    let settings = Settings::load(flags.get_one("config").map(PathBuf::as_path), values)?;
     logging::start(settings.log_level);
     Ok(settings)
 }
 
-fn dispatch(command: Command) -> Result<Exit> {
-    let judging = |judging: &Judging| settings(&judging.places, judging.flags());
-    match command {
-        Command::Run(run) => {
-            let settings = settings(&run.judging.places, run.flags())?;
-            if run.check { screen::print(&settings.describe()) } else { crate::daemon::run(settings) }
-                .map(|()| Exit::Fine)
-        }
-        Command::Scan(common) => scan::run(&judging(&common.judging)?, common.output),
-        Command::Ports(common) => ports::run(&judging(&common.judging)?, common.output),
-        Command::Why { subject, common } => why::run(&judging(&common.judging)?, subject, common.output),
-        Command::Watch(watch) => watch::run(&settings(&watch.places, watch.places.flags())?, watch),
-        Command::Reclaim(reclaim) => reclaim::run(&judging(&reclaim.common.judging)?, reclaim),
-        Command::Doctor(common) => doctor::run(&judging(&common.judging)?, common.output),
+fn dispatch(matches: &ArgMatches) -> Result<Exit> {
+    let settings = || settings(matches.subcommand().map_or(matches, |(_, flags)| flags));
+    match Cli::from_arg_matches(matches)?.command {
+        Command::Run(run) if run.check => screen::print(&settings()?.describe()).map(|()| Exit::Fine),
+        Command::Run(_) => crate::daemon::run(settings()?).map(|()| Exit::Fine),
+        Command::Scan(common) => scan::run(&settings()?, common.output),
+        Command::Ports(common) => ports::run(&settings()?, common.output),
+        Command::Why { subject, common } => why::run(&settings()?, subject, common.output),
+        Command::Watch(watch) => watch::run(&settings()?, watch),
+        Command::Reclaim(reclaim) => reclaim::run(&settings()?, reclaim),
+        Command::Doctor(common) => doctor::run(&settings()?, common.output),
         Command::Completions { shell } => reference::completions(shell),
         Command::Man => reference::manual(),
         Command::Schema => reference::schema(),

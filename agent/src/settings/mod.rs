@@ -92,8 +92,8 @@ impl Layers {
 }
 
 impl Settings {
-    /// `flags` has the values of each key that was given on the command line.
-    pub fn load(config: Option<&Path>, flags: Vec<(&'static str, Vec<String>)>) -> Result<Self> {
+    /// `flags` gives the values that the command line has for a key.
+    pub fn load(config: Option<&Path>, flags: impl Fn(&str) -> Vec<String>) -> Result<Self> {
         let mut variables = BTreeMap::new();
         for (name, value) in std::env::vars_os() {
             if let Some(name) = name.to_str().filter(|name| name.starts_with("PORTLEAK_")) {
@@ -111,7 +111,7 @@ impl Settings {
     fn resolve(
         mut given: BTreeMap<&'static str, Given>,
         variables: &BTreeMap<String, String>,
-        flags: Vec<(&'static str, Vec<String>)>,
+        flags: impl Fn(&str) -> Vec<String>,
     ) -> Result<Self> {
         for (key, default) in KEYS {
             let name = format!("PORTLEAK_{}", key.to_uppercase());
@@ -134,7 +134,9 @@ impl Settings {
                 bail!("there is no variable {name}; the nearest is PORTLEAK_{}", meant.to_uppercase());
             }
         }
-        for (key, values) in flags.into_iter().filter(|(_, values)| !values.is_empty()) {
+        for (key, values) in
+            KEYS.map(|(key, _)| (key, flags(key))).into_iter().filter(|(_, values)| !values.is_empty())
+        {
             given.insert(key, Given { values, origin: format!("--{}", key.replace('_', "-")), line: None });
         }
 

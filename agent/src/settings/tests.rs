@@ -6,11 +6,11 @@ const CLEAN: &str =
     "grace = \"90s\"\nignore_port = [80, \"53/udp\"]\nwebhook = \"https://u:p@hooks.example/secret\"\n";
 
 fn from_file(bytes: &[u8]) -> Result<Settings> {
-    Settings::resolve(file::parse(bytes, "f.toml")?, &BTreeMap::new(), Vec::new())
+    Settings::resolve(file::parse(bytes, "f.toml")?, &BTreeMap::new(), |_| Vec::new())
 }
 
 fn from_variable(name: &str, value: &str) -> Result<Settings> {
-    Settings::resolve(BTreeMap::new(), &[(name.to_owned(), value.to_owned())].into(), Vec::new())
+    Settings::resolve(BTreeMap::new(), &[(name.to_owned(), value.to_owned())].into(), |_| Vec::new())
 }
 
 #[test]
@@ -18,7 +18,10 @@ fn a_flag_beats_a_variable_which_beats_the_file() {
     let file = file::parse(b"grace = '1s'\nforward_grace = '2s'\ninterval = '3s'", "f.toml").unwrap();
     let variables = [("PORTLEAK_GRACE", "4s"), ("PORTLEAK_FORWARD_GRACE", "5s")]
         .map(|(name, value)| (name.into(), value.into()));
-    let settings = Settings::resolve(file, &variables.into(), vec![("grace", vec!["6s".into()])]).unwrap();
+    let settings = Settings::resolve(file, &variables.into(), |key| {
+        Vec::from_iter((key == "grace").then(|| "6s".into()))
+    })
+    .unwrap();
     let seconds = [settings.policy.grace, settings.policy.forward_grace, settings.interval]
         .map(|duration| duration.as_secs());
     assert_eq!(seconds, [6, 5, 3]);
