@@ -219,8 +219,9 @@ impl Agent {
     }
 
     pub fn save(&mut self) {
-        let is_saved =
-            self.directory.save(State { ledger: self.ledger.save(), outbox: self.alerts.outbox() });
+        let is_saved = self
+            .directory
+            .save(State { ledger: answers::reporter(&self.ledger).saved(), outbox: self.alerts.outbox() });
         self.save_at = (!is_saved).then(|| clock::now() + SAVE_RETRY);
     }
 

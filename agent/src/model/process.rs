@@ -116,7 +116,7 @@ pub enum Serves {
     },
     /// A network namespace, by inode.
     Network(u64),
-    /// The tie was there to read, and its other end is gone.
+    /// It had a pipe to a conmon, and the other end is gone.
     Nobody,
     Unreadable,
 }

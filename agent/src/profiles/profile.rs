@@ -116,7 +116,7 @@ pub enum PortHolder {
     ToTarget(Option<SocketAddr>),
     /// It keeps the container's network namespace open.
     ByNamespace,
-    /// It shares a pipe with the container's conmon, and has the id in the names of its files.
+    /// It shares a pipe with the container's conmon, and may have the id in the name of its socket.
     ByPipe,
     /// Its pid is in `DIRECTORY/*/ID/FILE`.
     ByPidFile {

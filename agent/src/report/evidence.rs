@@ -103,11 +103,8 @@ impl Reporter<'_> {
         for claim in &mut saved.claims {
             claim.attribution.evidence = Evidence::InWords(self.evidence(claim));
             let Attribution { ownership, doubt, .. } = &mut claim.attribution;
-            for doubt in doubt.iter_mut().chain(if let Ownership::Unknown(doubt) = ownership {
-                Some(doubt)
-            } else {
-                None
-            }) {
+            let unknown = if let Ownership::Unknown(doubt) = ownership { Some(doubt) } else { None };
+            for doubt in doubt.iter_mut().chain(unknown) {
                 *doubt = Doubt::InWords(self.doubt(doubt));
             }
         }

@@ -43,28 +43,12 @@ impl Reporter<'_> {
             connections.iter().filter(|connection| !is_served(connection.protocol)).cloned().collect();
 
         let worst = claims.iter().copied().rev().max_by_key(|claim| claim.gravity());
-        let verdict = match worst.map(|claim| claim.state) {
-            Some(State::Leaked) => Verdict::Leaked,
-            Some(State::Unknown) => Verdict::Unknown,
-            Some(State::Releasing) => Verdict::Releasing,
-            Some(State::Healthy) => Verdict::InUse,
-            None if !connections.is_empty() => Verdict::InUse,
-            None if self.ledger.is_blind() => Verdict::Unknown,
-            None => Verdict::Free,
-        };
+        let verdict = self.verdict(worst, &connections);
         let summary = match (subject, leaks.first(), worst) {
             (Subject::Container(name), ..) => self.summarise_container(name, &leaks, &claims),
             (_, Some(leak), _) => summarise_leak(leak),
             (_, None, Some(claim)) => self.summarise_claim(claim),
-            (Subject::Port(pattern), None, None) => match summarise_connections(&connections) {
-                Some(what) => format!("Port {pattern} is no leak: {what}."),
-                None if self.ledger.is_blind() => {
-                    format!("Nothing in sight takes port {pattern}, but not all is in sight.")
-                }
-                None => format!(
-                    "Port {pattern} is free: nothing takes it, neither a socket nor a rule nor a connection."
-                ),
-            },
+            (Subject::Port(pattern), None, None) => self.summarise_unclaimed(*pattern, &connections),
         };
         let past = self.ledger.past_leaks().filter(|past| {
             is_about(Port { number: past.port, protocol: past.protocol }, past.owner.as_ref())
@@ -84,6 +68,30 @@ impl Reporter<'_> {
             blind: self.ledger.is_blind() || verdict == Verdict::Unknown,
         };
         Answer::Why(explanation, claim_notes(&claims))
+    }
+
+    fn verdict(self, worst: Option<&Claim>, connections: &[Connection]) -> Verdict {
+        match worst.map(|claim| claim.state) {
+            Some(State::Leaked) => Verdict::Leaked,
+            Some(State::Unknown) => Verdict::Unknown,
+            Some(State::Releasing) => Verdict::Releasing,
+            Some(State::Healthy) => Verdict::InUse,
+            None if !connections.is_empty() => Verdict::InUse,
+            None if self.ledger.is_blind() => Verdict::Unknown,
+            None => Verdict::Free,
+        }
+    }
+
+    fn summarise_unclaimed(self, pattern: PortPattern, connections: &[Connection]) -> String {
+        match summarise_connections(connections) {
+            Some(what) => format!("Port {pattern} is no leak: {what}."),
+            None if self.ledger.is_blind() => {
+                format!("Nothing in sight takes port {pattern}, but not all is in sight.")
+            }
+            None => format!(
+                "Port {pattern} is free: nothing takes it, neither a socket nor a rule nor a connection."
+            ),
+        }
     }
 
     fn summarise_claim(self, claim: &Claim) -> String {

@@ -83,6 +83,17 @@ fn format_1_is_written_with_every_field_that_the_release_wrote() {
 }
 
 #[test]
+fn a_restarted_agent_tells_its_leaks_in_the_same_words() {
+    let mut node = troubled_node();
+    let before = node.scan().leaks;
+    node.restart_agent();
+    let words = |leaks: Vec<Leak>| {
+        Vec::from_iter(leaks.into_iter().flat_map(|leak| leak.claims).map(|claim| claim.evidence))
+    };
+    assert_eq!(words(node.scan().leaks), words(before));
+}
+
+#[test]
 fn a_state_file_that_cannot_be_used_says_why() {
     let good = std::fs::read_to_string(golden("state-1.json")).unwrap();
     let late = Time(u64::MAX);

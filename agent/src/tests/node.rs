@@ -344,7 +344,9 @@ impl Node {
     /// The agent is killed, and comes back with its state file.
     pub fn restart_agent(&mut self) {
         let mut file = Vec::new();
-        state::State { ledger: self.ledger.save(), ..Default::default() }.write("boot", &mut file).unwrap();
+        state::State { ledger: reporter(&self.ledger).saved(), ..Default::default() }
+            .write("boot", &mut file)
+            .unwrap();
         self.ledger = Ledger::new("worker-3".into(), policy());
         self.ledger.restore(state::State::parse(&file, "boot", self.now).unwrap().ledger);
     }

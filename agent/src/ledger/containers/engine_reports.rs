@@ -14,9 +14,10 @@ impl Runs {
     /// Returns the runs that this report has shown to be dead. `awaited` are the ids that rules wait for.
     pub fn take_report(&mut self, report: &EngineReport, awaited: &HashSet<&str>, now: Time) -> Vec<RunKey> {
         let mut states = HashMap::new();
-        for described in &report.containers {
-            states.insert(&*described.owner.id, described.state);
-            self.take_description(described, report, awaited.contains(&*described.owner.id), now);
+        for listed in &report.containers {
+            states.insert(&*listed.owner.id, listed.state);
+            self.add_if_only_listed(listed, report, awaited.contains(&*listed.owner.id), now);
+            self.take_names_and_ports(listed, report);
         }
         let mut died = Vec::new();
         for (key, run) in self.iter_mut().filter(|(_, run)| speaks_for(report, run)) {
@@ -32,37 +33,40 @@ impl Runs {
         died
     }
 
-    fn take_description(
+    fn add_if_only_listed(
         &mut self,
-        described: &ListedContainer,
+        listed: &ListedContainer,
         report: &EngineReport,
         is_awaited: bool,
         now: Time,
     ) {
-        let id = &described.owner.id;
-        let is_running = described.state == EngineState::Running;
-        if described.lives_without_process && is_running && self.has_room() {
+        let id = &listed.owner.id;
+        let is_running = listed.state == EngineState::Running;
+        if listed.lives_without_process && is_running && self.has_room() {
             if self.of(id).all(|(_, run)| run.death.is_some() && run.witnessed_death().is_none()) {
                 self.add(Run {
-                    owner: described.owner.clone(),
+                    owner: listed.owner.clone(),
                     born: report.asked,
                     processless: true,
                     ..Run::default()
                 });
             }
         } else if self.of(id).next().is_none()
-            && (described.lives_without_process
-                || (is_awaited && described.state == EngineState::Exited)
-                || described.published.as_ref().is_some_and(|ports| !ports.is_empty()))
+            && (listed.lives_without_process
+                || (is_awaited && listed.state == EngineState::Exited)
+                || listed.published.as_ref().is_some_and(|ports| !ports.is_empty()))
             && self.has_room()
         {
             // The kernel has no such container, but its ports may be found, and then need its name.
-            let key = self.dead(&described.owner, now);
+            let key = self.dead(&listed.owner, now);
             if let Some(run) = self.get_mut(key) {
                 run.user = report.user;
             }
         }
+    }
 
+    fn take_names_and_ports(&mut self, listed: &ListedContainer, report: &EngineReport) {
+        let id = &listed.owner.id;
         let newest = self.live(id).or_else(|| self.of(id).next()).map(|(key, _)| key);
         let keys: Vec<RunKey> = self.of(id).map(|(key, _)| key).collect();
         for key in keys {
@@ -70,7 +74,7 @@ impl Runs {
             if run.last_seen.is_some() && run.user != report.user {
                 continue;
             }
-            let mut owner = described.owner.clone();
+            let mut owner = listed.owner.clone();
             owner.fill_from(&run.owner);
             run.owner = owner;
             if Some(key) != newest || report.asked < run.born {
@@ -80,13 +84,13 @@ impl Runs {
                 run.engines.push(report.engine.clone());
             }
             if run.is_alive() || run.listing.is_none() {
-                if let Some(ports) = &described.published {
+                if let Some(ports) = &listed.published {
                     run.listing =
                         Some(Listing { asked: report.asked, ports: ports.iter().copied().collect() });
                     run.flows_checked = false;
                 }
-                if !described.addresses.is_empty() {
-                    run.engine_addresses.clone_from(&described.addresses);
+                if !listed.addresses.is_empty() {
+                    run.engine_addresses.clone_from(&listed.addresses);
                 }
             }
         }
