@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 
 use crate::model::Problem;
-use crate::outputs::control::{self, Envelope, Greeting, Request, VERSION};
+use crate::outputs::control::{self, Envelope, Greeting, PROTOCOL, Request};
 
 const TIME_TO_GREET: Duration = Duration::from_secs(10);
 
@@ -61,8 +61,8 @@ pub fn send(state_dir: &Path, request: &Request, patience: Option<Duration>) -> 
         return Err(Failure::Unusable(format!("it runs as user {}, and not as root", peer.as_raw())));
     }
     stream.set_read_timeout(Some(TIME_TO_GREET))?;
-    let line =
-        serde_json::to_string(&Envelope { version: VERSION.to_owned(), request }).map_err(io::Error::from)?;
+    let line = serde_json::to_string(&Envelope { version: PROTOCOL.to_owned(), request })
+        .map_err(io::Error::from)?;
     stream.write_all((line + "\n").as_bytes())?;
     let mut reply = Reply(BufReader::new(stream));
     let mut greeting = String::new();

@@ -141,8 +141,9 @@ impl Agent {
         self.has_more_events = !is_empty;
         // Events are lost only while the ring is full, and then it takes several batches to empty.
         let lost: u64 = if is_empty { self.events_lost } else { probes.counts().lost.iter().sum() };
+        let now = clock::moment();
         for event in events {
-            self.watchers.tell_event(&event, answers::reporter(&self.ledger), clock::moment());
+            self.watchers.tell_event(&event, answers::reporter(&self.ledger), now);
             self.observe(Observation::Event(event));
         }
         if lost > self.events_lost {

@@ -7,8 +7,8 @@ use super::Ledger;
 use crate::model::{Claim, Port, Runtime, State, Time};
 use crate::profiles;
 
-/// An idle engine that answers our questions stays far below this.
-const BUSY_PERCENT: u32 = 20;
+/// Our own questions must not reach this, though on a slow node they take a fifth of a CPU.
+const BUSY_PERCENT: u32 = 50;
 /// An engine that is busy for this long and releases nothing is busy with something else.
 pub const LONGEST_WITHOUT_PROGRESS: Duration = Duration::from_secs(120);
 

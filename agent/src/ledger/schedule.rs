@@ -49,6 +49,13 @@ impl Schedule {
         self.looks.insert(next);
     }
 
+    /// Each look would otherwise start a series of polls of its own.
+    fn poll(&mut self, now: Time) {
+        if !self.looks.iter().any(|time| now < *time && *time <= now + POLL) {
+            self.looks.insert(now + POLL);
+        }
+    }
+
     pub fn looked(&mut self, started: Time) {
         self.looks.retain(|time| *time > started);
     }
@@ -83,7 +90,7 @@ impl Ledger {
         self.schedule.deadline =
             releasing.filter_map(|claim| self.deadline(claim)).filter(|deadline| now < *deadline).min();
         if self.claims.values().any(|claim| claim.state == State::Releasing || self.is_listed_down(claim)) {
-            self.schedule.looks.insert(now + POLL);
+            self.schedule.poll(now);
         }
     }
 

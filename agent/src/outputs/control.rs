@@ -19,6 +19,8 @@ use super::watch::{self, Filter, Subscriber};
 use crate::model::{Answer, Query};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// The number goes up whenever an answer changes its shape, since `reclaim` acts on what it decodes.
+pub const PROTOCOL: &str = concat!(env!("CARGO_PKG_VERSION"), ", protocol 2");
 const MAX_CONNECTIONS: usize = 32;
 const MAX_REQUEST_BYTES: u64 = 64 * 1024;
 const TIME_TO_ASK: Duration = Duration::from_secs(5);
@@ -92,7 +94,7 @@ async fn take_request(mut stream: UnixStream, places: Arc<Semaphore>, agent: mps
         serde_json::from_slice::<Envelope<serde::de::IgnoredAny>>(&line).map(|envelope| envelope.version);
     let refusal =
         match (version, serde_json::from_slice::<Envelope<Request>>(&line), places.try_acquire_owned()) {
-            (Ok(version), ..) if version != VERSION => format!("it is version {VERSION}"),
+            (Ok(version), ..) if version != PROTOCOL => format!("it is version {PROTOCOL}"),
             (_, Ok(envelope), Ok(place)) => {
                 tokio::spawn(async move {
                     let _place = place;

@@ -29,7 +29,8 @@ pub const PROFILE: Profile = Profile {
 
 fn rule_owner(signature: &Signature) -> Option<RuleOwner> {
     owner_from_id(match *signature {
-        Signature::Nftables { comment } => comment?,
+        Signature::NftablesRule { comment } => comment?,
+        Signature::NftablesElement { .. } => return None,
         // portmap cuts a comment at 255 bytes. One that has lost its last quote has lost part of the id.
         Signature::Iptables { jump_comment, .. } => {
             jump_comment?.strip_prefix("dnat name: \"")?.strip_suffix('"')?.split_once("\" id: \"")?.1

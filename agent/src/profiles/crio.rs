@@ -44,7 +44,8 @@ fn conmon_owner(arguments: &[String]) -> Option<Owner> {
 
 fn rule_owner(signature: &Signature) -> Option<RuleOwner> {
     let (hash, pod) = match *signature {
-        Signature::Nftables { comment } => (comment?, None),
+        Signature::NftablesRule { .. } => return None,
+        Signature::NftablesElement { comment } => (comment?, None),
         Signature::Iptables { chain, comment, .. } => {
             (chain.strip_prefix("KUBE-HP-")?, comment.and_then(pod))
         }

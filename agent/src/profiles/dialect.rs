@@ -38,7 +38,8 @@ pub enum ChainRole {
 /// The places where a DNAT rule or a map element may name its owner.
 pub enum Signature<'a> {
     Iptables { chain: &'a str, comment: Option<&'a str>, jump_comment: Option<&'a str> },
-    Nftables { comment: Option<&'a str> },
+    NftablesRule { comment: Option<&'a str> },
+    NftablesElement { comment: Option<&'a str> },
 }
 
 impl Dialect {

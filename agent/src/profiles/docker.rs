@@ -23,7 +23,7 @@ pub const PROFILE: Profile = Profile {
     works_through: Some(Runtime::Containerd),
     cri_name: Some("docker"),
     port_holder,
-    network_helpers: &["docker-proxy*"],
+    proxies: &["docker-proxy*"],
     dialect: Some(Dialect {
         home: Home { table: "docker-bridges", base_chains: ["nat-PREROUTING", "nat-OUTPUT"] },
         iptables_chains: &[("DOCKER", ChainRole::Publishes)],

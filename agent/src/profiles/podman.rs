@@ -28,7 +28,8 @@ pub const PROFILE: Profile = Profile {
         owner: rule_owner,
     }),
     is_containers_network: |_, name| {
-        name.strip_prefix("netns-").is_some_and(|uuid| uuid.replace('-', "").len() == 32)
+        let digits = name.strip_prefix("netns-").unwrap_or_default().replace('-', "");
+        digits.len() == 32 && digits.bytes().all(|byte| byte.is_ascii_hexdigit())
     },
     stop_command: Some("podman stop"),
     after_reclaim: |aftermath| {

@@ -28,6 +28,8 @@ pub struct Profile {
     pub port_holder: fn(&Program) -> Option<PortHolder>,
     /// Programs that carry a container's traffic, and do not keep its network alive.
     pub network_helpers: &'static [&'static str],
+    /// Its daemon's children that are busy with traffic, and not with starting or stopping.
+    pub proxies: &'static [&'static str],
 
     pub dialect: Option<Dialect>,
     /// Whether a namespace that is mounted as `DIRECTORY/netns/NAME` was made for one container.
@@ -60,6 +62,7 @@ impl Profile {
         executor: None,
         port_holder: |_| None,
         network_helpers: &[],
+        proxies: &[],
         dialect: None,
         is_containers_network: |_, _| false,
         mac_for: |_| None,

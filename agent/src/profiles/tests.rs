@@ -46,6 +46,13 @@ fn an_id_is_a_container_only_if_it_ends_in_64_hex_digits() {
 }
 
 #[test]
+fn a_namespace_is_one_containers_only_under_the_very_name_that_its_engine_gives() {
+    let is_it = |name: &str| ALL.iter().any(|profile| (profile.is_containers_network)("/run", name));
+    assert!(is_it("netns-3f9a1c52-7be0-41d6-a8c3-90d25e6f47b1"));
+    assert!(!is_it(&format!("netns-{}", "router12".repeat(4))) && !is_it("0123456789ab"));
+}
+
+#[test]
 fn lookalike_chains_are_not_recognised() {
     for (table, name) in [
         ("nat", "DOCKER-INGRESS"),

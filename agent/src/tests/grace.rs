@@ -88,3 +88,27 @@ fn ignored_sockets_earn_their_engine_no_time() {
     node.pass(GRACE);
     assert_eq!(node.leaks(), ["8000 orphaned_proxy ?"]);
 }
+
+#[test]
+fn the_load_of_our_own_questions_earns_an_engine_no_time() {
+    let mut node = after_mass_death(1);
+    (node.docker_answers, node.docker_load_percent) = (false, 30);
+    node.pass(GRACE);
+    assert_eq!(node.announced(), (1, 0));
+}
+
+#[test]
+fn a_grace_is_polled_every_two_seconds_however_many_other_looks_it_has_had() {
+    let mut node = after_mass_death(1);
+    node.pass(6);
+    for _ in 0..5 {
+        node.now.0 += 130;
+        node.look();
+    }
+    let mut polls = 0;
+    while let Some(next) = node.ledger.next_look().filter(|_| node.announced() == (0, 0)) {
+        (node.now, polls) = (next, polls + 1);
+        node.look();
+    }
+    assert_eq!(polls, 2);
+}

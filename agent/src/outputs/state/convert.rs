@@ -1,9 +1,12 @@
 //! Between a stored type and the model's. A rename in the model then changes a line of a table, and no file.
 
 use std::collections::BTreeSet;
+use std::marker::PhantomData;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::model::{Kind, Owner, PastLeak, Protocol, Runtime, State};
 
@@ -35,7 +38,7 @@ macro_rules! record {
         $(; unsaved $($unsaved:ident),+)? $(; unused $($unused:ident: $unused_type:ty),+)?
     })+) => {$(
         #[derive(Serialize, Deserialize)]
-        pub struct $name { $($(#[$meta])* $field: $type,)+ $($($unused: $unused_type,)+)? }
+        pub struct $name { $($(#[$meta])* $field: $type,)+ $($(#[serde(default)] $unused: $unused_type,)+)? }
         convert! { impl[] $name = $live:
             |live| Self { $($field: Stored::store(live.$from),)+ $($($unused: Default::default(),)+)? },
             |it| { use $live as Live; Live { $($from: it.$field.load(),)+ $($($unsaved: Default::default(),)+)? } };
@@ -78,12 +81,26 @@ convert! {
     impl[S: Stored<L>, L] Option<S> = Option<L>: |live| live.map(S::store), |stored| stored.map(S::load);
     impl[S: Stored<L>, L] Vec<S> = Vec<L>: |live| each(live, S::store), |stored| each(stored, S::load);
     impl[S: Stored<L>, L: Ord] Vec<S> = BTreeSet<L>: |live| each(live, S::store), |stored| each(stored, S::load);
-    impl[S: Stored<L>, L: Clone] Box<S> = Arc<L>:
-        |live| Box::new(S::store(Arc::unwrap_or_clone(live))), |stored| Arc::new(S::load(*stored));
+    impl[S, L] Shared<S, L> = Arc<L>: |live| Shared(live, PhantomData), |stored| stored.0;
     impl[S: Stored<L>, L, T: Stored<M>, M] (S, T) = (L, M):
         |(a, b)| (S::store(a), T::store(b)), |(a, b)| (a.load(), b.load());
 }
 
 fn each<A, B, C: FromIterator<B>>(items: impl IntoIterator<Item = A>, convert: fn(A) -> B) -> C {
     items.into_iter().map(convert).collect()
+}
+
+/// What thousands of claims may share. It is converted only while it is written, to save memory.
+pub struct Shared<S, L>(Arc<L>, PhantomData<S>);
+
+impl<S: Stored<L> + Serialize, L: Clone> Serialize for Shared<S, L> {
+    fn serialize<Out: Serializer>(&self, out: Out) -> Result<Out::Ok, Out::Error> {
+        S::store(L::clone(&self.0)).serialize(out)
+    }
+}
+
+impl<'de, S: Stored<L> + Deserialize<'de>, L> Deserialize<'de> for Shared<S, L> {
+    fn deserialize<In: Deserializer<'de>>(input: In) -> Result<Self, In::Error> {
+        Ok(Self(Arc::new(S::deserialize(input)?.load()), PhantomData))
+    }
 }

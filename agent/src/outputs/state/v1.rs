@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::convert::{Stored, choice, convert, record};
+use super::convert::{Shared, Stored, choice, convert, record};
 use crate::model::{self as m, Kind, Owner, PastLeak, Protocol, Runtime, State};
 use crate::outputs::alerts::Outbox;
 
@@ -56,7 +56,8 @@ record! {
     }
     Socket = m::Socket {
         protocol: Protocol = protocol, address: SocketAddr = address, inode: u64 = inode,
-        listening: bool = listening, origin: Origin = origin, holders: Vec<Box<Process>> = holders;
+        listening: bool = listening, origin: Origin = origin,
+        holders: Vec<Shared<Process, m::Process>> = holders;
         unsaved uid, may_be_kernels
     }
     // Every look reads a holder's surroundings anew, before anything is judged by them.
@@ -72,7 +73,7 @@ record! {
         unsaved bridge
     }
     Proxy = m::Proxy { runtime: Runtime = runtime, serves: Serves = serves, child_of_engine: bool = child_of_engine }
-    Forward = m::Forward { mapping: Mapping = mapping, rank: u32 = rank, rule: Box<Rule> = rule }
+    Forward = m::Forward { mapping: Mapping = mapping, rank: u32 = rank, rule: Shared<Rule, m::Rule> = rule }
     Flows = m::Flows { mapping: Mapping = mapping, entries: u32 = entries, seconds_left: u32 = seconds_left }
     Mapping = m::Mapping { protocol: Protocol = protocol, host: SocketAddr = host, target: SocketAddr = target }
     Published = m::Published { protocol: Protocol = protocol, host: SocketAddr = host, container_port: u16 = container_port }

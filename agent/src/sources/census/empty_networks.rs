@@ -9,7 +9,7 @@ use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use super::sock_diag;
 use super::tasks::Tasks;
-use crate::model::{EmptyNetwork, Network, Purpose};
+use crate::model::{EmptyNetwork, Network, Purpose, Runtime};
 use crate::profiles;
 use crate::sources::host;
 use crate::sources::host::Root;
@@ -34,7 +34,8 @@ impl EmptyNetworks {
         let mut found = HashMap::new();
         // A dockerd from a snap or in a container has mounts that the host does not see.
         for task in tasks.live().filter(|task| {
-            task.key().pid == 1 || (profiles::runs_containers(&task.stat.comm) && !task.is_shim())
+            task.key().pid == 1
+                || profiles::daemon(&task.stat.comm).is_some_and(|(runtime, _)| runtime == Runtime::Docker)
         }) {
             if task.user(proc).is_some() {
                 continue;

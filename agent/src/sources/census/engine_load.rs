@@ -52,7 +52,7 @@ impl EngineLoad {
             let percent = millis.saturating_sub(earlier) * 100 / (now.since(from).as_millis() as u64).max(1);
             *load.entry(runtime).or_default() += percent.min(100) as u32;
         }
-        before.sampled.map(|_| load)
+        before.sampled.map(|_| load).inspect(|load| log::debug!("the engines' load in percent: {load:?}"))
     }
 }
 
@@ -67,7 +67,7 @@ fn works_for(
     let comm = task.stat.comm.as_str();
     // runc's second half is in the container's cgroup before the container has started.
     let is_workload = containers.members.contains_key(&task.key().pid) && !comm.starts_with("runc:");
-    if is_workload || task.is_network_helper() {
+    if is_workload || task.is_network_helper() || profiles::lists(|profile| profile.proxies, comm) {
         return None;
     }
     let mut lineage = [task].into_iter().chain(tasks.ancestors(task)).take(GENERATIONS);

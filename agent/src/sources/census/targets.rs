@@ -90,12 +90,14 @@ impl Search {
             true => EmptyNetworks::find(proc, tasks, &snapshot.networks, &mut routing),
             false => EmptyNetworks::default(),
         };
-        let is_gone = |bridge: &String| !host::exists(&format!("/proc/sys/net/ipv4/conf/{bridge}"));
-        let without_bridge = (snapshot.forwards.iter())
-            .map(|forward| (forward.mapping.target.ip(), &forward.rule.bridge))
-            .filter(|(address, bridge)| missing.contains(address) && bridge.as_ref().is_some_and(is_gone))
-            .map(|(address, _)| address)
+        let unexplained =
+            snapshot.forwards.iter().filter(|forward| missing.contains(&forward.mapping.target.ip()));
+        let bridges: BTreeSet<_> = unexplained
+            .filter_map(|forward| Some((forward.mapping.target.ip(), forward.rule.bridge.as_ref()?)))
             .collect();
+        let is_gone = |bridge: &str| !host::exists(&format!("/proc/sys/net/ipv4/conf/{bridge}"));
+        let without_bridge =
+            bridges.into_iter().filter_map(|(address, bridge)| is_gone(bridge).then_some(address)).collect();
         Ok(Self { routing, shown, owners, without_bridge, sandboxes, empty, exits: HashMap::new() })
     }
 

@@ -21,9 +21,11 @@ pub struct Leaf<'a> {
 
 impl<'a> Leaf<'a> {
     pub fn signature(&self, dialect: &Dialect) -> Signature<'a> {
-        let comment = self.element.map_or(self.entry.comment(), |element| element.comment.as_deref());
-        if self.table.id.name != IPTABLES_TABLE {
-            return Signature::Nftables { comment };
+        let comment = self.entry.comment();
+        if let Some(element) = self.element {
+            return Signature::NftablesElement { comment: element.comment.as_deref() };
+        } else if self.table.id.name != IPTABLES_TABLE {
+            return Signature::NftablesRule { comment };
         }
         let jump_comment = if dialect.shares_chains {
             self.paired_comment(dialect)
