@@ -6,7 +6,8 @@ use std::process::Stdio;
 use anyhow::{Context, Result, ensure};
 
 use super::Tally;
-use crate::{paths, shell, tools};
+use crate::shell::{self, Run};
+use crate::{paths, tools};
 
 /// Runs the tests whose name contains `filter`, and counts them.
 pub fn run(filter: &str) -> Result<Tally> {
