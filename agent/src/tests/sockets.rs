@@ -81,6 +81,21 @@ fn a_restart_under_the_same_id_adopts_nothing_of_the_earlier_run() {
 }
 
 #[test]
+fn a_restart_with_no_known_init_does_not_adopt_a_survivor_by_its_mounts() {
+    let mut node = Node::new();
+    let web = node.start("web", 2);
+    let escapee = node.escapee(&web);
+    node.socket(tcp(80), made_in(&web), vec![escapee]);
+    node.pass(5);
+    node.kill("web");
+    node.pass(1);
+    let again = Container { has_shim: false, ..node.start("web", 2) };
+    node.containers.insert("web".into(), again);
+    node.pass(GRACE);
+    assert_eq!(node.leaks(), ["80 surviving_process web"]);
+}
+
+#[test]
 fn a_proxys_socket_that_a_stranger_keeps_is_still_the_containers() {
     let mut node = Node::new();
     node.publish("web", 2, tcp(80));

@@ -73,7 +73,10 @@ fn home(index: &AttributionIndex, claim: &Claim, holder: &Process) -> Option<Own
     let is_younger = |run: &Run| run.init.is_some_and(|init| init.started > holder.key.started);
     let same_container = remembered.filter(|key| index.runs.get(*key).is_some_and(|run| run.owner.id == *id));
     Some(match (index.runs.live(id), same_container) {
-        (Some((_, run)), Some(earlier)) if is_younger(run) => index.ownership_of(earlier),
+        // The mounts that name a container are the same for each of its runs.
+        (Some((_, run)), Some(earlier)) if is_younger(run) || holder.container.is_none() => {
+            index.ownership_of(earlier)
+        }
         (Some((_, run)), None) if is_younger(run) && holder.container.is_none() => {
             Ownership::Gone(run.owner.clone())
         }
