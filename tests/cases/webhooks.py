@@ -25,7 +25,11 @@ def https_webhook() -> None:
     trusting = Agent("--node-name", "worker-3", webhook=receiver, env={"SSL_CERT_FILE": str(certificate)})
     leak(trusting, 8000)
     (call,) = receiver.accepted
-    assert (call["schema"], call["node"], call["leak"]) == (1, "worker-3", trusting.only_leak())
+    found = trusting.only_leak()
+    # A call may be read hours later, so it has no command that names a pid.
+    assert found["remedy"]["by_hand"]
+    found["remedy"]["by_hand"] = []
+    assert (call["schema"], call["node"], call["leak"]) == (1, "worker-3", found)
     assert "8000" in call["text"] and "worker-3" in call["text"] and "\n" not in call["text"]
     trusting.stop()
 
