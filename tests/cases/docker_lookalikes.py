@@ -42,6 +42,11 @@ def ok_docker_paused_and_slow() -> None:
     agent.knows(8112, frozen.id, "frozen")
 
 
+def mean_seconds_to_release(agent: Agent) -> float:
+    metrics, released = agent.metrics(), "portleak_port_release_seconds"
+    return metrics.total(f"{released}_sum") / metrics.total(f"{released}_count")
+
+
 def tear_down_at_once(agent: Agent, count: int) -> None:
     docker, ports = Docker(), range(8121, 8121 + count)
     workers = [docker.publish(f"worker{port}", port) for port in ports]
@@ -63,35 +68,40 @@ def ok_slow_teardown_of_many() -> None:
     """Docker frees ports one container at a time, so the last ones outlive their owners' grace."""
     agent = Agent(grace=10, forward_grace=60)
     tear_down_at_once(agent, 14)
-    metrics, released = agent.metrics(), "portleak_port_release_seconds"
-    print("mean seconds to release:", metrics.total(f"{released}_sum") / metrics.total(f"{released}_count"))
+    print("mean seconds to release:", mean_seconds_to_release(agent))
 
 
-def hog_the_cpu(count: int) -> None:
-    for _ in range(count):
-        Background("sh", "-c", "while :; do :; done")
+def hog_the_cpu(weight: int) -> list[Background]:
+    """Gives each CPU a busy loop. A service's weight is 100."""
+    in_a_scope = ("systemd-run", "--scope", "--quiet", f"--property=CPUWeight={weight}")
+    return [Background(*in_a_scope, "sh", "-c", "while :; do :; done") for _ in os.sched_getaffinity(0)]
 
 
 @case(wide=[SYSTEMD], seconds=900)
 def ok_eight_at_once_on_a_slow_node() -> None:
-    """The teardown takes longer than both graces, and Docker is at work all that time."""
+    """The node is made slower until a port outlives the grace on average. Docker is at work all that time."""
     agent, docker, ports = patient_agent(), Docker(), range(8121, 8129)
-    workers = [docker.publish(f"worker{port}", port) for port in ports]
-    agent.knows(ports[-1], workers[-1].id)
-    hog_the_cpu(2)
-    removal = Background("docker", "rm", "-f", *(worker.name for worker in workers))
-    eventually(lambda: not removal.running and not any(map(net.holders, ports)), 400)
-    agent.stays_quiet(seconds=3)
-    metrics, released = agent.metrics(), "portleak_port_release_seconds"
-    mean = metrics.total(f"{released}_sum") / metrics.total(f"{released}_count")
-    print("mean seconds to release:", mean)
-    assert mean > agent.grace, "the node was not slow enough to show anything"
+    for weight in (200, 500, 1500, 4000, 10000):
+        workers = [docker.publish(f"worker{port}", port) for port in ports]
+        agent.knows(ports[-1], workers[-1].id)
+        hogs = hog_the_cpu(weight)
+        removal = Background("docker", "rm", "-f", *(worker.name for worker in workers))
+        assert removal.process.wait(400) == 0
+        for hog in hogs:
+            hog.kill()
+        eventually(lambda: not any(map(net.holders, ports)))
+        agent.stays_quiet(seconds=3)
+        mean = mean_seconds_to_release(agent)
+        print(f"mean seconds to release, against a weight of {weight}:", mean)
+        if mean > agent.grace:
+            return
+    raise AssertionError("the node was not slow enough to show anything")
 
 
 @case(wide=[SYSTEMD], seconds=900)
 def ok_starts_and_stops_under_load() -> None:
     docker, agent = Docker(), Agent(grace=5, forward_grace=5)
-    hog_the_cpu(3)
+    hog_the_cpu(300)
     for turn in range(3):
         container = docker.publish(f"turn{turn}", 8140)
         agent.knows(8140, container.id)
