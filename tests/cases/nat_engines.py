@@ -57,7 +57,7 @@ def netavark_successor_shares_the_chain(driver: str, listing: str) -> None:
     agent.knows(8472, old.id, "old")
     address = podman.inspect(old, ".NetworkSettings.IPAddress")
     send_signal(signal.SIGKILL, int(podman.inspect(old, ".State.ConmonPid")), podman.init_pid(old))
-    agent.webhook.wait_for("firing", 8472)
+    agent.webhook.wait_for("firing", 8471)
 
     new = podman.start("new", web_server("new"), *ports)
     assert net.answer(8471) is None
