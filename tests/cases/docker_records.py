@@ -66,6 +66,8 @@ def refusal_for_record(cli: Cli) -> Json:
         return any(claim["type"] == "reservation" for claim in cli.only_leak()["claims"])
 
     eventually(has_record)
+    # The proxy that dockerd has restored may at first be a starting container's, which is another refusal.
+    eventually(lambda: not cli.json("scan", status=1)["releasing"])
     report = cli.json("reclaim", PORT, "--yes", status=1)
     assert report["outcome"] == "refused"
     assert not cli.only_leak()["remedy"]["reclaimable"]
