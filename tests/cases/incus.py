@@ -96,5 +96,7 @@ def forkproxy_outlives_its_instance() -> None:
             "mail",
             "incus",
         )
-    assert agent.json("reclaim", 8332, "--yes")["outcome"] == "done" and not net.is_taken(8332)
+    assert agent.json("reclaim", 8332, "--yes")["outcome"] == "done"
+    # As a server binds. The proxy's closed connections may still be in TIME_WAIT.
+    net.listener(8332).close()
     agent.webhook.wait_for("resolved", 8332)
