@@ -63,7 +63,11 @@ def ok_put_under_another_supervisor() -> None:
     """Each socket was made in the container, whose cgroup is gone."""
     agent, manager = Agent(), Shaped()
     manager.start()
-    homes = {8000: "machine/qemu-1-vm.libvirt-qemu", 8001: "system.slice/helper.service", 8002: "tasks/7"}
+    homes = {
+        8000: "machine/qemu-1-vm.libvirt-qemu",
+        8001: "system.slice/helper.service",
+        8002: f"tasks/{manager.id[-1]}",  # a name that the id merely ends with
+    }
     servers = {port: manager.start(partial(net.listener, port)) for port in homes}
     agent.knows(8002, manager.id)
     for port, home in homes.items():

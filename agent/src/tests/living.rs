@@ -35,6 +35,19 @@ fn what_a_container_has_put_under_another_supervisor_lives_on() {
 }
 
 #[test]
+fn only_a_cgroup_with_the_containers_whole_name_is_still_the_containers() {
+    for is_watched in [true, false] {
+        for (skipped, expected) in [(63, State::Healthy), (1, State::Healthy), (0, State::Leaked)] {
+            let node = after_death(is_watched, |node, maker| Process {
+                own_cgroup: own_cgroup(&id_of("maker")[skipped..]),
+                ..node.escapee(maker)
+            });
+            assert_eq!(node.states(), [expected], "without the id's first {skipped} characters");
+        }
+    }
+}
+
+#[test]
 fn a_leak_is_taken_back_when_its_holder_gets_a_supervisor() {
     let mut node = after_death(true, |node, maker| node.escapee(maker));
     let holder = Process { own_cgroup: own_cgroup("web.service"), ..(*node.sockets[0].holders[0]).clone() };

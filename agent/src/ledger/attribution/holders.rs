@@ -24,9 +24,9 @@ pub fn relation(index: &AttributionIndex, claim: &Claim, socket: &Socket, holder
         Ownership::Gone(owner) => Some(&owner.id),
         _ => home.run().and_then(|key| Some(&index.runs.get(key)?.owner.id)),
     };
-    // `ctr` names a cgroup after its container, whatever the name.
-    let has_moved =
-        holder.own_cgroup.as_ref().is_some_and(|own| id.is_none_or(|id| !id.ends_with(&own.name)));
+    // `ctr` names a cgroup after its container, whatever the name. The second of one name has that path as its id.
+    let own_name = id.and_then(|id| id.rsplit('/').next());
+    let has_moved = holder.own_cgroup.as_ref().is_some_and(|own| own_name != Some(&own.name));
     let is_named_by_mounts_alone = holder.container.is_none() && remembered(claim, holder).is_none();
     if has_moved || (is_named_by_mounts_alone && !id.is_some_and(|id| has_witness(index, socket, holder, id)))
     {
