@@ -98,21 +98,26 @@ impl Ledger {
         let has_rule =
             |it: &Reservation| rules.on(it.mapping.first_port()).any(|rule| rule.covers(&it.mapping));
         if let Some((_, seen)) = ended {
-            self.left_by_daemon = seen.store.reservations.iter().filter(|it| has_rule(it)).cloned().collect();
+            let may_have_rule = |it: &&Reservation| !snapshot.complete.forwards || has_rule(it);
+            self.left_by_daemon = seen.store.reservations.iter().filter(may_have_rule).cloned().collect();
+        }
+        if !snapshot.complete.forwards {
+            return Vec::new();
         }
         let mut left = std::mem::take(&mut self.left_by_daemon);
         let mut taken = Vec::new();
         if let Some(seen) = self.stores.values().find(|seen| seen.is_sole && seen.answered <= self.now().time)
         {
-            let is_dead = |it: &Reservation| {
+            let has_claim = |it: &Reservation, is_wanted: fn(&Claim) -> bool| {
                 let mut claims = self.claims_on(it.mapping.first_port());
-                claims.any(|claim| {
-                    claim.shares_target_with(&it.mapping) && claim.attribution.ownership.is_dead()
-                })
+                claims.any(|claim| claim.shares_target_with(&it.mapping) && is_wanted(claim))
             };
-            left.retain(|it| has_rule(it) && is_dead(it));
-            let unstored =
-                left.iter().filter(|it| !seen.store.reservations.iter().any(|other| shares_host(other, it)));
+            let is_dead = |it: &Reservation| has_claim(it, |claim| claim.attribution.ownership.is_dead());
+            // A rule that has come back since the last look has no claim yet.
+            left.retain(|it| has_rule(it) && (is_dead(it) || !has_claim(it, Claim::is_live)));
+            let is_stored =
+                |it: &Reservation| seen.store.reservations.iter().any(|other| shares_host(other, it));
+            let unstored = left.iter().filter(|it| is_dead(it) && !is_stored(it));
             let in_memory =
                 |it: &Reservation| Reservation { record: Arc::default(), daemon: seen.store.daemon, ..*it };
             taken.extend(unstored.map(in_memory));

@@ -126,3 +126,32 @@ fn a_port_in_memory_joins_the_leak_of_its_rule_at_once() {
     node.pass(2);
     assert_eq!(node.plan("80").refusal.unwrap().commands, ["systemctl restart docker"]);
 }
+
+#[test]
+fn a_port_in_memory_is_seen_whatever_a_look_shows_while_docker_starts() {
+    for is_read_incomplete in [false, true] {
+        let mut node = Node::new();
+        let dockerd = node.start_dockerd();
+        let portal = node.publish_through(&dockerd, "portal", 2, tcp(80));
+        node.record(&portal, Some(Kept::Sandbox));
+        node.pass(5);
+        node.close(tcp(80));
+        node.kill("portal");
+        node.start_dockerd();
+        node.docker_answers = false;
+        node.pass(1);
+        // It has emptied its chain.
+        let rules = std::mem::take(&mut node.forwards);
+        node.pass(1);
+        node.forwards = rules;
+        node.record(&portal, None);
+        node.docker_answers = true;
+        node.tell(Observation::Report(node.report()));
+        node.complete.forwards = !is_read_incomplete;
+        node.pass(1);
+        node.complete.forwards = true;
+        node.pass(FORWARD_GRACE + 5);
+        assert_eq!(node.leaks(), ["80 stale_forward portal"]);
+        assert_eq!(node.plan("80").refusal.unwrap().commands, ["systemctl restart docker"]);
+    }
+}
