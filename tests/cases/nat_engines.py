@@ -40,7 +40,9 @@ def docker_on_legacy_iptables_with_ipv6() -> None:
         run(f"{tool}-restore", stdin=text)
 
     leak = Leak(agent, "stale_forward", 8461, api, rules)
-    assert {claim["address"] for claim in leak.is_found()["claims"]} == {"0.0.0.0", "::"}
+    leak.is_found()
+    # A rule's grace begins anew if a look has caught it gone.
+    eventually(lambda: {claim["address"] for claim in agent.only_leak()["claims"]} == {"0.0.0.0", "::"})
     leak.is_reclaimed()
     assert net.answer(8462) == "neighbour"
     agent.stop()
