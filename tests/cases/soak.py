@@ -102,6 +102,14 @@ class Soak:
         """A scrape makes the agent look at nothing, so it has to notice by itself."""
         return {int(labels["port"]) for labels, _ in self.agent.metrics().series("portleak_leak_info")}
 
+    def heap_at_rest_kib(self) -> int:
+        """A look or a save takes up to a MiB more, which the agent gives back a second later."""
+        readings = []
+        for _ in range(6):
+            time.sleep(0.5)
+            readings.append(self.agent.resident_kib())
+        return min(readings)
+
     def published(self, number: int, write_rule: Callable[[Bridged, int], None]) -> tuple[Bridged, int]:
         container, port = Bridged(number), next(self._ports)
         write_rule(container, port)
@@ -225,7 +233,7 @@ def ten_thousand_deaths_among_faults() -> None:
         soak.round(number)
         if not ROUNDS // 4 <= number < ROUNDS * 3 // 4:
             soak.read_log()
-        heaps.append(agent.resident_kib())
+        heaps.append(soak.heap_at_rest_kib())
         handles.append(agent.status("Threads") + len(list(Path(f"/proc/{agent.process.pid}/fd").iterdir())))
     soak.crowd.leave()
 
