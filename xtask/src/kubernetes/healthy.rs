@@ -80,7 +80,7 @@ pub fn hung_engine(cluster: &mut Cluster) -> Result<()> {
 
 /// kubelet has to have no pods while it changes where it puts them.
 pub fn switch_off_without_qos_cgroups(cluster: &mut Cluster) -> Result<()> {
-    cluster.api.helm("uninstall portleak --namespace portleak")?;
+    install::uninstall(cluster)?;
     eventually("the last container to go", || cluster.node.run("has_no_containers"))?;
     cluster.node.run("restart_kubelet --cgroups-per-qos=false --enforce-node-allocatable=")?;
     cluster.api.helm(&format!(

@@ -64,12 +64,16 @@ pub fn upgrade(cluster: &Cluster, values: &str) -> Result<String> {
     })
 }
 
-pub fn with_kubectl(cluster: &mut Cluster) -> Result<()> {
+pub fn uninstall(cluster: &Cluster) -> Result<()> {
     cluster.api.helm("uninstall portleak --namespace portleak")?;
     eventually("the chart's pod to go", || {
         ensure!(agent_pods(cluster)?.is_empty(), "it is still there");
         Ok(())
-    })?;
+    })
+}
+
+pub fn with_kubectl(cluster: &mut Cluster) -> Result<()> {
+    uninstall(cluster)?;
     cluster.api.kubectl(&format!("apply --validate=strict -f {}", chart::MANIFEST)).read()?;
     sees_everything(cluster)
 }
