@@ -130,12 +130,7 @@ fn a_port_in_memory_joins_the_leak_of_its_rule_at_once() {
 #[test]
 fn a_port_in_memory_is_seen_whatever_a_look_shows_while_docker_starts() {
     for is_read_incomplete in [false, true] {
-        let mut node = Node::new();
-        let dockerd = node.start_dockerd();
-        let portal = node.publish_through(&dockerd, "portal", 2, tcp(80));
-        node.record(&portal, Some(Kept::Sandbox));
-        node.pass(5);
-        node.close(tcp(80));
+        let (mut node, portal) = with_only_its_rule();
         node.kill("portal");
         node.start_dockerd();
         node.docker_answers = false;
