@@ -39,14 +39,14 @@ impl FailedBinds {
         self.others.push_front((failure, event.pid, event.time));
     }
 
-    /// The containers that have failed on a claim since its owner died.
-    pub fn refused_by<'a>(&'a self, claim: &'a Claim) -> impl Iterator<Item = &'a Owner> {
+    /// The containers that have failed on a claim since its owner died, and when each last did.
+    pub fn refused_by<'a>(&'a self, claim: &'a Claim) -> impl Iterator<Item = (&'a Owner, Time)> {
         let records = self.refused.iter().filter(|record| {
             claim.blocked_a_bind
                 && claim.resource.ports().contains(record.port)
                 && Some(record.time) >= claim.suspect_since
         });
-        records.filter_map(|record| record.container.as_ref())
+        records.filter_map(|record| Some((record.container.as_ref()?, record.time)))
     }
 }
 

@@ -44,7 +44,9 @@ impl Ledger {
         let mut blocked = BTreeSet::new();
         for claim in claims {
             let shadowed = self.shadowed_by(claim).and_then(|live| self.owner_of(live)).cloned();
-            let refused = self.failed_binds.refused_by(claim).map(|container| self.identify(container));
+            let refused = self.failed_binds.refused_by(claim).filter_map(|(container, time)| {
+                Some(self.identify(container)).filter(|owner| !self.pod_has_gone_since(owner, time))
+            });
             blocked.extend(shadowed.into_iter().chain(refused).map(|owner| Blocked::from(&owner)));
             blocked.extend(self.pods.iter().filter(|pod| self.waits_for(pod, claim)).map(|pod| Blocked {
                 namespace: Some(pod.namespace.clone()),
@@ -55,11 +57,16 @@ impl Ledger {
         blocked.into_iter().take(MAX_BLOCKED).collect()
     }
 
+    /// A list that is older than `time` may never have had the pod.
+    fn pod_has_gone_since(&self, owner: &Owner, time: Time) -> bool {
+        owner.namespace.is_some()
+            && self.pods_listed > Some(time)
+            && !self.pods.iter().any(|pod| is_in_pod(owner, pod))
+    }
+
     /// A pod that has the port all the same is blocked only if it is shadowed.
     fn waits_for(&self, pod: &Pod, leaked: &Claim) -> bool {
-        let is_its = |owner: &Owner| {
-            owner.pod.as_deref() == Some(&pod.name) && owner.namespace.as_deref() == Some(&pod.namespace)
-        };
+        let is_its = |owner: &Owner| is_in_pod(owner, pod);
         pod.host_ports.iter().any(|(port, address)| {
             leaked.resource.ports().contains(*port)
                 && (address.is_unspecified() || socket_covers(leaked.resource.address(), *address))
@@ -68,4 +75,8 @@ impl Ledger {
                     .any(|claim| claim.is_live() && self.owner_of(claim).is_some_and(is_its))
         })
     }
+}
+
+fn is_in_pod(owner: &Owner, pod: &Pod) -> bool {
+    owner.pod.as_deref() == Some(&pod.name) && owner.namespace.as_deref() == Some(&pod.namespace)
 }

@@ -65,6 +65,7 @@ pub struct Ledger {
     failed_binds: FailedBinds,
     /// As the API server last listed them, while a port is leaked.
     pods: Arc<[Pod]>,
+    pods_listed: Option<Time>,
     health: BTreeMap<String, Health>,
     look: LastLook,
     schedule: Schedule,
@@ -84,7 +85,7 @@ impl Ledger {
         let mut changes = Vec::new();
         match observation {
             Observation::Snapshot(snapshot) => self.take_snapshot(*snapshot, &mut changes),
-            Observation::Pods(pods) => self.pods = pods,
+            Observation::Pods(pods) => (self.pods, self.pods_listed) = (pods, Some(now)),
             Observation::Event(event) => self.take_event(&event, now, &mut changes),
             Observation::EventsLost => self.schedule.look_deeper_at(Depth::Full, now),
             Observation::Report(report) => {
@@ -108,7 +109,7 @@ impl Ledger {
             return;
         }
         if self.leaks.is_empty() {
-            self.pods = Arc::default();
+            (self.pods, self.pods_listed) = (Arc::default(), None);
         }
         self.schedule.looked(started, snapshot.depth);
         self.follow_clock(snapshot.started);

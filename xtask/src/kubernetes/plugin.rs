@@ -34,13 +34,11 @@ pub fn reads(cluster: &mut Cluster) -> Result<()> {
     eventually("the scan", || {
         says(cluster, "scan --as reader", 1, &["worker-1 80/tcp", "shop/web-0", "blocks shop/web-1", blind])
     })?;
-    // web-0 is named first if kubelet has tried to start it again before it was deleted.
-    says(
-        cluster,
-        "why pod/web-1 -n shop --as reader",
-        1,
-        &["pod shop/web-0, which is dead", "Blocks pod shop/web-", "pod shop/web-1"],
-    )?;
+    // If kubelet has tried to start web-0 again, that counts as blocked until the agent next lists the pods.
+    eventually("the deleted pod to be left out", || {
+        let words = ["pod shop/web-0, which is dead", "Blocks pod shop/web-1"];
+        says(cluster, "why pod/web-1 -n shop --as reader", 1, &words)
+    })?;
     says(cluster, "why 81 --as reader", 3, &["It is free on 1 node", blind])?;
     says(
         cluster,

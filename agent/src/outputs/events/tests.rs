@@ -2,7 +2,7 @@ use serde_json::Value;
 
 use super::*;
 use crate::daemon::answers::reporter;
-use crate::model::Time;
+use crate::model::{Event, Observation, Owner, Time};
 use crate::tests::node::*;
 use crate::tests::nodes::troubled_node;
 
@@ -77,4 +77,27 @@ fn the_pod_that_wants_a_leaked_port_is_told_whose_it_is_and_the_fix() {
     // shop has port 81, and a leak elsewhere is nothing to a pod that wants that.
     node.want_port("web-1", tcp(81));
     assert!(node.scan().leaks.iter().all(|leak| leak.blocked.is_empty()));
+}
+
+#[test]
+fn a_refused_pod_is_blocked_until_a_later_list_lacks_it() {
+    let mut node = troubled_node();
+    let refuse = |node: &mut Node, name: &str, namespace: Option<&str>| {
+        let (pod, namespace) = (Some(name.into()), namespace.map(Into::into));
+        let container = Some(Owner { pod, namespace, ..Owner::new(id_of(name), None) });
+        node.tell(Observation::Event(Event { container, ..node.refused_bind(tcp(80), None) }));
+        node.pass(1);
+    };
+    let blocked = |node: &Node| {
+        Vec::from_iter(node.scan().leaks.into_iter().flat_map(|leak| leak.blocked).filter_map(|it| it.pod))
+    };
+    // Podman's pods have no namespace, and no API server lists them.
+    refuse(&mut node, "podman", None);
+    refuse(&mut node, "deleted", Some("shop"));
+    refuse(&mut node, "listed", Some("shop"));
+    assert_eq!(blocked(&node), ["podman", "deleted", "listed"]);
+
+    node.want_port("listed", tcp(9));
+    refuse(&mut node, "newer", Some("shop"));
+    assert_eq!(blocked(&node), ["podman", "listed", "newer"]);
 }
