@@ -400,6 +400,7 @@ impl Agent {
                     history.recorder.note_reclaim(ports, owner, what, clock::moment());
                 }
             }
+            Command::Vetoed(sign) => self.counters.count_veto(sign),
             Command::Unwatch => {
                 self.watchers.forget_departed();
                 self.aim_probes();

@@ -34,6 +34,7 @@ named_enum! {
         Refused = "refused",
         Stopped = "stopped",
         DryRun = "dry_run",
+        PutBack = "put_back",
     }
 }
 
@@ -94,6 +95,7 @@ impl Act {
             AutoOutcome::Failed => format!("has failed: {reason}. Before that it {steps}"),
             AutoOutcome::Refused => format!("refuses: {reason}"),
             AutoOutcome::Stopped => format!("is stopped: {reason}"),
+            AutoOutcome::PutBack => format!("was wrong to free it, because {reason}. It has {steps}"),
             AutoOutcome::DryRun => format!("is a dry run, and would {steps}"),
         }
     }

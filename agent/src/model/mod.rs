@@ -26,6 +26,7 @@ mod run;
 mod snapshot;
 pub mod text;
 mod time;
+mod veto;
 
 pub use automatic::*;
 pub use claim::*;
@@ -52,3 +53,4 @@ pub use reservation::*;
 pub use run::*;
 pub use snapshot::*;
 pub use time::*;
+pub use veto::*;

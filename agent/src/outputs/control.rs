@@ -16,7 +16,7 @@ use tokio::time::timeout;
 
 use super::connection_limit::ConnectionLimit;
 use super::watch::{self, Filter, Subscriber};
-use crate::model::{Answer, Owner, PortRange, Query};
+use crate::model::{Answer, Owner, PortRange, Query, SignKind};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The number goes up whenever an answer changes its shape, since `reclaim` acts on what it decodes.
@@ -61,6 +61,7 @@ pub enum Command {
     Ask(Query, oneshot::Sender<Answer>),
     Watch(Subscriber, oneshot::Sender<()>),
     Reclaimed(Deed),
+    Vetoed(SignKind),
     /// A watcher has gone.
     Unwatch,
 }

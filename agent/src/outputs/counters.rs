@@ -17,6 +17,7 @@ pub struct Counters {
     /// `None` has the ports past the cap.
     pub(super) failed_binds: BTreeMap<(Protocol, Option<u16>), u64>,
     pub(super) auto_reclaims: BTreeMap<(Kind, AutoOutcome), u64>,
+    pub(super) vetoes: BTreeMap<SignKind, u64>,
 }
 
 impl Counters {
@@ -27,6 +28,7 @@ impl Counters {
         Self {
             failed_binds: Protocol::ALL.map(|protocol| ((protocol, None), 0)).into(),
             auto_reclaims: automatic.iter().flat_map(outcomes).collect(),
+            vetoes: SignKind::ALL.iter().map(|sign| (*sign, 0)).collect(),
             detected: Kind::ALL.iter().map(|kind| (*kind, 0)).collect(),
             refused_binds: Protocol::ALL
                 .into_iter()
@@ -48,6 +50,10 @@ impl Counters {
         let has_room =
             self.failed_binds.len() < MAX_PORTS + Protocol::ALL.len() || self.failed_binds.contains_key(&own);
         *self.failed_binds.entry(if has_room { own } else { (port.protocol, None) }).or_default() += 1;
+    }
+
+    pub fn count_veto(&mut self, sign: SignKind) {
+        *self.vetoes.entry(sign).or_default() += 1;
     }
 
     pub fn count(&mut self, change: &Change) {

@@ -236,6 +236,9 @@ impl Scrape<'_> {
             "What automatic reclaim did about a leak, or why it did nothing.",
             acts,
         );
+        let vetoes = self.counters.vetoes.iter();
+        let vetoes = vetoes.map(|(sign, total)| (label("sign", sign.name()), Value::Count(*total)));
+        out.add(Counter, "portleak_reclaim_vetoes", "Reclaims that a sign of life has stopped.", vetoes);
         let causes = Stop::ALL.iter().filter_map(|cause| {
             Some((label("cause", cause.name()), Value::Count((self.auto_reclaim? == Some(*cause)).into())))
         });

@@ -75,6 +75,7 @@ pub fn of_change(node: &str, change: &Change, pods: &[Pod]) -> Vec<Notice> {
             let (reason, is_warning) = match reclaim.act.outcome {
                 AutoOutcome::Done => ("HostPortReclaimed", false),
                 AutoOutcome::DryRun => ("HostPortReclaimDryRun", false),
+                AutoOutcome::PutBack => ("HostPortRulePutBack", true),
                 AutoOutcome::Failed => ("HostPortReclaimFailed", true),
                 AutoOutcome::Refused | AutoOutcome::Stopped => ("HostPortNotReclaimed", true),
             };
