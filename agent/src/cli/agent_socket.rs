@@ -1,6 +1,7 @@
 //! The commands' end of the control socket.
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
@@ -48,6 +49,15 @@ impl From<io::Error> for Failure {
             _ => Self::Unusable(error.to_string()),
         }
     }
+}
+
+/// Whether an agent holds the directory. Trying the lock could keep one from starting, so the kernel's list is read.
+pub fn is_locked(state_dir: &Path) -> bool {
+    let Ok(directory) = std::fs::metadata(state_dir) else { return false };
+    let (device, inode) = (directory.dev(), directory.ino());
+    let file = format!(" {:02x}:{:02x}:{inode} ", rustix::fs::major(device), rustix::fs::minor(device));
+    let locks = std::fs::read_to_string("/proc/locks").unwrap_or_default();
+    locks.lines().any(|lock| lock.contains(" FLOCK ") && lock.contains(&file))
 }
 
 pub struct Reply(BufReader<UnixStream>);

@@ -1,19 +1,43 @@
 //! Who answers a command's question: the running agent, or else a ledger of the command's own.
 
+use std::fmt;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 
-use super::agent_socket::{self, Failure};
+use super::agent_socket::{self, Failure, is_locked};
 use super::local_ledger::LocalLedger;
-use super::screen;
+use super::{advice, screen};
 use crate::daemon::answers::mismatch;
-use crate::model::{Answer, Problem, Query};
+use crate::model::{Answer, Leak, Problem, Query, Refusal};
 use crate::outputs::control::Request;
 use crate::settings::Settings;
 use crate::sources::{census, observer};
 
 const TIME_TO_ANSWER: Duration = Duration::from_secs(observer::STUCK.as_secs() * 2 + 10);
+
+/// An agent has the state directory and cannot be asked. Only it knows which ports its settings protect.
+#[derive(Debug)]
+pub struct AgentUnheard(Problem);
+
+impl AgentUnheard {
+    pub fn refusal(&self) -> Refusal {
+        Refusal {
+            reason: format!("{}, and only it knows which ports its settings protect", self.0.cause),
+            instead: "See its log, and restart it or stop it".to_owned(),
+            commands: Vec::new(),
+            would_stop: None,
+        }
+    }
+}
+
+impl fmt::Display for AgentUnheard {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.refusal().reason)
+    }
+}
+
+impl std::error::Error for AgentUnheard {}
 
 pub struct LedgerClient<'a> {
     settings: &'a Settings,
@@ -23,11 +47,21 @@ pub struct LedgerClient<'a> {
     /// Whose network namespace the command has entered.
     pub place: Option<String>,
     waits_out_grace: bool,
+    may_act: bool,
+    has_heard_agent: bool,
 }
 
 impl<'a> LedgerClient<'a> {
     pub fn new(settings: &'a Settings) -> Self {
-        Self { settings, own: None, agent_failure: None, place: None, waits_out_grace: true }
+        Self {
+            settings,
+            own: None,
+            agent_failure: None,
+            place: None,
+            waits_out_grace: true,
+            may_act: false,
+            has_heard_agent: false,
+        }
     }
 
     /// With a container, a pod or a pid, the command moves into its network namespace and looks for itself.
@@ -68,6 +102,25 @@ impl<'a> LedgerClient<'a> {
         Self { waits_out_grace: false, ..self }
     }
 
+    /// For `reclaim`, which never judges in the place of an agent that is there.
+    pub fn for_acting(self) -> Self {
+        Self { may_act: true, ..self }
+    }
+
+    /// Takes back each remedy that `reclaim` would refuse.
+    fn vetted(&self, mut answer: Answer) -> Answer {
+        let leaks: &mut [Leak] = match &mut answer {
+            Answer::Scan(scan) if !self.may_act => &mut scan.leaks,
+            Answer::Why(explanation, _) if self.place.is_none() => &mut explanation.leaks,
+            _ => &mut [],
+        };
+        match &self.agent_failure {
+            Some(failure) => advice::withhold_all(leaks, &AgentUnheard(failure.clone()).refusal()),
+            None => advice::vet(self.settings, leaks),
+        }
+        answer
+    }
+
     fn look_for_itself(&mut self, query: &Query) -> Result<Answer> {
         let own = self.own.insert(LocalLedger::start(self.settings, query, self.place.is_some())?);
         Ok(if self.waits_out_grace { own.answer(query) } else { own.answer_again(query) })
@@ -79,25 +132,40 @@ impl<'a> LedgerClient<'a> {
 
     /// Every answer comes from a look that began after the question.
     pub fn ask(&mut self, query: &Query) -> Result<Answer> {
+        self.answer(query).map(|answer| self.vetted(answer))
+    }
+
+    fn answer(&mut self, query: &Query) -> Result<Answer> {
         if let Some(own) = &mut self.own {
             return Ok(own.answer_again(query));
         } else if self.place.is_some() {
             return self.look_for_itself(query);
         }
         let state_dir = &self.settings.state_dir;
-        match agent_socket::send(state_dir, &Request::Ask(query.clone()), Some(TIME_TO_ANSWER))
-            .and_then(|mut reply| reply.next())
-        {
-            Ok(answer) => return Ok(answer),
+        let asked = agent_socket::send(state_dir, &Request::Ask(query.clone()), Some(TIME_TO_ANSWER));
+        let failure = match asked.and_then(|mut reply| reply.next()) {
+            Ok(answer) => {
+                self.has_heard_agent = true;
+                return Ok(answer);
+            }
             Err(Failure::NotRoot) if *query != Query::Health => {
                 return Err(Failure::NotRoot.explain(state_dir).into());
             }
-            Err(Failure::NoAgent) => {}
-            Err(failure) => {
-                let failure = failure.explain(state_dir);
-                screen::remark(&format!("portleak looks for itself, because {failure}"));
-                self.agent_failure = Some(failure);
+            Err(Failure::NoAgent) if !self.may_act => None,
+            Err(Failure::NoAgent) if self.has_heard_agent => {
+                Some(Failure::Unusable("it has stopped".to_owned()))
             }
+            Err(Failure::NoAgent) => {
+                is_locked(state_dir).then(|| Failure::Unusable("its control socket is not open".to_owned()))
+            }
+            Err(failure) => Some(failure),
+        };
+        if let Some(failure) = failure.map(|failure| failure.explain(state_dir)) {
+            if self.may_act {
+                return Err(AgentUnheard(failure).into());
+            }
+            screen::remark(&format!("portleak looks for itself, because {failure}"));
+            self.agent_failure = Some(failure);
         }
         self.look_for_itself(query)
     }

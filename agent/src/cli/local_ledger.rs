@@ -137,10 +137,7 @@ fn take(ledger: &mut Ledger, observations: Vec<Observation>, is_inside: bool) {
         // The ports that an engine publishes are the host's.
         if let (Observation::Report(report), true) = (&mut observation, is_inside) {
             (report.store, report.refused_starts) = (None, Vec::new());
-            report
-                .containers
-                .iter_mut()
-                .for_each(|listed| (listed.published, listed.has_rules) = (None, false));
+            report.containers.iter_mut().for_each(ListedContainer::leave_out_network);
         }
         ledger.observe(observation, clock::now());
     }
@@ -155,6 +152,6 @@ fn explain_wait(undecided: &[(PortRange, Time)]) {
     let last_due = undecided.iter().map(|(_, due)| *due).max().unwrap_or_default();
     let seconds = last_due.since(clock::now()).as_secs_f32().ceil();
     screen::remark(&format!(
-        "No agent runs, and {what} to be leaked or broken: waiting up to {seconds} s for the grace to end."
+        "No agent answers, and {what} to be leaked or broken: waiting up to {seconds} s for the grace to end."
     ));
 }

@@ -1,5 +1,6 @@
 //! The commands, one to a file.
 
+mod advice;
 mod agent_socket;
 mod args;
 mod check;

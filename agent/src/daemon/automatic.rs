@@ -6,11 +6,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use tokio::sync::{mpsc, oneshot};
 
-use super::{answers, reclaiming};
+use super::answers;
+use super::reclaiming::{self, News};
 use crate::ledger::Ledger;
 use crate::model::*;
-use crate::outputs::control::Command;
+use crate::outputs::control::{Command, Deed};
 use crate::reclaim::automatic::{Automatic, Due};
+use crate::reclaim::execute;
+use crate::reclaim::veto::Veto;
 use crate::report::{self, advice};
 use crate::settings::Settings;
 use crate::sources::clock;
@@ -23,8 +26,18 @@ pub struct AutoReclaimer {
     pause_file: PathBuf,
     state_dir: PathBuf,
     agent: mpsc::Sender<Command>,
-    /// The leak as it was before the attempt that is under way.
-    attempt: Option<(Leak, oneshot::Receiver<Act>)>,
+    engines: Vec<(Api, String)>,
+    attempt: Option<oneshot::Receiver<Ended>>,
+}
+
+/// What the thread has come to. Each has the leak as it was before.
+enum Ended {
+    Acted(Leak, Act, Vec<DeletedRule>),
+    /// The veto has stopped it before its first step.
+    Vetoed(Leak, Act),
+    DryRun(Leak, Act),
+    /// `None` if the rules were back already.
+    PutBack(Option<(Leak, Act)>),
 }
 
 /// A file that may be there, and cannot be looked at, pauses it too.
@@ -40,6 +53,7 @@ impl AutoReclaimer {
             pause_file,
             state_dir,
             agent,
+            engines: settings.engines.clone(),
             attempt: None,
         }
     }
@@ -73,15 +87,24 @@ impl AutoReclaimer {
     /// After each look. Returns what is settled without an attempt.
     pub fn decide(&mut self, ledger: &Ledger) -> Vec<Change> {
         let mut changes = Vec::new();
-        if self.is_on() && self.attempt.is_none() {
-            self.automatic.follow(ledger, clock::now());
-            self.automatic.resume_unless(|| is_paused(&self.pause_file));
-            for _ in 0..MAX_DECISIONS_AT_ONCE {
-                let Some(due) = self.automatic.take_due(ledger) else { break };
-                changes.extend(self.decide_one(due, ledger));
-                if self.attempt.is_some() {
-                    break;
-                }
+        if !self.is_on() {
+            return changes;
+        }
+        self.automatic.follow(ledger, clock::now());
+        if self.attempt.is_some() {
+            return changes;
+        } else if let Some((container, rules)) = self.automatic.take_needed(ledger) {
+            // Neither a pause nor the breaker stops this, since it undoes the agent's own work.
+            let state_dir = self.state_dir.clone();
+            self.start(move || Ended::PutBack(put_back(&container, rules, &state_dir)));
+            return changes;
+        }
+        self.automatic.resume_unless(|| is_paused(&self.pause_file));
+        for _ in 0..MAX_DECISIONS_AT_ONCE {
+            let Some(due) = self.automatic.take_due(ledger) else { break };
+            changes.extend(self.decide_one(due, ledger));
+            if self.attempt.is_some() {
+                break;
             }
         }
         changes
@@ -91,11 +114,11 @@ impl AutoReclaimer {
         let leak = report::for_later(answers::reporter(ledger).leak_on(ports)?);
         let (subject, automatic) = (Subject::Port(leak.key().into()), Some(self.automatic.kinds(mode)));
         let query = Query::Plan { subject, begun: vec![ports], automatic };
-        let Answer::Plans { node, plans } = answers::answer(ledger, &query, ledger.now().time) else {
-            return None;
-        };
-        let plan = plans.first()?;
+        // The thread asks again, and gets a full look for that.
+        let Answer::Plans { node, plans } = answers::answer(ledger, &query, Time::ANY) else { return None };
+        let plan = plans.first()?.clone();
         let stop = self.stop().filter(|_| plan.refusal.is_none());
+        let veto = Veto { engines: self.engines.clone(), is_automatic: true, will_act: mode == Mode::On };
         let act = match (&plan.refusal, stop, mode) {
             (Some(refusal), ..) => Act::without_steps(AutoOutcome::Refused, refusal.reason.clone()),
             (_, Some(stop), _) => {
@@ -103,48 +126,124 @@ impl AutoReclaimer {
             }
             (.., Mode::On) => {
                 self.automatic.note_attempt(ports, clock::now());
-                self.attempt = Some((leak, self.start(query, Reclaimed::new(node, &plans))));
+                self.start_freeing(leak, query, veto, Reclaimed::new(node, &plans));
                 return None;
             }
-            _ => Act {
-                outcome: AutoOutcome::DryRun,
-                reason: None,
-                steps: first_few(plan.steps.iter().map(|step| &step.action)),
-            },
+            _ => {
+                self.start(move || Ended::DryRun(leak, dry_run(&veto, plan)));
+                return None;
+            }
         };
         let is_news = self.automatic.is_news(ports, act.outcome, stop);
         is_news.then(|| Change::AutoReclaim(Box::new(AutoReclaim { leak, is_still_leaked: true, act })))
     }
 
-    fn start(&self, query: Query, mut report: Reclaimed) -> oneshot::Receiver<Act> {
-        let ((sender, act), agent) = (oneshot::channel(), self.agent.clone());
-        let (pause_file, state_dir) = (self.pause_file.clone(), self.state_dir.clone());
-        let ask = move |query: &Query| -> Result<Answer> {
-            let (reply, answer) = oneshot::channel();
-            let _ = agent.blocking_send(Command::Ask(query.clone(), reply));
-            let answer = answer.blocking_recv().context("the agent is stopping")?;
-            ensure!(!is_paused(&pause_file), "it has been paused");
-            Ok(answer)
-        };
-        let work = move || {
-            let mut log = |deed: crate::outputs::control::Deed, _: Option<&Done>| {
-                log::info!("automatic reclaim: {}: {}", deed.ports, deed.what)
-            };
-            let ended = reclaiming::carry_out(&mut { ask }, &query, &mut report, &state_dir, &mut log);
-            sender.send(summarise(&report, ended)).is_ok()
-        };
-        let _ = std::thread::Builder::new().name("portleak-reclaim".into()).spawn(work);
-        act
+    fn start(&mut self, work: impl FnOnce() -> Ended + Send + 'static) {
+        let (sender, ended) = oneshot::channel();
+        let thread = std::thread::Builder::new().name("portleak-reclaim".into());
+        let _ = thread.spawn(move || sender.send(work()).is_ok());
+        self.attempt = Some(ended);
     }
 
-    /// Waits for the attempt to end. Cancelling it loses nothing.
-    pub async fn ended(&mut self) -> Option<(Leak, Act)> {
-        let Some((_, act)) = &mut self.attempt else { return std::future::pending().await };
-        let act = act
-            .await
-            .unwrap_or_else(|_| Act::without_steps(AutoOutcome::Failed, "its thread has ended".to_owned()));
-        Some((self.attempt.take()?.0, act))
+    fn start_freeing(&mut self, leak: Leak, query: Query, veto: Veto, mut report: Reclaimed) {
+        let agent = self.agent.clone();
+        let pause_file = self.pause_file.clone();
+        let state_dir = self.state_dir.clone();
+        self.start(move || {
+            let mut ask = |query: &Query| -> Result<Answer> {
+                let (reply, answer) = oneshot::channel();
+                let _ = agent.blocking_send(Command::Ask(query.clone(), reply));
+                let answer = answer.blocking_recv().context("the agent is stopping")?;
+                ensure!(!is_paused(&pause_file), "it has been paused");
+                Ok(answer)
+            };
+            let mut tell = |deed: Deed, news: News| {
+                let mut level = log::Level::Info;
+                if let News::Vetoed(sign) = news {
+                    level = log::Level::Warn;
+                    let _ = agent.blocking_send(Command::Vetoed(sign));
+                }
+                log::log!(level, "automatic reclaim: {}: {}", deed.ports, deed.what);
+            };
+            let ended = reclaiming::carry_out(&mut ask, &query, &veto, &mut report, &state_dir, &mut tell);
+            let act = summarise(&report, ended);
+            if report.outcome == Outcome::Refused && act.steps.is_empty() {
+                return Ended::Vetoed(leak, act);
+            }
+            let deleted = deleted_rules(&leak, report.deleted);
+            Ended::Acted(leak, act, deleted)
+        });
     }
+
+    /// Waits for the thread to end, and returns what is news. Cancelling it loses nothing.
+    pub async fn ended(&mut self) -> Option<(Leak, Act)> {
+        let Some(attempt) = &mut self.attempt else { return std::future::pending().await };
+        let ended = attempt.await;
+        self.attempt = None;
+        let (leak, act) =
+            match ended.inspect_err(|_| log::error!("automatic reclaim: its thread has ended")).ok()? {
+                Ended::Acted(leak, act, deleted) => {
+                    self.automatic.note_deleted(deleted);
+                    return Some((leak, act));
+                }
+                Ended::PutBack(told) => {
+                    return told.inspect(|_| self.automatic.trip_for_needed_rule(clock::now()));
+                }
+                Ended::Vetoed(leak, act) => {
+                    self.automatic.take_back_attempt();
+                    (leak, act)
+                }
+                Ended::DryRun(leak, act) => (leak, act),
+            };
+        self.automatic.is_news(leak.ports(), act.outcome, None).then_some((leak, act))
+    }
+}
+
+fn dry_run(veto: &Veto, plan: Plan) -> Act {
+    let mut plans = [plan];
+    reclaiming::vet(veto, &mut plans);
+    let [plan] = plans;
+    let steps = first_few(plan.steps.iter().map(|step| &step.action));
+    match plan.refusal {
+        Some(refusal) => Act::without_steps(AutoOutcome::Refused, refusal.reason),
+        None => Act { outcome: AutoOutcome::DryRun, reason: None, steps },
+    }
+}
+
+fn deleted_rules(leak: &Leak, deleted: Vec<(Forward, Backup)>) -> Vec<DeletedRule> {
+    let now = clock::moment();
+    let past = PastLeak {
+        id: leak.id.clone(),
+        kind: leak.kind,
+        protocol: leak.protocol,
+        port: leak.port,
+        range: leak.range,
+        owner: leak.owner.clone(),
+        since: leak.since.clone(),
+        until: now.rfc3339(),
+    };
+    let keep = |(Forward { mapping, rule, .. }, backup): (Forward, Backup)| DeletedRule {
+        at: now.time,
+        leak: past.clone(),
+        mapping,
+        mark: rule.owner.clone(),
+        backup,
+        needed_since: None,
+    };
+    deleted.into_iter().filter(|(_, backup)| !backup.is_empty()).map(keep).collect()
+}
+
+fn put_back(container: &Owner, rules: Vec<DeletedRule>, state_dir: &Path) -> Option<(Leak, Act)> {
+    let past = rules.first()?.leak.clone();
+    let (leak, act) = match execute::put_back(rules.clone()) {
+        Ok(restored) if restored.is_empty() => return None,
+        Ok(restored) => advice::put_back(&past, container, &restored, None),
+        Err(error) => advice::put_back(&past, container, &rules, Some(format!("{error:#}"))),
+    };
+    let what = format!("automatic reclaim {}", act.in_words());
+    log::warn!("{}: {what}", leak.ports());
+    reclaiming::journal(state_dir, leak.ports(), &what);
+    Some((leak, act))
 }
 
 fn first_few<'a>(steps: impl Iterator<Item = &'a String>) -> Vec<String> {
@@ -157,6 +256,11 @@ fn summarise(report: &Reclaimed, ended: Result<()>) -> Act {
     let remaining = report.ports.iter().flat_map(|port| &port.remaining).max_by_key(|claim| claim.state);
     let reason = match (ended, report.outcome) {
         (Err(error), _) => Some(format!("{error:#}")),
+        (_, Outcome::Refused)
+            if let Some(refusal) = report.ports.iter().find_map(|port| port.refusal.as_ref()) =>
+        {
+            return Act { outcome: AutoOutcome::Refused, reason: Some(refusal.reason.clone()), steps };
+        }
         (_, Outcome::Done) if steps.is_empty() => {
             return Act::without_steps(AutoOutcome::Refused, "the leak had ended by itself".to_owned());
         }

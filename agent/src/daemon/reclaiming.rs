@@ -6,11 +6,15 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::answers::mismatch;
-use crate::model::{Answer, Done, Outcome, Plan, PortReport, Query, Reclaimed, text};
+use crate::model::{
+    Answer, Done, Effect, Operation, Outcome, Plan, PortRange, PortReport, Query, Reclaimed, Sign, SignKind,
+    text,
+};
 use crate::outputs::control::Deed;
 use crate::outputs::state;
-use crate::reclaim::execute;
-use crate::report::advice;
+use crate::reclaim::execute::{self, Progress};
+use crate::reclaim::veto::Veto;
+use crate::report::{self, advice};
 use crate::sources::clock;
 
 /// A socket closes a moment after the last of its holders has died.
@@ -28,38 +32,81 @@ pub fn plans(ask: Ask, query: &Query) -> Result<(String, Vec<Plan>)> {
     }
 }
 
-/// Each step, and the failure of one, goes to `reclaim.log` and then to `tell`.
+/// What a [`Deed`] is about.
+pub enum News<'a> {
+    Done(&'a Done),
+    Failed,
+    Vetoed(SignKind),
+}
+
+/// Puts a refusal in place of each plan that the veto stops.
+pub fn vet(veto: &Veto, plans: &mut [Plan]) -> Vec<Option<SignKind>> {
+    let signs = veto.check(&Vec::from_iter(plans.iter().map(Plan::intents)));
+    for (plan, sign) in plans.iter_mut().zip(&signs) {
+        if let Some(sign) = sign {
+            plan.refusal = Some(report::veto::refusal(sign, plan.port));
+            plan.steps.clear();
+        }
+    }
+    signs.iter().map(|sign| sign.as_ref().map(Sign::kind)).collect()
+}
+
+pub fn journal(state_dir: &Path, ports: PortRange, what: &str) {
+    if let Err(error) = state::journal(state_dir, &text::plain(&format!("{ports}: {what}"))) {
+        log::warn!("cannot add to reclaim.log in {}: {error}", state_dir.display());
+    }
+}
+
+/// Each step, the failure of one and each veto go to `reclaim.log` and then to `tell`.
 pub fn carry_out(
     ask: Ask,
     query: &Query,
+    veto: &Veto,
     report: &mut Reclaimed,
     state_dir: &Path,
-    tell: &mut dyn FnMut(Deed, Option<&Done>),
+    tell: &mut dyn FnMut(Deed, News),
 ) -> Result<()> {
-    let mut record = |plan: &Plan, what: String, done: Option<&Done>| {
-        if let Err(error) = state::journal(state_dir, &text::plain(&format!("{}: {what}", plan.ports))) {
-            log::warn!("cannot add to reclaim.log in {}: {error}", state_dir.display());
-        }
-        tell(Deed { ports: plan.ports, owner: plan.owner.clone(), what }, done);
+    let mut record = |plan: &Plan, what: String, news: News| {
+        journal(state_dir, plan.ports, &what);
+        tell(Deed { ports: plan.ports, owner: plan.owner.clone(), what }, news);
     };
-    execute::carry_out(
-        || Ok(plans(ask, query)?.1),
-        |plan, step, effect| match effect {
-            Ok(effect) => {
-                for done in advice::done(&step.operation, effect) {
-                    let undo =
-                        done.restore_command.as_ref().map(|command| format!("; to put it back: {command}"));
-                    record(plan, done.what.clone() + &undo.unwrap_or_default(), Some(&done));
-                    report.port(plan).done.push(done);
-                }
+    let take = |plan: &Plan, progress: Progress| match progress {
+        Progress::Step(step, Ok(effect)) => {
+            for done in advice::done(&step.operation, &effect) {
+                let undo =
+                    done.restore_command.as_ref().map(|command| format!("; to put it back: {command}"));
+                record(plan, done.what.clone() + &undo.unwrap_or_default(), News::Done(&done));
+                report.port(plan).done.push(done);
             }
-            Err(error) => {
-                let failure = report.port(plan).failure.insert(format!("cannot {}: {error:#}", step.action));
-                record(plan, failure.clone(), None);
+            if let (Operation::DeleteRule(rule), Effect::DeletedRules(_, backup)) = (&step.operation, effect)
+            {
+                report.deleted.push((rule.clone(), backup));
             }
-        },
-    )?;
-    check(ask, query, report)
+        }
+        Progress::Step(step, Err(error)) => {
+            let failure = report.port(plan).failure.insert(format!("cannot {}: {error:#}", step.action));
+            record(plan, failure.clone(), News::Failed);
+        }
+        Progress::Vetoed(sign) => {
+            let refusal = report::veto::refusal(&sign, plan.port);
+            let stopped = format!("stopped, because {}", refusal.reason);
+            record(plan, stopped.clone(), News::Vetoed(sign.kind()));
+            let port = report.port(plan);
+            port.sign = Some(sign.kind());
+            if port.done.is_empty() {
+                port.refusal = Some(refusal);
+                port.steps.clear();
+                report.outcome = Outcome::Refused;
+            } else {
+                port.failure = Some(stopped);
+            }
+        }
+    };
+    execute::carry_out(|| Ok(plans(ask, query)?.1), veto, take)?;
+    match report.ports.iter().all(|port| port.refusal.is_some()) {
+        true => Ok(()),
+        false => check(ask, query, report),
+    }
 }
 
 /// Looks at what takes each port now. A leak on another address or of another owner is not ours to clear.

@@ -26,6 +26,11 @@ impl ConfirmedBypass<'_> {
 }
 
 impl Ledger {
+    /// What a look only remembers from an earlier one is not enough to act on.
+    fn lacks_full_look(&self, since: Time) -> bool {
+        self.last_full_look < Some(since)
+    }
+
     pub fn confirm_bypass<'a>(
         &self,
         fault: &'a Fault,
@@ -34,14 +39,17 @@ impl Ledger {
         match fault.kind {
             Breakage::LostForward => Err(Obstacle::LostForward(fault)),
             _ if self.look.started.time < fresh_since => Err(Obstacle::StaleLook),
-            _ if self.is_blind() || !self.untranslated.was_searched_since(fresh_since) => {
+            _ if self.is_blind()
+                || self.lacks_full_look(fresh_since)
+                || !self.untranslated.was_searched_since(fresh_since) =>
+            {
                 Err(Obstacle::IncompleteLook)
             }
             Breakage::BypassingFlow => Ok(ConfirmedBypass(&fault.symptom.flows)),
         }
     }
 
-    /// `claims` are leaked. The look must have begun at `fresh_since` or later.
+    /// `claims` are leaked. A full look must have begun at `fresh_since` or later.
     pub fn confirm<'a>(
         &'a self,
         claims: &[&'a Claim],
@@ -51,7 +59,8 @@ impl Ledger {
         if self.look.started.time < fresh_since {
             return Err(Obstacle::StaleLook);
         }
-        if !(complete.processes && complete.sockets && complete.forwards) || self.is_down(source::SOCKETS) {
+        if !complete.shows_all_claims() || self.is_down(source::SOCKETS) || self.lacks_full_look(fresh_since)
+        {
             return Err(Obstacle::IncompleteLook);
         }
         for claim in claims {

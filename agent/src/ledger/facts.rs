@@ -68,7 +68,31 @@ impl Ledger {
     }
 
     pub fn is_owned_by(&self, claim: &Claim, name: &str) -> bool {
-        self.owner_of(claim).is_some_and(|owner| owner.answers_to(name))
+        self.owner_of(claim).or(claim.starting_container()).is_some_and(|owner| owner.answers_to(name))
+    }
+
+    /// The live container that a rule with this mapping and mark would serve, once it has started.
+    pub fn needs_rule(&self, mapping: &Mapping, mark: Option<&RuleOwner>) -> Option<&Owner> {
+        let is_named = |run: &Run| match mark {
+            Some(RuleOwner::ContainerId(id) | RuleOwner::Text(id)) => *run.owner.id == **id,
+            Some(RuleOwner::Crio { hash, .. }) => profiles::crio::names(hash, &run.owner.id, mapping),
+            None => false,
+        };
+        let needs_it = |run: &&Run| {
+            run.is_alive()
+                && run.is_on_this_network()
+                && run.has_address(mapping.target.ip())
+                && (run.publishes(mapping) || is_named(run))
+                && self.starts.get(&run.owner.id).is_none()
+        };
+        Some(&self.runs.iter().map(|(_, run)| run).find(needs_it)?.owner)
+    }
+
+    /// `None` if the last look could not read the rules.
+    pub fn has_rule_for(&self, mapping: &Mapping) -> Option<bool> {
+        let is_it =
+            |claim: &Claim| matches!(&claim.resource, Resource::Forward(it) if it.mapping.carries(mapping));
+        self.look.complete.forwards.then(|| self.claims_in(mapping.ports()).any(is_it))
     }
 
     /// All that is known of a container that an event names.
@@ -126,7 +150,7 @@ impl Ledger {
     /// Whether a whole class of claims, or a rule, is out of sight.
     pub fn is_blind(&self) -> bool {
         let complete = self.look.complete;
-        !(complete.processes && complete.sockets && complete.forwards && complete.flows)
+        !(complete.shows_all_claims() && complete.flows)
             || [source::PROCESSES, source::SOCKETS, source::NAT].into_iter().any(|name| self.is_down(name))
             || self.has_unread_rules()
     }

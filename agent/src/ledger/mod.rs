@@ -1,6 +1,8 @@
 //! The ledger makes every verdict. It has no I/O, no clock and no sentences: observations go in, and
 //! changes and facts come out.
 
+#[cfg(feature = "alarmist")]
+mod alarmist;
 mod attribution;
 mod claims;
 mod confirm;
@@ -16,6 +18,7 @@ mod policy;
 mod reservations;
 mod saving;
 mod schedule;
+mod starts;
 mod verdict;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -35,6 +38,7 @@ use self::faults::UntranslatedFlows;
 use self::grace::Releases;
 use self::reservations::StoreSeen;
 use self::schedule::Schedule;
+use self::starts::Starts;
 use crate::model::*;
 
 /// What remains of the latest snapshot once its claims have been taken out.
@@ -55,6 +59,7 @@ pub struct Ledger {
     node: String,
     policy: Policy,
     runs: Runs,
+    starts: Starts,
     claims: BTreeMap<ClaimKey, Claim>,
     /// The claims that take several ports.
     ranges: Vec<(PortRange, ClaimKey)>,
@@ -68,6 +73,8 @@ pub struct Ledger {
     pods_listed: Option<Time>,
     health: BTreeMap<String, Health>,
     look: LastLook,
+    /// When the last look began that was both full and complete.
+    last_full_look: Option<Time>,
     schedule: Schedule,
     releases: Releases,
     /// By daemon, for as long as that runs.
@@ -89,8 +96,9 @@ impl Ledger {
             Observation::Event(event) => self.take_event(&event, now, &mut changes),
             Observation::EventsLost => self.schedule.look_deeper_at(Depth::Full, now),
             Observation::Report(report) => {
+                self.take_starts(&report);
                 let awaited = self.claims.values().filter_map(Claim::awaited_id).collect();
-                let died = self.runs.take_report(&report, &awaited, now);
+                let died = self.runs.take_report(&report, &awaited, &self.starts, now);
                 self.record_deaths(died, now, &mut changes);
                 let departed = self.take_store(&report, now);
                 self.judge(departed, now, &mut changes);
@@ -101,6 +109,12 @@ impl Ledger {
             Observation::SourceGone(source) => drop(self.health.remove(&source)),
         }
         changes
+    }
+
+    fn take_starts(&mut self, report: &EngineReport) {
+        let leaked = self.claims.values().filter(|claim| claim.is_leaked()).filter_map(Claim::reservation);
+        let stale: BTreeSet<&str> = leaked.filter_map(|it| it.record.container.as_deref()).collect();
+        self.starts.take_report(report, |id| stale.contains(id));
     }
 
     fn take_snapshot(&mut self, mut snapshot: Snapshot, changes: &mut Vec<LedgerChange>) {
@@ -114,6 +128,7 @@ impl Ledger {
         self.schedule.looked(started, snapshot.depth);
         self.follow_clock(snapshot.started);
         if snapshot.complete.processes {
+            self.starts.take_snapshot(&snapshot);
             let news = self.runs.take_snapshot(&snapshot);
             if news.born {
                 self.schedule.follow_up(started);
@@ -125,6 +140,9 @@ impl Ledger {
         }
         if let Some(found) = snapshot.untranslated_flows.take() {
             self.untranslated.take_search(found, started);
+        }
+        if snapshot.depth == Depth::Full && snapshot.complete.shows_all_claims() {
+            self.last_full_look = Some(started);
         }
         // It is a source only for as long as its maps are there.
         self.health.remove(source::CILIUM);
@@ -165,6 +183,8 @@ impl Ledger {
             claims.iter().map(|claim| claim.is_leaked().then(|| Box::new(Claim::clone(claim)))).collect();
         for (claim, found) in claims.iter_mut().zip(attributions) {
             if let Some((attribution, history)) = found {
+                #[cfg(feature = "alarmist")]
+                let attribution = alarmist::accuse(claim, attribution);
                 claim.history = history;
                 self.take_attribution(claim, attribution, now);
             }

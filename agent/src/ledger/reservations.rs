@@ -54,12 +54,15 @@ impl Ledger {
             None => listed.addresses.contains(&record.mapping.target.ip()),
         };
         let Some(listed) = listed.on(record.mapping.first_port()).find(is_its) else {
-            let is_starting = record.record.container.as_ref().is_some_and(|id| self.runs.live(id).is_some());
+            let is_coming = |id: &ContainerId| self.runs.live(id).is_some() || self.starts.get(id).is_some();
+            let is_starting = record.record.container.as_ref().is_some_and(is_coming);
             return (!is_starting).then(|| record.clone());
         };
         // The kernel's word comes first, but only about a run that it has shown.
         let id = &listed.owner.id;
-        let has_died = self.runs.live(id).is_none() && self.runs.of(id).any(|(_, run)| run.is_proven_dead());
+        let has_died = self.runs.live(id).is_none()
+            && self.starts.get(id).is_none()
+            && self.runs.of(id).any(|(_, run)| run.is_proven_dead());
         let kept = || EngineRecord {
             kept: Kept::Container,
             container: Some(id.clone()),
@@ -161,11 +164,16 @@ impl Ledger {
         gone.map(|(_, claim)| claim).filter(Claim::is_leaked).collect()
     }
 
-    /// Whether it is a reservation that its engine has yet to tell of after `deadline`.
+    /// Whether its engine has yet to say, after `deadline`, that it keeps this record, or that it is not
+    /// starting a container on what it has just set up.
     pub(super) fn awaits_engine(&self, claim: &Claim, deadline: Time) -> bool {
-        let is_told =
-            |daemon: ProcessKey| self.stores.get(&daemon).is_some_and(|seen| seen.asked >= deadline);
-        claim.reservation().is_some_and(|reservation| !is_told(reservation.daemon))
+        if let Some(reservation) = claim.reservation() {
+            return self.stores.get(&reservation.daemon).is_none_or(|seen| seen.asked < deadline);
+        }
+        let is_dockers =
+            claim.attribution.engine == Some(Runtime::Docker) && !self.is_silent(Runtime::Docker);
+        let may_be_for_a_start = is_dockers && claim.was_seen_to_appear && claim.history.owner.is_none();
+        may_be_for_a_start && self.stores.values().any(|seen| seen.asked < deadline)
     }
 }
 

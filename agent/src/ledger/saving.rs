@@ -63,11 +63,12 @@ impl Ledger {
 }
 
 fn has_history(claim: &Claim) -> bool {
-    claim.runs().next().is_some() || claim.suspect_since.is_some()
+    claim.runs().next().is_some() || claim.suspect_since.is_some() || claim.history.is_handmade
 }
 
 fn digest_run(run: &Run, digest: &mut impl Hasher) {
-    (&run.owner, run.born, run.death, run.init, run.netns, run.known_addresses()).hash(digest);
+    (&run.owner, run.born, run.death, run.init, run.netns, &run.addresses, &run.engine_addresses)
+        .hash(digest);
     (run.populated, run.exit_confirmed, run.listed_running, run.engines.len()).hash(digest);
     (run.listing.as_ref().map(|listing| &listing.ports), &run.past_mappings, &run.lost_rules).hash(digest);
 }

@@ -100,8 +100,9 @@ impl Ledger {
         let of_faults = self.suspected_faults().map(|fault| self.fault_deadline(fault));
         let deadlines = releasing.filter_map(|claim| self.deadline(claim)).chain(of_faults);
         self.schedule.deadline = deadlines.filter(|deadline| now < *deadline).min();
-        if self.claims.values().any(|claim| claim.state == State::Releasing || self.is_listed_down(claim))
-            || self.suspected_faults().next().is_some()
+        if self.claims.values().any(|claim| {
+            claim.state == State::Releasing || claim.is_of_a_start() || self.is_listed_down(claim)
+        }) || self.suspected_faults().next().is_some()
         {
             self.schedule.poll(now);
         }
@@ -180,7 +181,8 @@ impl Ledger {
         let lacks_listing = |fault: &Fault| fault.kind == Breakage::LostForward;
         let mut interests =
             Interests { ask_engines: self.suspected_faults().any(lacks_listing), ..Interests::default() };
-        let mut ids = BTreeSet::new();
+        let mut ids = BTreeSet::from_iter(self.starts.iter().map(|start| &start.owner.id));
+        interests.ask_engines |= !ids.is_empty();
         for claim in self.claims.values().filter(|claim| claim.is_of_a_container()) {
             let run = claim.attribution.ownership.run().and_then(|key| self.runs.get(key));
             if let Resource::Socket(socket) = &claim.resource {

@@ -1,13 +1,14 @@
 //! The automatic mode of `reclaim`: its settings, what it remembers, and what it tells.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::report::named_enum;
-use super::{Kind, Leak, PortRange, Time};
+use super::{Backup, Kind, Leak, Mapping, PastLeak, PortRange, RuleOwner, RunKey, Time};
 
 named_enum! {
     Mode {
@@ -24,6 +25,7 @@ named_enum! {
         ManyLeaks = "many_leaks",
         PortComesBack = "port_comes_back",
         Budget = "budget",
+        RuleWasNeeded = "rule_was_needed",
     }
 }
 
@@ -49,11 +51,35 @@ pub struct AutoPolicy {
 }
 
 /// It is saved, so that a restart neither refills the budget nor closes the breaker.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct AutoMemory {
     /// The attempts of the last hour.
     pub attempts: Vec<(Time, PortRange)>,
     pub trip: Option<Trip>,
+    /// The leaks that began lately, also those that have ended.
+    pub recent_leaks: Vec<RecentLeak>,
+    pub deleted_rules: Vec<DeletedRule>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RecentLeak {
+    pub since: Time,
+    pub ports: PortRange,
+    /// Its owner, or the address of one that was never seen.
+    pub run: Option<RunKey>,
+    pub address: Option<IpAddr>,
+}
+
+/// A rule that the agent has deleted, and can put back.
+#[derive(Clone, Debug, PartialEq)]
+pub struct DeletedRule {
+    pub at: Time,
+    pub leak: PastLeak,
+    pub mapping: Mapping,
+    pub mark: Option<RuleOwner>,
+    pub backup: Backup,
+    /// Since when a live container has gone without it.
+    pub needed_since: Option<Time>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -68,7 +94,7 @@ pub struct Trip {
 #[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
 pub struct Act {
     pub outcome: AutoOutcome,
-    /// Why it failed, refused or was stopped.
+    /// Why it failed, refused, was stopped or put a rule back.
     pub reason: Option<String>,
     /// What was done, or in a dry run would have been.
     pub steps: Vec<String>,

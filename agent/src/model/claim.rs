@@ -190,6 +190,8 @@ pub struct History {
     /// A process has been seen to hold the socket, so it is not the kernel's own.
     pub was_held: bool,
     pub network: NetworkHistory,
+    /// A person has added the rule, so no container's death bears on it.
+    pub is_handmade: bool,
 }
 
 /// What has been seen of the network namespace that a rule leads into.
@@ -297,8 +299,8 @@ impl Claim {
     }
 
     /// Of the claims on a port, the greatest is the one to tell of.
-    pub fn gravity(&self) -> (State, bool) {
-        (self.state, self.is_of_a_container())
+    pub fn gravity(&self) -> (State, bool, bool) {
+        (self.state, self.is_of_a_start(), self.is_of_a_container())
     }
 
     pub fn is_socket(&self) -> bool {
@@ -325,6 +327,18 @@ impl Claim {
             }
             _ => None,
         }
+    }
+
+    /// The container that is being started on it, if that is known.
+    pub fn starting_container(&self) -> Option<&Owner> {
+        match &self.attribution.evidence {
+            Evidence::Starting { container, .. } => container.as_ref(),
+            _ => None,
+        }
+    }
+
+    pub fn is_of_a_start(&self) -> bool {
+        matches!(self.attribution.evidence, Evidence::Starting { .. })
     }
 
     pub fn mapping(&self) -> Option<Mapping> {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{EngineStore, Port, ProcessKey, Protocol, Time};
+use super::{EngineStore, Mapping, Port, ProcessKey, Protocol, Time, same_host_address};
 
 /// Usually 64 hex digits, but containerd lets its client choose.
 pub type ContainerId = Arc<str>;
@@ -126,10 +126,21 @@ pub struct Sighting {
     pub user: Option<u32>,
     /// It runs inside another container, under an engine that the host does not know.
     pub nested: bool,
-    /// Tells which engine started it: Docker's data directory, or containerd's socket.
+    /// Root's engine runs it from another network namespace, and publishes its ports there.
+    pub in_other_network: bool,
+    /// Tells which engine started it: the device and inode of Docker's data directory, or containerd's socket.
     pub engine_home: Option<Arc<str>>,
     /// Its oldest process has lost its parent, so no supervisor of any kind has it.
     pub is_orphan: bool,
+}
+
+/// A container that a shim, a conmon or a `podman` is at work on starting.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct StartSeen {
+    pub owner: Owner,
+    pub since: Time,
+    /// As in [`Sighting`].
+    pub user: Option<u32>,
 }
 
 /// A port mapping as an engine lists it.
@@ -144,11 +155,22 @@ impl Published {
     pub fn port(&self) -> Port {
         Port { number: self.host.port(), protocol: self.protocol }
     }
+
+    /// Whether this is the mapping of one port, leaving the container's address aside.
+    pub fn is(&self, one: &Mapping) -> bool {
+        // netavark's firewalld driver adds a rule for loopback to that for every address.
+        let is_for_loopback = one.host.ip().is_loopback() && self.host.ip().is_unspecified();
+        self.port() == one.first_port()
+            && self.container_port == one.target.port()
+            && (is_for_loopback || same_host_address(self.host.ip(), one.host.ip()))
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum EngineState {
     Running,
+    /// The engine is starting it, or is about to again. Its ports are those that it will have.
+    Starting,
     Exited,
     /// It is not listed, or has no task, which is also so before its start.
     Absent,
@@ -176,6 +198,15 @@ pub struct ListedContainer {
     pub addresses: Vec<IpAddr>,
     /// A pod sandbox that may have no process of its own.
     pub lives_without_process: bool,
+}
+
+impl ListedContainer {
+    /// For one whose ports and addresses are in another network namespace than the one that is looked at.
+    pub fn leave_out_network(&mut self) {
+        self.published = None;
+        self.has_rules = false;
+        self.addresses.clear();
+    }
 }
 
 /// One whole answer of one engine.

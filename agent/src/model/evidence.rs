@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
-use super::{Process, RunKey};
+use super::{Owner, Process, RunKey, Time};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Evidence {
     KernelsOwn,
     OwnMetrics,
     SocketActivation,
+    /// A container made it, and left it with the service manager.
+    KeptForUnit,
     HeldOnHost,
     #[default]
     HeldByNobody,
@@ -24,6 +26,13 @@ pub enum Evidence {
         proxy: Option<Arc<Process>>,
         to: Destination,
     },
+    /// An engine has set it up for a container that it is starting, and has been since then or longer.
+    Starting {
+        container: Option<Owner>,
+        since: Time,
+    },
+    /// It was seen to be added for a live container that never published it.
+    AddedByHand,
     /// The claim's own record says it all.
     Recorded,
     Lacking(Doubt),

@@ -7,8 +7,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Claim, Doubt, Fault, Forward, Keeper, Kind, Mapping, Owner, Port, PortRange, Process, ProcessKey,
-    Reservation,
+    Claim, ContainerId, Doubt, Fault, Forward, Intent, Keeper, Kind, Mapping, Object, Owner, Port, PortRange,
+    Process, ProcessKey, Reservation,
 };
 
 /// How to free one port, or why not to.
@@ -78,9 +78,43 @@ pub struct Plan {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Step {
     pub operation: Operation,
+    /// The container that the ledger takes to have left it behind.
+    pub owner: Option<ContainerId>,
     pub action: String,
     /// The same by hand.
     pub commands: Vec<String>,
+}
+
+impl Plan {
+    /// For ports that were not looked at.
+    pub fn refused(ports: PortRange, refusal: Refusal) -> Self {
+        Self {
+            port: ports.first_port(),
+            ports,
+            leaked: false,
+            broken: false,
+            owner: None,
+            steps: Vec::new(),
+            refusal: Some(refusal),
+            notes: Vec::new(),
+            is_engine_unheard: false,
+        }
+    }
+
+    /// Deleting a live container's untranslated flows harms nothing, so the veto is not asked about that.
+    pub fn intents(&self) -> Vec<Intent> {
+        let intent = |step: &Step| {
+            let object = match &step.operation {
+                Operation::EndProcess { key, .. } => Object::Process(key.pid),
+                Operation::DeleteRule(Forward { mapping, .. }) | Operation::DeleteFlows(mapping) => {
+                    Object::Traffic(*mapping)
+                }
+                Operation::DeleteUntranslatedFlows(_) => return None,
+            };
+            Some(Intent { object, owner: step.owner.clone() })
+        };
+        self.steps.iter().filter_map(intent).collect()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -122,10 +156,26 @@ pub struct Refusal {
 
 /// What an operation has done.
 pub enum Effect {
-    DeletedRules(Vec<Removed>),
+    DeletedRules(Vec<Removed>, Backup),
     DeletedFlows(usize),
     /// With the signal that ended it, unless it was gone already.
     Ended(Option<&'static str>),
+}
+
+/// Deleted rules as the kernel had them, in the order in which they can be put back.
+pub type Backup = Vec<KernelRule>;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum KernelRule {
+    /// The request that makes it again.
+    Rule(Vec<u8>),
+    Element(Vec<u8>),
+    /// A jump in a legacy table is an offset, so where it leads is kept by name.
+    Legacy {
+        chain: String,
+        leads_to: Option<String>,
+        bytes: Vec<u8>,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

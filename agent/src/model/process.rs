@@ -41,6 +41,8 @@ pub struct OwnCgroup {
     pub name: String,
     /// It is a virtual machine's or a system container's.
     pub is_guest: bool,
+    /// The process was born elsewhere, as one is that a container has put here.
+    pub was_moved_in: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -125,6 +127,8 @@ pub enum Serves {
     },
     /// A network namespace, by inode.
     Network(u64),
+    /// The command that launched it is still starting its container.
+    Starting,
     /// It had a pipe to a conmon, and the other end is gone.
     Nobody,
     Unreadable,

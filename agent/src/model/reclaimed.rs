@@ -20,7 +20,12 @@ pub struct Reclaimed {
     pub schema: u32,
     pub node: String,
     pub outcome: Outcome,
+    /// Set if nothing could be planned for any port.
+    pub refusal: Option<Refusal>,
     pub ports: Vec<PortReport>,
+    /// The rules that were deleted, each with its copy.
+    #[serde(skip)]
+    pub deleted: Vec<(Forward, Backup)>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -33,6 +38,8 @@ pub struct PortReport {
     pub steps: Vec<PlannedStep>,
     pub done: Vec<Done>,
     pub refusal: Option<Refusal>,
+    /// Set if a sign of life has stopped it.
+    pub sign: Option<SignKind>,
     pub failure: Option<String>,
     /// What takes the port after the steps.
     #[serde(serialize_with = "claims_per_port")]
@@ -65,6 +72,7 @@ impl PortReport {
                 .collect(),
             done: Vec::new(),
             refusal: plan.refusal.clone(),
+            sign: None,
             failure: None,
             remaining: Vec::new(),
             notes: plan.notes.clone(),
@@ -91,7 +99,14 @@ impl Reclaimed {
     pub fn new(node: String, plans: &[Plan]) -> Self {
         let is_refused = plans.is_empty() || plans.iter().any(|plan| plan.refusal.is_some());
         let outcome = if is_refused { Outcome::Refused } else { Outcome::Planned };
-        Self { schema: SCHEMA, node, outcome, ports: plans.iter().map(PortReport::new).collect() }
+        Self {
+            schema: SCHEMA,
+            node,
+            outcome,
+            refusal: None,
+            ports: plans.iter().map(PortReport::new).collect(),
+            deleted: Vec::new(),
+        }
     }
 
     pub fn port(&mut self, plan: &Plan) -> &mut PortReport {

@@ -4,9 +4,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use super::{
-    Mapping, Owner, Port, PortRange, ProcessKey, Protocol, Published, Runtime, Time, same_host_address,
-};
+use super::{Mapping, Owner, Port, PortRange, ProcessKey, Protocol, Published, Runtime, Time};
 
 /// Mappings remembered for one run after their rules have gone.
 const MAX_PAST_MAPPINGS: usize = 1024;
@@ -54,6 +52,7 @@ pub struct Run {
     pub processless: bool,
     pub user: Option<u32>,
     pub nested: bool,
+    pub in_other_network: bool,
     pub engine_home: Option<Arc<str>>,
     pub is_orphan: bool,
     /// Its supervisor has shown, or its engine has twice said, that it has run and ended.
@@ -61,7 +60,7 @@ pub struct Run {
     pub netns: Option<u64>,
     pub addresses: Vec<IpAddr>,
 
-    /// The engines that have listed it.
+    /// The engines that have listed it as running.
     pub engines: Vec<Arc<str>>,
     pub image: Option<Arc<str>>,
     pub engine_addresses: Vec<IpAddr>,
@@ -103,9 +102,19 @@ impl Run {
         self.ever_listed_running && !self.listed_running
     }
 
-    /// The kernel's word comes first. A sandbox with its own network stack shows it no address.
-    pub fn known_addresses(&self) -> &[IpAddr] {
-        if self.addresses.is_empty() { &self.engine_addresses } else { &self.addresses }
+    /// The kernel shows none of a sandbox with its own network stack, or of a virtual machine in a container.
+    pub fn known_addresses(&self) -> impl Iterator<Item = &IpAddr> {
+        let only_listed = self.engine_addresses.iter().filter(|address| !self.addresses.contains(address));
+        self.addresses.iter().chain(only_listed)
+    }
+
+    pub fn has_address(&self, address: IpAddr) -> bool {
+        self.addresses.contains(&address) || self.engine_addresses.contains(&address)
+    }
+
+    /// A rootless, nested or remote container's addresses and rules mean nothing on this host.
+    pub fn is_on_this_network(&self) -> bool {
+        self.user.is_none() && !self.nested && !self.in_other_network
     }
 
     pub fn listed_ports(&self) -> impl Iterator<Item = &Published> {
@@ -133,15 +142,8 @@ impl Run {
     }
 
     pub fn publishes(&self, mapping: &Mapping) -> bool {
-        let is_listed = |one: Mapping| {
-            self.listed_on(one.first_port()).any(|published| {
-                // netavark's firewalld driver adds a rule for loopback to that for every address.
-                let is_for_loopback = one.host.ip().is_loopback() && published.host.ip().is_unspecified();
-                published.container_port == one.target.port()
-                    && (is_for_loopback || same_host_address(published.host.ip(), one.host.ip()))
-            })
-        };
-        self.known_addresses().contains(&mapping.target.ip()) && mapping.each().all(is_listed)
+        let is_listed = |one: Mapping| self.listed_on(one.first_port()).any(|published| published.is(&one));
+        self.has_address(mapping.target.ip()) && mapping.each().all(is_listed)
     }
 
     /// Whether the engine that makes such mappings has listed this run's ports since `since`.

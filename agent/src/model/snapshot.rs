@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     ContainerId, Flows, Forward, Health, Keeper, Moment, Network, Owner, Port, PortSet, Process, ProcessKey,
-    Protocol, Resource, Runtime, Sighting, Target,
+    Protocol, Resource, Runtime, Sighting, StartSeen, Target,
 };
 
 /// How much a look reads anew. Each depth includes those before it.
@@ -50,6 +50,7 @@ pub struct Snapshot {
     /// The UDP flows to a forwarded port that end on the host. `None` if they were not searched for.
     pub untranslated_flows: Option<Vec<Flows>>,
     pub containers: Arc<BTreeMap<ContainerId, Sighting>>,
+    pub starts: BTreeMap<ContainerId, StartSeen>,
     /// The other network namespaces that have a live process.
     pub networks: Arc<[Network]>,
     /// The addresses that rules and proxies lead to, and that none of `networks` shows.
@@ -83,6 +84,11 @@ pub struct Completeness {
 }
 
 impl Completeness {
+    /// Flows aside.
+    pub fn shows_all_claims(self) -> bool {
+        self.processes && self.sockets && self.forwards
+    }
+
     /// Whether the snapshot has everything of this one's sort.
     pub fn lists_all(self, resource: &Resource) -> bool {
         match resource {

@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Owner;
 use super::report::named_enum;
+use super::{ContainerId, Mapping, Owner};
 
 named_enum! {
     /// The sorts of [`Sign`], for the metric and the JSON.
@@ -17,6 +17,20 @@ named_enum! {
         Answers = "answers",
         Unchecked = "unchecked",
     }
+}
+
+/// All that the veto is told of a step: what it would end or cut off, and whose that is supposed to be.
+#[derive(Clone, Debug)]
+pub struct Intent {
+    pub object: Object,
+    pub owner: Option<ContainerId>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Object {
+    Process(u32),
+    /// A rule, or flows.
+    Traffic(Mapping),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

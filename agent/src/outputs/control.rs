@@ -20,7 +20,7 @@ use crate::model::{Answer, Owner, PortRange, Query, SignKind};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The number goes up whenever an answer changes its shape, since `reclaim` acts on what it decodes.
-pub const PROTOCOL: &str = concat!(env!("CARGO_PKG_VERSION"), ", protocol 4");
+pub const PROTOCOL: &str = concat!(env!("CARGO_PKG_VERSION"), ", protocol 5");
 const MAX_CONNECTIONS: usize = 32;
 const MAX_REQUEST_BYTES: u64 = 64 * 1024;
 const TIME_TO_ASK: Duration = Duration::from_secs(5);
@@ -39,9 +39,10 @@ pub enum Request {
     Watch(Filter),
     /// For the agent's log and its history.
     Reclaimed(Deed),
+    Vetoed(Deed, SignKind),
 }
 
-/// One step that `reclaim` has taken.
+/// One step that `reclaim` has taken, or a veto.
 #[derive(Serialize, Deserialize)]
 pub struct Deed {
     pub ports: PortRange,
@@ -122,6 +123,12 @@ async fn reply(request: Request, mut stream: UnixStream, agent: mpsc::Sender<Com
     match request {
         Request::Reclaimed(deed) => {
             log::info!("reclaim: {}: {}", deed.ports, deed.what);
+            agent.send(Command::Reclaimed(deed)).await.ok()?;
+            write_line(&mut stream, &Greeting::Accepted).await
+        }
+        Request::Vetoed(deed, sign) => {
+            log::warn!("reclaim: {}: {}", deed.ports, deed.what);
+            agent.send(Command::Vetoed(sign)).await.ok()?;
             agent.send(Command::Reclaimed(deed)).await.ok()?;
             write_line(&mut stream, &Greeting::Accepted).await
         }

@@ -18,6 +18,7 @@ pub const PROFILE: Profile = Profile {
     port_holder: |program| {
         Some(PortHolder::Supervisor(conmon_owner(program.arguments).filter(|_| program.comm == "conmon")?.id))
     },
+    helper_programs: &["conmon*"],
     dialect: Some(Dialect {
         home: Home { table: "crio-hostports", base_chains: ["prerouting", "output"] },
         iptables_chains: &[("KUBE-HOSTPORTS", Dispatches), ("KUBE-HP-*", Publishes)],

@@ -30,6 +30,7 @@ pub const PROFILE: Profile = Profile {
     cri_name: Some("docker"),
     port_holder,
     proxies: &["docker-proxy*"],
+    helper_programs: &["docker-proxy*"],
     dialect: Some(Dialect {
         home: Home { table: "docker-bridges", base_chains: ["nat-PREROUTING", "nat-OUTPUT"] },
         iptables_chains: &[("DOCKER", ChainRole::Publishes)],
@@ -52,7 +53,8 @@ fn port_holder(Program { comm, arguments }: &Program) -> Option<PortHolder> {
     if *comm == "rootlesskit" {
         return Some(PortHolder::Shared);
     }
-    // docker-proxy is known by its arguments, because distributions and wrappers give it other names.
+    // Distributions and wrappers give docker-proxy other names, but dockerd gives each the same options.
+    option(arguments, &["-host-ip", "--host-ip"]).and(option(arguments, &["-host-port", "--host-port"]))?;
     let address = option(arguments, &["-container-ip", "--container-ip"])?.parse().ok();
     let port = option(arguments, &["-container-port", "--container-port"]).and_then(|port| port.parse().ok());
     Some(PortHolder::ToTarget(address.zip(port).map(|(address, port)| SocketAddr::new(address, port))))

@@ -3,7 +3,13 @@
 use super::profile::{PortHolder, Profile, Program};
 use crate::model::Runtime;
 
-pub const PROFILE: Profile = Profile { runtime: Some(Runtime::Incus), port_holder, ..Profile::NONE };
+pub const PROFILE: Profile = Profile {
+    runtime: Some(Runtime::Incus),
+    own_cgroups: &["incus", "lxd", "snap.lxd.daemon"],
+    port_holder,
+    helper_programs: &["incusd*", "lxd*"],
+    ..Profile::NONE
+};
 
 /// The pid of the side that it connects to comes after the address that it listens on.
 fn port_holder(Program { arguments, .. }: &Program) -> Option<PortHolder> {

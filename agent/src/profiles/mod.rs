@@ -10,8 +10,8 @@ mod firewalld;
 mod incus;
 pub mod kubernetes;
 mod machines;
-mod nomad;
-mod podman;
+pub mod nomad;
+pub mod podman;
 pub mod profile;
 
 use self::dialect::{ChainRole, Dialect, Home, IPTABLES};

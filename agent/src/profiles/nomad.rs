@@ -11,7 +11,9 @@ pub const PROFILE: Profile = Profile {
 /// The executor's settings have the path of its log, which is in the allocation's directory.
 fn allocation(arguments: &[String]) -> Option<&str> {
     let [_, command, settings, ..] = arguments else { return None };
-    settings
-        .split('/')
-        .rfind(|part| command == "executor" && part.len() == 36 && part.matches('-').count() == 4)
+    settings.split('/').rfind(|part| command == "executor" && is_allocation(part))
+}
+
+pub fn is_allocation(id: &str) -> bool {
+    id.len() == 36 && id.matches('-').count() == 4
 }

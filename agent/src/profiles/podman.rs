@@ -10,6 +10,11 @@ use crate::model::{Owner, RuleOwner, Runtime, is_hex_id};
 const DISPATCH: &str = "NETAVARK-HOSTPORT-DNAT";
 const MARK: &str = "NETAVARK-HOSTPORT-SETMARK";
 
+/// netavark has a file here for each container and network, named `NETWORK_CONTAINER`.
+pub const FORWARDS: &str = "/run/containers/networks/firewall/ports";
+/// An OCI runtime has a directory in one of these for each container, from its creation to its clean-up.
+pub const RUNTIME_STATES: [&str; 2] = ["/run/crun", "/run/runc"];
+
 pub const PROFILE: Profile = Profile {
     runtime: Some(Runtime::Podman),
     cgroup_prefixes: &["libpod-", "libpod-payload-"],
@@ -19,6 +24,7 @@ pub const PROFILE: Profile = Profile {
     conmon_owner,
     port_holder,
     network_helpers: &["rootlessport*", "containers-root*", "slirp4netns*", "pasta*", "passt*"],
+    helper_programs: &["conmon*", "rootlessport*", "slirp4netns*", "pasta*", "passt*", "podman*"],
     dialect: Some(Dialect {
         home: Home { table: "netavark", base_chains: ["PREROUTING", "OUTPUT"] },
         iptables_chains: &[(DISPATCH, Dispatches), (MARK, Marks), ("NETAVARK-DN-*", Publishes)],
@@ -29,10 +35,7 @@ pub const PROFILE: Profile = Profile {
         owner: rule_owner,
         ..Dialect::PLAIN
     }),
-    is_containers_network: |_, name| {
-        let digits = name.strip_prefix("netns-").unwrap_or_default().replace('-', "");
-        digits.len() == 32 && digits.bytes().all(|byte| byte.is_ascii_hexdigit())
-    },
+    is_containers_network: |_, name| is_containers_network(name),
     stop_command: Some("podman stop"),
     after_reclaim: |aftermath| {
         Some(format!(
@@ -46,6 +49,16 @@ pub const PROFILE: Profile = Profile {
     },
     ..Profile::NONE
 };
+
+fn is_containers_network(name: &str) -> bool {
+    let digits = name.strip_prefix("netns-").unwrap_or_default().replace('-', "");
+    digits.len() == 32 && digits.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+/// Where root's runtime records a container's init, unless it was told another place.
+pub fn pid_file(id: &str) -> String {
+    format!("/run/containers/storage/overlay-containers/{id}/userdata/pidfile")
+}
 
 /// The conmon of an exec supervises no container.
 pub fn conmon_owner(arguments: &[String]) -> Option<Owner> {
@@ -66,7 +79,9 @@ fn port_holder(&Program { comm, arguments }: &Program) -> Option<PortHolder> {
         }
         _ if comm.starts_with("pasta") || comm.starts_with("passt") => {
             match option(arguments, &["--netns"]) {
-                Some(path) if path.contains("/netns-") => Some(PortHolder::ByNamespace),
+                Some(path) if path.rsplit('/').next().is_some_and(is_containers_network) => {
+                    Some(PortHolder::ByNamespace)
+                }
                 _ if !arguments.iter().any(|word| word.contains("rootless")) => None,
                 // Podman 6 adds and deletes ports through this socket.
                 _ if option(arguments, &["-c", "--conf-path"]).is_some() => Some(PortHolder::SharedOnDemand),

@@ -32,6 +32,8 @@ pub struct Profile {
     pub network_helpers: &'static [&'static str],
     /// Its daemon's children that are busy with traffic, and not with starting or stopping.
     pub proxies: &'static [&'static str],
+    /// The files that its port holders are run from. Any program can take a name or an option of theirs.
+    pub helper_programs: &'static [&'static str],
 
     pub dialect: Option<Dialect>,
     /// Whether a namespace that is mounted as `DIRECTORY/netns/NAME` was made for one container.
@@ -68,6 +70,7 @@ impl Profile {
         port_holder: |_| None,
         network_helpers: &[],
         proxies: &[],
+        helper_programs: &[],
         dialect: None,
         is_containers_network: |_, _| false,
         mac_for: |_| None,
@@ -125,7 +128,7 @@ pub enum PortHolder {
     ForInit(u32),
     Supervisor(ContainerId),
     For(ContainerId),
-    /// Believed only of root. `None` if the target cannot be read.
+    /// `None` if the target cannot be read.
     ToTarget(Option<SocketAddr>),
     /// It keeps the container's network namespace open.
     ByNamespace,
@@ -166,6 +169,12 @@ pub struct Aftermath {
     pub id: Option<String>,
     pub is_listed_running: bool,
     pub is_engine_down: bool,
+}
+
+/// Whether these are the arguments of an OCI runtime, or of a wrapper around one, that is making a container.
+pub fn is_creating(arguments: &[String]) -> bool {
+    let has = |words: &[&str]| arguments.iter().any(|argument| words.contains(&argument.as_str()));
+    has(&["create", "restore"]) && has(&["--bundle", "-b"])
 }
 
 /// The value of the first of these options, written `-x value` or `-x=value`.

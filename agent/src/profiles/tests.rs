@@ -18,14 +18,15 @@ fn port_holder(line: &str) -> Option<PortHolder> {
 fn a_proxys_target_is_read_in_either_spelling() {
     for (line, target) in [
         (
-            "docker-proxy -proto tcp -host-port 80 -container-ip fd00::2 -container-port 81 -use-listen-fd",
+            "docker-proxy -proto tcp -host-ip :: -host-port 80 -container-ip fd00::2 -container-port 81 -use-listen-fd",
             "[fd00::2]:81",
         ),
-        ("p -container-ip=10.0.0.2 -container-port=1", "10.0.0.2:1"),
-        ("p -container-ip 10.0.0.2", "unreadable"),
+        ("p -host-ip=:: -host-port=1 -container-ip=10.0.0.2 -container-port=1", "10.0.0.2:1"),
+        ("p -host-ip :: -host-port 1 -container-ip 10.0.0.2", "unreadable"),
     ] {
         assert_eq!(port_holder(line), Some(PortHolder::ToTarget(target.parse().ok())));
     }
+    assert_eq!(port_holder("forward --listen 80 --container-ip 10.0.0.2 --container-port 80"), None);
 }
 
 #[test]

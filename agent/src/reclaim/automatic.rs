@@ -1,6 +1,7 @@
-//! When the agent frees a leak by itself: its delay, its budget and its breaker. It has no clock and no I/O.
+//! When the agent frees a leak by itself: its delay, its budget and its breaker, and when it puts a rule back.
+//! It has no clock and no I/O.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::safety;
@@ -14,6 +15,11 @@ const AT_ONCE: Duration = Duration::from_secs(5 * 60);
 const MAX_ATTEMPTS_ON_A_PORT: usize = 2;
 /// What is refused now may be allowed later, as when a doubt clears.
 const RETRY: Duration = Duration::from_secs(60);
+/// For this long a deleted rule is put back, if a live container turns out to need it.
+const KEEP_DELETED: Duration = Duration::from_secs(10 * 60);
+const MAX_DELETED: usize = 1024;
+/// An engine may be just about to write the rule itself.
+const TIME_TO_WRITE_RULE: Duration = Duration::from_secs(4);
 
 /// A leak whose delay is over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,38 +63,78 @@ impl Automatic {
         let leaks = ledger.leaks();
         self.handled
             .retain(|ports, known| leaks.get(ports).is_some_and(|leak| leak.since.time == known.since));
+        let mut new = Vec::new();
         for (ports, leak) in leaks {
-            let (since, retry_at) = (leak.since.time, leak.since.time + self.policy.delay);
-            self.handled.entry(*ports).or_insert(Handled { since, retry_at, told: None });
+            let since = leak.since.time;
+            self.handled.entry(*ports).or_insert_with(|| {
+                new.extend(recent_leak(ledger, *ports, since));
+                Handled { since, retry_at: since + self.policy.delay, told: None }
+            });
         }
+        let many = self.many_at_once(new, now);
         self.memory.attempts.retain(|(at, _)| now < *at + HOUR);
         self.memory
             .trip
             .take_if(|trip| trip.at + HOUR <= now && !trip.leaks.iter().any(|it| leaks.contains_key(it)));
         if self.memory.trip.is_none() {
-            let many = self.many_at_once(ledger).map(|leaks| (Stop::ManyLeaks, leaks));
+            let many = many.map(|leaks| (Stop::ManyLeaks, leaks));
             let found = many.or_else(|| Some((Stop::PortComesBack, vec![self.comes_back(ledger)?])));
             self.memory.trip = found.map(|(cause, leaks)| Trip { at: now, cause, leaks });
         }
     }
 
-    /// Leaks of every kind count, since so many point to a fault of the node's or of portleak's.
-    fn many_at_once(&self, ledger: &Ledger) -> Option<Vec<PortRange>> {
-        let started = |(ports, leak): (&PortRange, &OpenLeak)| {
-            let first = *ledger.claims_of_leak(*ports).first()?;
-            let run = first.attribution.ownership.run();
-            let address = first.attribution.target.filter(|_| run.is_none()).map(|target| target.ip());
-            Some((leak.since.time, *ports, (run, address)))
-        };
-        let mut leaks: Vec<_> = ledger.leaks().iter().filter_map(started).collect();
-        leaks.sort_unstable();
-        // The window needs a new start only where the time changes.
-        let starts = (0..leaks.len()).filter(|at| *at == 0 || leaks[at - 1].0 < leaks[*at].0);
-        starts.into_iter().find_map(|at| {
-            let window = leaks[at..].iter().take_while(|(since, ..)| *since <= leaks[at].0 + AT_ONCE);
-            let owners = BTreeSet::from_iter(window.clone().map(|(.., owner)| owner));
-            (owners.len() >= self.policy.breaker).then(|| window.map(|(_, ports, _)| *ports).collect())
-        })
+    /// Leaks of every kind count, and those that have ended, since so many point to a fault of the node's or
+    /// of portleak's.
+    fn many_at_once(&mut self, mut new: Vec<RecentLeak>, now: Time) -> Option<Vec<PortRange>> {
+        let recent = &mut self.memory.recent_leaks;
+        new.sort_by_key(|leak| leak.since);
+        let mut found: Option<Vec<PortRange>> = None;
+        for leak in new {
+            let ports = leak.ports;
+            recent.retain(|old| {
+                leak.since <= old.since + AT_ONCE && (old.run, old.address) != (leak.run, leak.address)
+            });
+            recent.push(leak);
+            if let Some(found) = &mut found {
+                found.push(ports);
+            } else if recent.len() >= self.policy.breaker {
+                found = Some(recent.iter().map(|leak| leak.ports).collect());
+            }
+            // One of each owner is kept, and no more than trip the breaker.
+            recent.drain(..recent.len().saturating_sub(self.policy.breaker));
+        }
+        recent.retain(|leak| now <= leak.since + AT_ONCE);
+        found
+    }
+
+    pub fn note_deleted(&mut self, rules: Vec<DeletedRule>) {
+        let kept = &mut self.memory.deleted_rules;
+        kept.extend(rules);
+        kept.drain(..kept.len().saturating_sub(MAX_DELETED));
+    }
+
+    /// The deleted rules of one leak that a live container has gone without, and that container.
+    pub fn take_needed(&mut self, ledger: &Ledger) -> Option<(Owner, Vec<DeletedRule>)> {
+        let now = ledger.now().time;
+        let rules = &mut self.memory.deleted_rules;
+        // One that has come back is its writer's again.
+        let is_back = |rule: &DeletedRule| rule.at < now && ledger.has_rule_for(&rule.mapping) == Some(true);
+        rules.retain(|rule| now < rule.at + KEEP_DELETED && !is_back(rule));
+        let needer = |rule: &DeletedRule| ledger.needs_rule(&rule.mapping, rule.mark.as_ref());
+        for rule in rules.iter_mut() {
+            let is_needed = ledger.has_rule_for(&rule.mapping) == Some(false) && needer(rule).is_some();
+            rule.needed_since = is_needed.then(|| rule.needed_since.unwrap_or(now));
+        }
+        let is_due =
+            |rule: &DeletedRule| rule.needed_since.is_some_and(|since| since + TIME_TO_WRITE_RULE <= now);
+        let first = rules.iter().find(|rule| is_due(rule))?;
+        let (container, leak) = (needer(first)?.clone(), first.leak.id.clone());
+        Some((container, rules.extract_if(.., |rule| is_due(rule) && rule.leak.id == leak).collect()))
+    }
+
+    pub fn trip_for_needed_rule(&mut self, now: Time) {
+        let leaks = self.memory.trip.take().map(|trip| trip.leaks).unwrap_or_default();
+        self.memory.trip = Some(Trip { at: now, cause: Stop::RuleWasNeeded, leaks });
     }
 
     fn comes_back(&self, ledger: &Ledger) -> Option<PortRange> {
@@ -119,11 +165,13 @@ impl Automatic {
         }
     }
 
-    /// When a look should begin, for a delay that ends.
+    /// When a look should begin, for a delay or a wait that ends.
     pub fn next_look(&self, ledger: &Ledger) -> Option<Time> {
         let first_times =
             self.handled.values().filter(|known| known.retry_at == known.since + self.policy.delay);
-        first_times.map(|known| known.retry_at).filter(|time| *time > ledger.now().time).min()
+        let needed =
+            self.memory.deleted_rules.iter().filter_map(|rule| Some(rule.needed_since? + TIME_TO_WRITE_RULE));
+        first_times.map(|known| known.retry_at).chain(needed).filter(|time| *time > ledger.now().time).min()
     }
 
     /// What was only stopped is due again as soon as nothing stops it.
@@ -140,9 +188,21 @@ impl Automatic {
         self.memory.attempts.push((now, ports));
     }
 
+    /// An attempt that the veto has stopped before its first step has cost nothing.
+    pub fn take_back_attempt(&mut self) {
+        self.memory.attempts.pop();
+    }
+
     /// Whether this is news. A leak that is refused again and again is told of once.
     pub fn is_news(&mut self, ports: PortRange, outcome: AutoOutcome, stop: Option<Stop>) -> bool {
         let told = Some((outcome, stop));
         self.handled.get_mut(&ports).is_none_or(|known| std::mem::replace(&mut known.told, told) != told)
     }
+}
+
+fn recent_leak(ledger: &Ledger, ports: PortRange, since: Time) -> Option<RecentLeak> {
+    let first = *ledger.claims_of_leak(ports).first()?;
+    let run = first.attribution.ownership.run();
+    let address = first.attribution.target.filter(|_| run.is_none()).map(|target| target.ip());
+    Some(RecentLeak { since, ports, run, address })
 }

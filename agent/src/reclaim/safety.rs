@@ -1,4 +1,4 @@
-//! What is never touched, even for a confirmed leak.
+//! What the ledger's own facts rule out, even for a confirmed leak. The veto checks again without them.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -8,6 +8,9 @@ use crate::model::*;
 
 /// One holder that may not be signalled stops it all, since ending the others would free nothing.
 pub fn check<'a>(ledger: &'a Ledger, leak: &ConfirmedLeak<'a>) -> Result<(), Obstacle<'a>> {
+    if cfg!(feature = "alarmist") {
+        return Ok(());
+    }
     for claim in leak.claims().iter().copied() {
         if claim.is_socket() && claim.resource.holders().is_empty() {
             return Err(Obstacle::InFlight);
@@ -35,7 +38,8 @@ pub fn check<'a>(ledger: &'a Ledger, leak: &ConfirmedLeak<'a>) -> Result<(), Obs
 
 /// With nobody there to read the plan, an address that nothing has is not enough.
 pub fn check_automatic<'a>(ledger: &Ledger, decision: &Decision, kinds: &[Kind]) -> Result<(), Obstacle<'a>> {
-    let has_witness = |claim: &&Claim| ledger.run_of(claim).is_some_and(Run::is_proven_dead);
+    let has_witness =
+        |claim: &&Claim| cfg!(feature = "alarmist") || ledger.run_of(claim).is_some_and(Run::is_proven_dead);
     if decision.leaked.is_empty() || !decision.leaked.iter().all(has_witness) {
         return Err(Obstacle::DeathUnseen);
     }

@@ -42,12 +42,27 @@ impl Reporter<'_> {
         );
         let notes =
             (!first.is_empty()).then_some(also).into_iter().chain(self.after_reclaim(&leaked)).collect();
-        Plan { steps: operations.into_iter().map(step).collect(), notes, ..plan }
+        let by_port: PortIndex<&Claim> =
+            leaked.iter().map(|claim| (claim.resource.ports(), *claim)).collect();
+        let with_owner = |operation: Operation| {
+            let claim = match &operation {
+                Operation::DeleteRule(Forward { mapping, .. }) | Operation::DeleteFlows(mapping) => {
+                    by_port.on(mapping.first_port()).find(|claim| claim.mapping() == Some(*mapping))
+                }
+                Operation::EndProcess { key, .. } => {
+                    leaked.iter().find(|claim| claim.attribution.own_holders.contains(key))
+                }
+                Operation::DeleteUntranslatedFlows(_) => None,
+            };
+            let owner = claim.and_then(|claim| self.ledger.owner_of(claim)).or(plan.owner.as_ref());
+            Step { owner: owner.map(|owner| owner.id.clone()), ..step(operation) }
+        };
+        Plan { steps: operations.into_iter().map(with_owner).collect(), notes, ..plan }
     }
 
     pub(super) fn remedy(self, port: Port, kind: Kind, claims: &[&Claim]) -> Remedy {
         let reserved = lasting_reservation(claims);
-        let planned = (self.planner)(self.ledger, claims, self.ledger.now().time);
+        let planned = (self.planner)(self.ledger, claims, Time::ANY);
         if let Some(reserved) = reserved.filter(|it| planned.is_err() || !it.record.kept.may_be_released()) {
             return only_words(in_one_sentence(self.release(reserved)), format!("portleak reclaim {port}"));
         }
@@ -173,7 +188,7 @@ fn step(operation: Operation) -> Step {
             (format!("end {comm} {}{stopped}", key.pid), vec![format!("kill -KILL {}", key.pid)])
         }
     };
-    Step { operation, action, commands }
+    Step { operation, owner: None, action, commands }
 }
 
 /// An entry that was never translated expects its replies from where the packets were sent.
@@ -206,20 +221,20 @@ fn flows_command(mapping: &Mapping) -> String {
     )
 }
 
-pub fn done(operation: &Operation, effect: Effect) -> Vec<Done> {
+pub fn done(operation: &Operation, effect: &Effect) -> Vec<Done> {
     let what = match (effect, operation) {
-        (Effect::DeletedRules(rules), _) => {
-            let done = |rule: Removed| Done {
+        (Effect::DeletedRules(rules, _), _) => {
+            let done = |rule: &Removed| Done {
                 what: format!("deleted {}", rule.what),
-                restore_command: Some(rule.restore_command),
+                restore_command: Some(rule.restore_command.clone()),
             };
-            return rules.into_iter().map(done).collect();
+            return rules.iter().map(done).collect();
         }
         (Effect::DeletedFlows(flows), Operation::DeleteFlows(mapping)) => {
-            format!("deleted {} to {}", count(flows, "UDP flow"), mapping.target_in_words())
+            format!("deleted {} to {}", count(*flows, "UDP flow"), mapping.target_in_words())
         }
         (Effect::DeletedFlows(flows), Operation::DeleteUntranslatedFlows(host)) => {
-            format!("deleted {} to {host}", count(flows, "untranslated UDP flow"))
+            format!("deleted {} to {host}", count(*flows, "untranslated UDP flow"))
         }
         (Effect::Ended(Some(signal)), Operation::EndProcess { key, comm, .. }) => {
             format!("ended {comm} {} with {signal}", key.pid)
@@ -230,14 +245,66 @@ pub fn done(operation: &Operation, effect: Effect) -> Vec<Done> {
     vec![Done { what, restore_command: None }]
 }
 
+/// What the agent says when it has put back, or failed to put back, the rules of a leak that has ended.
+pub fn put_back(
+    past: &PastLeak,
+    needed_by: &Owner,
+    rules: &[DeletedRule],
+    failure: Option<String>,
+) -> (Leak, Act) {
+    let port = Port { number: past.port, protocol: past.protocol };
+    let leak = Leak {
+        id: past.id.clone(),
+        kind: past.kind,
+        protocol: past.protocol,
+        port: past.port,
+        range: past.range,
+        is_for_one_port: false,
+        since: past.since.clone(),
+        owner: past.owner.clone(),
+        owner_restarted: past.owner.as_ref().is_some_and(|owner| owner.id == needed_by.id),
+        blocking: false,
+        blocked: Vec::new(),
+        misroutes_to: None,
+        claims: Vec::new(),
+        remedy: nothing_to_do(port),
+    };
+    let need = format!("{needed_by} is alive and needs {}", count(rules.len(), "deleted rule"));
+    let put_back = |rule: &DeletedRule| {
+        format!(
+            "put back the rule from {} to {}",
+            rule.mapping.host_in_words(),
+            rule.mapping.target_in_words()
+        )
+    };
+    let act = match failure {
+        None => Act {
+            outcome: AutoOutcome::PutBack,
+            reason: Some(need),
+            steps: rules.iter().take(16).map(put_back).collect(),
+        },
+        Some(failure) => Act::without_steps(
+            AutoOutcome::Failed,
+            format!("{need}; {failure}. reclaim.log has the commands"),
+        ),
+    };
+    (leak, act)
+}
+
 pub fn why_stopped(stop: Stop, policy: &AutoPolicy) -> String {
     let until = "It stays so for an hour, and until those leaks have been freed by hand";
     match stop {
         Stop::Paused => "it has been paused".to_owned(),
         Stop::ManyLeaks => {
-            format!("{} or more have leaked ports at once. {until}", count(policy.breaker, "container"))
+            format!(
+                "{} or more have leaked ports at once, or in quick succession. {until}",
+                count(policy.breaker, "container")
+            )
         }
         Stop::PortComesBack => format!("a port has leaked again after two attempts to free it. {until}"),
+        Stop::RuleWasNeeded => {
+            "it has deleted a rule that a live container needed. It stays so for an hour".to_owned()
+        }
         Stop::Budget => format!("it has used its {} for this hour", count(policy.per_hour, "attempt")),
     }
 }

@@ -10,6 +10,19 @@ impl Reporter<'_> {
             Evidence::KernelsOwn => self.kernels_own(claim),
             Evidence::OwnMetrics => "portleak serves its metrics here".to_owned(),
             Evidence::SocketActivation => "the service manager holds it, for socket activation".to_owned(),
+            Evidence::KeptForUnit => {
+                "the service manager keeps it for a unit that has stored it there".to_owned()
+            }
+            Evidence::Starting { container, since } => {
+                format!("its engine has set it up for {}", self.starting(container.as_ref(), *since))
+            }
+            Evidence::AddedByHand => {
+                let target = claim.mapping().as_ref().map(Mapping::target_in_words).unwrap_or_default();
+                format!(
+                    "{} to {target}, and was added by hand: no container published it",
+                    what_leads(claim, None)
+                )
+            }
             Evidence::HeldOnHost => match (stray_holder(claim), claim.resource.holders()) {
                 (Some(_), _) => "a child of a program that has exited holds it, outside any container",
                 (_, [holder]) if matches!(holder.role, Role::UserForwarder { .. }) => {
@@ -62,6 +75,14 @@ impl Reporter<'_> {
             Evidence::Lacking(doubt) => self.doubt(doubt),
             Evidence::InWords(words) => words.clone(),
         }
+    }
+
+    pub(super) fn starting(self, container: Option<&Owner>, since: Time) -> String {
+        let container = container.map_or("a container".to_owned(), Owner::to_string);
+        format!(
+            "{container}, which has been starting since {} or earlier",
+            self.ledger.now().at(since).rfc3339()
+        )
     }
 
     fn kernels_own(self, claim: &Claim) -> String {

@@ -6,6 +6,7 @@ mod evidence;
 mod inventory;
 mod notes;
 mod refusals;
+pub mod veto;
 mod why;
 
 use std::collections::BTreeMap;

@@ -142,6 +142,11 @@ impl Reporter<'_> {
             (_, State::Unknown | State::Leaked, ..) => {
                 unconfirmed(self.reason(claim).as_deref().unwrap_or("it has another owner"))
             }
+            _ if claim.is_of_a_start() => refusal(
+                format!("it is no leak: {}", self.evidence(claim)),
+                "Wait until the start has ended",
+                &why,
+            ),
             (.., Some(owner), _) => {
                 let reason = format!("it is no leak, because its owner is alive: {}", self.evidence(claim));
                 stopping(

@@ -13,7 +13,10 @@ impl Reporter<'_> {
         let mut ports = self.ledger.ports_of(subject);
         let failed = self.ledger.failed_binds(|port, owner| subject.is_about(port.into(), owner));
         if let Subject::Container(name) = subject {
-            if failed.is_empty() && !self.ledger.runs().iter().any(|(_, run)| run.owner.answers_to(name)) {
+            if failed.is_empty()
+                && ports.is_empty()
+                && !self.ledger.runs().iter().any(|(_, run)| run.owner.answers_to(name))
+            {
                 return self.no_such_container(name);
             }
             ports.extend(failed.iter().map(|it| PortRange::new(it.protocol, it.port, it.port)));
@@ -170,6 +173,12 @@ impl Reporter<'_> {
             _ if claim.ignored_by.is_some() => {
                 format!("Port {port} is taken, and an ignore rule keeps it from being judged.")
             }
+            _ if let Evidence::Starting { container, since } = &claim.attribution.evidence => {
+                format!(
+                    "Port {port} is taken for {}. This is no leak.",
+                    self.starting(container.as_ref(), *since)
+                )
+            }
             (_, Ownership::Live(_), _) => {
                 format!("Port {port} is in use by {owner}, which is alive. This is no leak.")
             }
@@ -207,6 +216,10 @@ impl Reporter<'_> {
                 None => "That port is free now.".to_owned(),
             };
             return format!("The {container} could not have port {port}/{protocol}. {now}");
+        }
+        if let Some(claim) = claims.iter().find(|it| it.is_of_a_start() && self.ledger.is_owned_by(it, name))
+        {
+            return self.summarise_claim(claim.resource.ports().first_port(), claim);
         }
         let runs =
             || self.ledger.runs().iter().rev().map(|(_, run)| run).filter(|run| run.owner.answers_to(name));

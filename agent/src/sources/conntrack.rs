@@ -10,7 +10,7 @@ use rustix::net::netlink::NETFILTER;
 
 use super::netlink::{self, Netlink, attribute, attributes, put_attribute, put_nested};
 use super::routing::Routing;
-use crate::model::{Flows, Mapping, PortRange, PortSet, Problem, Protocol};
+use crate::model::{Flows, Mapping, PortIndex, PortRange, PortSet, Problem, Protocol};
 use crate::sources::host;
 
 /// Entries are only counted, so this is all the memory that a look takes.
@@ -24,6 +24,8 @@ const ORIGINAL: u16 = 1;
 const REPLY: u16 = 2;
 const STATUS: u16 = 3;
 const TIMEOUT: u16 = 7;
+const REPLY_COUNTERS: u16 = 10;
+const COUNTED_PACKETS: u16 = 1;
 const ID: u16 = 12;
 const ZONE: u16 = 18;
 const FILTER: u16 = 25;
@@ -37,6 +39,7 @@ const DESTINATION_PORT: u16 = 3;
 const FILTER_ORIGINAL: u16 = 1;
 const BY_PROTOCOL: u32 = 1 << 3;
 const BY_DESTINATION_PORT: u32 = 1 << 5;
+const STATUS_SEEN_REPLY: u32 = 1 << 1;
 const STATUS_DNAT: u32 = 1 << 5;
 
 /// Which entries a dump is for.
@@ -90,6 +93,35 @@ fn only_port(ranges: &[PortRange]) -> Option<u16> {
         [ports] if !ports.has_several() => Some(ports.first),
         _ => None,
     }
+}
+
+/// The entries of these mappings that have had a reply, by target and id, each with the number of replies
+/// where conntrack counts them.
+pub fn replies(mappings: &[Mapping]) -> anyhow::Result<BTreeMap<(IpAddr, u32), u64>> {
+    let mut found = BTreeMap::new();
+    if mappings.is_empty() || !in_use() {
+        return Ok(found);
+    }
+    let by_port: PortIndex<&Mapping> = mappings.iter().map(|mapping| (mapping.ports(), mapping)).collect();
+    for family in [libc::AF_INET, libc::AF_INET6] {
+        dump(Wanted::Translated, family as u8, None, |entry, fields| {
+            let is_carried = by_port.on(entry.mapping.first_port()).any(|own| own.carries(&entry.mapping));
+            if let Some((id, packets)) =
+                replies_in(fields).filter(|_| is_carried && found.len() < MAX_MAPPINGS)
+            {
+                found.insert((entry.mapping.target.ip(), id), packets);
+            }
+        })
+        .map_err(|error| explain("read", &error))?;
+    }
+    Ok(found)
+}
+
+fn replies_in(fields: &[u8]) -> Option<(u32, u64)> {
+    let number = |kind: u16| attribute(fields, kind)?.try_into().ok().map(u32::from_be_bytes);
+    let counted = || attribute(attribute(fields, REPLY_COUNTERS)?, COUNTED_PACKETS)?.try_into().ok();
+    (number(STATUS)? & STATUS_SEEN_REPLY != 0)
+        .then_some((number(ID)?, counted().map_or(0, u64::from_be_bytes)))
 }
 
 /// Deletes the entries that this mapping carries, and says how many there were.

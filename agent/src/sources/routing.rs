@@ -5,12 +5,13 @@ use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsRawFd, OwnedFd};
 
-use super::netlink::{DUMP, Netlink, array, attribute, put_attribute};
+use super::netlink::{ACK, DUMP, Netlink, array, attribute, put_attribute};
 use crate::model::text;
 
 const GET_LINK: u16 = 18;
 const GET_ADDRESS: u16 = 22;
 const GET_ROUTE: u16 = 26;
+const DELETE_NEIGHBOUR: u16 = 29;
 const GET_NEIGHBOUR: u16 = 30;
 const GET_NAMESPACE_ID: u16 = 90;
 const LINK_HEADER: usize = 16;
@@ -31,6 +32,14 @@ pub struct Route {
     pub is_local: bool,
     pub link: u32,
     pub gateway: Option<IpAddr>,
+}
+
+pub struct Neighbour {
+    /// Who last answered for the address.
+    pub mac: Option<Mac>,
+    pub has_just_answered: bool,
+    /// Someone has set the entry, and the kernel never asks.
+    pub is_fixed: bool,
 }
 
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -66,6 +75,10 @@ fn request(header: &[u8], attributes: &[(u16, &[u8])]) -> Vec<u8> {
     let mut request = header.to_vec();
     attributes.iter().for_each(|(kind, value)| put_attribute(&mut request, *kind, value));
     request
+}
+
+fn unless_absent(result: io::Result<()>, none: &[i32]) -> io::Result<()> {
+    result.or_else(|error| error.raw_os_error().filter(|code| none.contains(code)).map(drop).ok_or(error))
 }
 
 fn family_and_bytes(address: IpAddr) -> (u8, Vec<u8>) {
@@ -104,21 +117,27 @@ impl Routing {
         if found.len() > MAX_ENTRIES { Err(io::ErrorKind::QuotaExceeded.into()) } else { Ok(found) }
     }
 
-    /// The kernel says "there is none" with an error.
-    fn get<T>(&mut self, kind: u16, request: &[u8], read: impl Fn(&[u8]) -> Option<T>) -> Option<T> {
+    /// The kernel says "there is none" with one of the errors in `none`. Any other shows nothing.
+    fn get<T>(
+        &mut self,
+        kind: u16,
+        request: &[u8],
+        none: &[i32],
+        read: impl Fn(&[u8]) -> Option<T>,
+    ) -> io::Result<Option<T>> {
         let mut found = None;
-        self.0.request(kind, 0, request, |_, reply| found = read(reply)).ok()?;
-        found
+        unless_absent(self.0.request(kind, 0, request, |_, reply| found = read(reply)), none)?;
+        Ok(found)
     }
 
     pub fn namespaces(&mut self) -> io::Result<Vec<NamespaceId>> {
         self.list(GET_NAMESPACE_ID, &[0; ID_HEADER], read_id)
     }
 
-    pub fn id_of(&mut self, namespace: &OwnedFd) -> Option<NamespaceId> {
+    pub fn id_of(&mut self, namespace: &OwnedFd) -> io::Result<Option<NamespaceId>> {
         const DESCRIPTOR: u16 = 3;
         let request = request(&[0; ID_HEADER], &[(DESCRIPTOR, &namespace.as_raw_fd().to_ne_bytes())]);
-        self.get(GET_NAMESPACE_ID, &request, read_id)
+        self.get(GET_NAMESPACE_ID, &request, &[], read_id)
     }
 
     /// Empty for a namespace that has just gone.
@@ -154,20 +173,22 @@ impl Routing {
         self.list(GET_LINK, &[0; LINK_HEADER], read_tunnel)
     }
 
-    pub fn link(&mut self, index: u32) -> Option<Link> {
+    pub fn link(&mut self, index: u32) -> io::Result<Option<Link>> {
         let mut header = [0; LINK_HEADER];
         header[4..8].copy_from_slice(&index.to_ne_bytes());
-        self.get(GET_LINK, &header, read_link)
+        self.get(GET_LINK, &header, &[libc::ENODEV], read_link)
     }
 
-    pub fn route(&mut self, address: IpAddr) -> Option<Route> {
+    pub fn route(&mut self, address: IpAddr) -> io::Result<Option<Route>> {
+        // No route, and those of the types unreachable, prohibit and blackhole.
+        const NONE: [i32; 4] = [libc::ENETUNREACH, libc::EHOSTUNREACH, libc::EACCES, libc::EINVAL];
         const DESTINATION: u16 = 1;
         const OUT_LINK: u16 = 4;
         const GATEWAY: u16 = 5;
         let (family, bytes) = family_and_bytes(address);
         let mut header = [0; ROUTE_HEADER];
         header[..2].copy_from_slice(&[family, 8 * bytes.len() as u8]);
-        self.get(GET_ROUTE, &request(&header, &[(DESTINATION, &bytes)]), |reply| {
+        self.get(GET_ROUTE, &request(&header, &[(DESTINATION, &bytes)]), &NONE, |reply| {
             Some(Route {
                 is_local: *reply.get(7)? == libc::RTN_LOCAL,
                 link: u32::from_ne_bytes(field(reply, ROUTE_HEADER, OUT_LINK)?),
@@ -176,24 +197,41 @@ impl Routing {
         })
     }
 
-    /// Who last answered for an address on a link.
-    pub fn neighbour(&mut self, link: u32, address: IpAddr) -> Option<Mac> {
-        let (family, bytes) = family_and_bytes(address);
-        let mut header = [0; ROUTE_HEADER];
-        header[0] = family;
-        header[4..8].copy_from_slice(&link.to_ne_bytes());
-        let request = request(&header, &[(libc::NDA_DST, &bytes)]);
-        self.get(GET_NEIGHBOUR, &request, |reply| field(reply, ROUTE_HEADER, libc::NDA_LLADDR))
+    pub fn neighbour(&mut self, link: u32, address: IpAddr) -> io::Result<Option<Neighbour>> {
+        self.get(GET_NEIGHBOUR, &naming_neighbour(link, address), &[libc::ENOENT, libc::ENODEV], |reply| {
+            let state = u16::from_ne_bytes(array(reply, 8)?);
+            Some(Neighbour {
+                mac: field(reply, ROUTE_HEADER, libc::NDA_LLADDR),
+                has_just_answered: state == libc::NUD_REACHABLE,
+                is_fixed: state & (libc::NUD_PERMANENT | libc::NUD_NOARP) != 0,
+            })
+        })
+    }
+
+    /// The kernel then asks the link again, with the next packet for that address.
+    pub fn forget_neighbour(&mut self, link: u32, address: IpAddr) -> io::Result<()> {
+        let deleted = self.0.request(DELETE_NEIGHBOUR, ACK, &naming_neighbour(link, address), |_, _| {});
+        unless_absent(deleted, &[libc::ENOENT, libc::ENODEV])
     }
 
     /// The port on which a bridge last heard from `mac`.
-    pub fn port_with(&mut self, bridge: u32, mac: Mac) -> Option<u32> {
+    pub fn port_with(&mut self, bridge: u32, mac: Mac) -> io::Result<Option<u32>> {
         const MASTER: u16 = 9;
         let mut header = [0; ROUTE_HEADER];
         header[0] = libc::AF_BRIDGE as u8;
         let request = request(&header, &[(libc::NDA_LLADDR, &mac), (MASTER, &bridge.to_ne_bytes())]);
-        self.get(GET_NEIGHBOUR, &request, |reply| array(reply, 4).map(u32::from_ne_bytes))
+        self.get(GET_NEIGHBOUR, &request, &[libc::ENOENT, libc::EINVAL, libc::EOPNOTSUPP], |reply| {
+            array(reply, 4).map(u32::from_ne_bytes)
+        })
     }
+}
+
+fn naming_neighbour(link: u32, address: IpAddr) -> Vec<u8> {
+    let (family, bytes) = family_and_bytes(address);
+    let mut header = [0; ROUTE_HEADER];
+    header[0] = family;
+    header[4..8].copy_from_slice(&link.to_ne_bytes());
+    request(&header, &[(libc::NDA_DST, &bytes)])
 }
 
 fn read_address(reply: &[u8]) -> Option<IpAddr> {
@@ -270,6 +308,13 @@ mod tests {
             read_link(&bridge()),
             Some(Link { index: 7, kind: LinkKind::Bridge, forwards: true, ..Link::default() })
         );
+    }
+
+    #[test]
+    fn only_the_kernels_word_for_none_is_an_absence() {
+        let outcome = |code| unless_absent(Err(io::Error::from_raw_os_error(code)), &[libc::ENOENT]).is_ok();
+        assert!(outcome(libc::ENOENT));
+        assert!(![libc::ENOBUFS, libc::EAGAIN, libc::ENOMEM].into_iter().any(outcome));
     }
 
     proptest! {

@@ -7,12 +7,12 @@ use crate::reclaim::automatic::Automatic;
 const DELAY: u64 = 30;
 const HOUR: u64 = 3_600_000;
 
-fn automatic(modes: &[(Kind, Mode)]) -> Automatic {
+fn automatic(modes: &[(Kind, Mode)], breaker: usize) -> Automatic {
     let policy = AutoPolicy {
         modes: modes.iter().copied().collect(),
         delay: Duration::from_secs(DELAY),
         per_hour: 3,
-        breaker: 3,
+        breaker,
     };
     Automatic::new(policy, AutoMemory::default())
 }
@@ -55,7 +55,7 @@ const PROXIES: [(Kind, Mode); 1] = [(Kind::OrphanedProxy, Mode::On)];
 #[test]
 fn it_waits_for_the_delay_and_keeps_to_its_kinds_and_its_budget() {
     let (mut node, mut automatic, mut off) =
-        (Node::new(), automatic(&PROXIES), automatic(&[(Kind::StaleForward, Mode::On)]));
+        (Node::new(), automatic(&PROXIES, 10), automatic(&[(Kind::StaleForward, Mode::On)], 10));
     for port in 1..=4 {
         leak(&mut node, &[port]);
         assert!(run(&mut automatic, &mut node).is_empty());
@@ -71,7 +71,7 @@ fn it_waits_for_the_delay_and_keeps_to_its_kinds_and_its_budget() {
 
 #[test]
 fn many_leaks_at_once_trip_the_breaker_for_an_hour_and_until_they_are_gone() {
-    let (mut node, mut automatic) = (Node::new(), automatic(&PROXIES));
+    let (mut node, mut automatic) = (Node::new(), automatic(&PROXIES, 3));
     leak(&mut node, &[1, 2, 3]);
     for (freed, later, expected) in
         [(1, 0, Some(Stop::ManyLeaks)), (2, HOUR, Some(Stop::ManyLeaks)), (3, 0, None)]
@@ -87,8 +87,59 @@ fn many_leaks_at_once_trip_the_breaker_for_an_hour_and_until_they_are_gone() {
 }
 
 #[test]
+fn leaks_that_come_in_turn_trip_it_though_each_has_ended() {
+    for (pause, expected) in [(0, Some(Stop::ManyLeaks)), (200, None)] {
+        let (mut node, mut automatic) = (Node::new(), automatic(&PROXIES, 3));
+        for port in 1..=3 {
+            assert_eq!(automatic.stop(false), None);
+            leak(&mut node, &[port]);
+            automatic.follow(&node.ledger, node.now);
+            node.free(tcp(port));
+            node.pass(pause);
+        }
+        assert_eq!(automatic.stop(false), expected);
+    }
+}
+
+#[test]
+fn a_deleted_rule_is_wanted_back_only_by_a_live_container_that_goes_without_it() {
+    // Seconds until the container is back, whether it has a rule then, and whether the old one is wanted.
+    for (away, has_rule, is_wanted) in [(5, false, true), (5, true, false), (600, false, false)] {
+        let (mut node, mut automatic) = (Node::new(), automatic(&PROXIES, 3));
+        let mapping = node.publish("web", 2, tcp(80)).mapping(tcp(80));
+        node.pass(2);
+        node.kill("web");
+        node.pass(GRACE);
+        let Leak { id, kind, protocol, port, range, owner, since, .. } = node.scan().leaks.remove(0);
+        let leak = PastLeak { id, kind, protocol, port, range, owner, until: since.clone(), since };
+        let (at, backup) = (node.now, Backup::default());
+        automatic.note_deleted(vec![DeletedRule {
+            at,
+            leak,
+            mapping,
+            mark: None,
+            backup,
+            needed_since: None,
+        }]);
+        node.free(tcp(80));
+        node.publish("stranger", 2, tcp(81));
+        node.pass(away);
+        assert!(automatic.take_needed(&node.ledger).is_none());
+
+        node.kill("stranger");
+        node.publish("web", 2, tcp(80));
+        node.forwards.retain(|_| has_rule);
+        node.pass(1);
+        assert!(automatic.take_needed(&node.ledger).is_none(), "its engine gets time to write one");
+        node.pass(4);
+        let wanted = automatic.take_needed(&node.ledger).map(|(owner, rules)| (owner.label(), rules.len()));
+        assert_eq!(wanted, is_wanted.then(|| ("web".to_owned(), 1)));
+    }
+}
+
+#[test]
 fn a_port_that_keeps_coming_back_trips_it_too() {
-    let (mut node, mut automatic) = (Node::new(), automatic(&PROXIES));
+    let (mut node, mut automatic) = (Node::new(), automatic(&PROXIES, 10));
     for expected in [&[80][..], &[80], &[]] {
         leak(&mut node, &[80]);
         node.pass(DELAY);

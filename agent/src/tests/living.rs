@@ -35,6 +35,18 @@ fn what_a_container_has_put_under_another_supervisor_lives_on() {
 }
 
 #[test]
+fn so_does_a_socket_that_it_has_left_with_a_unit() {
+    for is_watched in [true, false] {
+        let stored = after_death(is_watched, |node, _| node.process("systemd", Role::ServiceManager));
+        let moved = after_death(is_watched, |node, _| Process {
+            own_cgroup: own_cgroup("agent.service").map(|own| OwnCgroup { was_moved_in: true, ..own }),
+            ..node.process("agent", Role::Plain)
+        });
+        assert_eq!([stored.states(), moved.states()], [[State::Healthy]; 2]);
+    }
+}
+
+#[test]
 fn only_a_cgroup_with_the_containers_whole_name_is_still_the_containers() {
     for is_watched in [true, false] {
         for (skipped, expected) in [(63, State::Healthy), (1, State::Healthy), (0, State::Leaked)] {

@@ -17,5 +17,7 @@ mod reservations;
 mod rooms;
 mod simulation;
 mod sockets;
+mod starts;
 mod upkeep;
+mod witnesses;
 mod world;

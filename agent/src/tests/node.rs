@@ -83,6 +83,7 @@ pub struct Node {
     pub targets: BTreeMap<IpAddr, Target>,
     pub leases: BTreeMap<IpAddr, Vec<String>>,
     pub unattended_allocations: BTreeSet<String>,
+    pub starts: BTreeMap<ContainerId, StartSeen>,
     pub docker_load_percent: u32,
     pub complete: Completeness,
     pub docker_answers: bool,
@@ -107,6 +108,7 @@ impl Node {
             targets: BTreeMap::new(),
             leases: BTreeMap::new(),
             unattended_allocations: BTreeSet::new(),
+            starts: BTreeMap::new(),
             docker_load_percent: 0,
             complete: Completeness {
                 processes: true,
@@ -340,6 +342,7 @@ impl Node {
                 .collect::<BTreeSet<_>>()
                 .into_iter()
                 .collect(),
+            starts: self.starts.clone(),
             health: Vec::new(),
         }
     }
@@ -431,9 +434,11 @@ impl Node {
         if self.docker_answers {
             self.tell(Observation::Report(self.report()));
         }
-        // As the agent does, when a leak waits for nothing else.
-        if self.ledger.extras(self.now).depth == Depth::Full {
-            self.tell(Observation::Snapshot(Box::new(self.snapshot())));
+        // As the agent does, when a leak waits for nothing else or a plan is asked for.
+        let has_faults =
+            self.ledger.claims().any(|claim| claim.state == State::Leaked) || !self.scan().broken.is_empty();
+        if has_faults || self.ledger.extras(self.now).depth == Depth::Full {
+            self.tell(Observation::Snapshot(Box::new(Snapshot { depth: Depth::Full, ..self.snapshot() })));
         }
     }
 
@@ -556,7 +561,7 @@ pub fn made_in(container: &Container) -> Origin {
 pub const NONE: [&str; 0] = [];
 
 pub fn own_cgroup(name: &str) -> Option<OwnCgroup> {
-    Some(OwnCgroup { name: name.into(), is_guest: false })
+    Some(OwnCgroup { name: name.into(), is_guest: false, was_moved_in: false })
 }
 
 pub fn empty_network(inode: u64, purpose: Purpose) -> Target {

@@ -80,6 +80,23 @@ fn each_room_uses_only_what_it_may() {
 }
 
 #[test]
+fn the_veto_knows_nothing_of_the_ledger() {
+    let veto =
+        Vec::from_iter(all_modules().into_iter().filter(|(name, _)| name.starts_with("reclaim::veto")));
+    assert_eq!(veto.len(), 2);
+    for (module, code) in veto {
+        for path in paths_used(&module, &code) {
+            let allowed = ["model", "profiles", "sources", "reclaim::veto"];
+            assert!(allowed.iter().any(|room| path.starts_with(room)), "{module} uses {path}");
+        }
+        // The ledger's conclusions are types of the model.
+        for conclusion in ["model::*", "Claim", "Attribution", "Ownership", "Run ", "Run,", "Plan", "Leak"] {
+            assert!(!code.contains(conclusion), "{module} uses {conclusion}");
+        }
+    }
+}
+
+#[test]
 fn no_modules_import_each_other_in_a_circle() {
     let (modules, mut uses) = (all_modules(), BTreeSet::new());
     for (module, code) in &modules {
@@ -115,7 +132,10 @@ fn each_of_these_is_done_in_one_place() {
         doing(&["sources"], &files)
     );
     assert_eq!(doing(&["ledger", "report", "reclaim"], &[".state = "]), ["ledger::verdict"]);
-    assert_eq!(doing(&[""], &["nat::remove", "conntrack::delete", "end_process(*"]), ["reclaim::execute"]);
+    assert_eq!(
+        doing(&[""], &["nat::remove", "nat::put_back", "conntrack::delete", "end_process(*"]),
+        ["reclaim::execute"]
+    );
     let pure = ["model", "profiles", "ledger", "report"];
     assert_eq!(
         doing(&pure, &["std::fs", "std::io", "std::env", "Instant::now", "SystemTime::now", "log::"]),

@@ -18,6 +18,7 @@ struct Simulation {
     last_look: Time,
     has_faults: bool,
     docker_may_hang: bool,
+    last_full_look: Option<Time>,
 }
 
 impl Simulation {
@@ -42,6 +43,12 @@ impl Simulation {
             {
                 world.last_seen_whole = snapshot.started.time;
             }
+            if let Observation::Snapshot(snapshot) = &observation
+                && snapshot.depth == Depth::Full
+                && snapshot.complete.shows_all_claims()
+            {
+                self.last_full_look = Some(snapshot.started.time);
+            }
             world.node.tell(observation);
         }
         let ledger = &world.node.ledger;
@@ -56,8 +63,12 @@ impl Simulation {
                 lacks_cilium: false,
             };
             (self.last_look, self.looking_until) = (now, Time(now.0 + world.roll(1500)));
-            self.in_transit
-                .push((self.looking_until, Observation::Snapshot(Box::new(world.node.snapshot()))));
+            let mut snapshot = world.node.snapshot();
+            // As when somebody has asked for a plan.
+            if world.roll(2) == 0 {
+                snapshot.depth = Depth::Full;
+            }
+            self.in_transit.push((self.looking_until, Observation::Snapshot(Box::new(snapshot))));
             if world.node.docker_answers {
                 let arrives = Time(self.looking_until.0 + world.roll(1500));
                 self.in_transit.push((arrives, Observation::Report(world.node.report())));
@@ -128,7 +139,7 @@ impl Simulation {
                 continue;
             };
             assert!(remedy.commands.iter().all(|command| command.starts_with("portleak reclaim ")));
-            if ledger.now().time >= asked {
+            if self.last_full_look >= Some(asked) {
                 assert_eq!(remedy.reclaimable, !steps.is_empty());
                 assert!(
                     remedy
@@ -163,7 +174,7 @@ proptest! {
             last_seen_whole: Time(0),
         };
         let mut simulation =
-            Simulation { world, in_transit: Vec::new(), looking_until: Time(0), last_look: Time(0), has_faults: true, docker_may_hang };
+            Simulation { world, in_transit: Vec::new(), looking_until: Time(0), last_look: Time(0), has_faults: true, docker_may_hang, last_full_look: None };
         simulation.run(400, true);
         simulation.has_faults = false;
         while !simulation.world.lives.iter().all(Life::is_leak) {

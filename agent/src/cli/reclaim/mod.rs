@@ -4,41 +4,79 @@ pub mod output;
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 
 use super::args::{Format, Reclaim};
-use super::ledger_client::LedgerClient;
+use super::ledger_client::{AgentUnheard, LedgerClient};
 use super::screen::{self, Screen};
 use super::{Exit, agent_socket};
 use crate::daemon::answers::mismatch;
-use crate::daemon::reclaiming::{self, plans};
+use crate::daemon::reclaiming::{self, News, plans};
 use crate::ledger::LONGEST_WITHOUT_PROGRESS;
 use crate::model::{
-    Answer, ClaimReport, ClaimType, Outcome, Plan, PortSet, Query, Reclaimed, Refusal, State, Subject,
+    Answer, ClaimReport, ClaimType, Outcome, Plan, PortRange, PortSet, Query, Reclaimed, Refusal, State,
+    Subject,
 };
 use crate::outputs::control::Request;
+use crate::reclaim::veto::Veto;
 use crate::settings::Settings;
 use crate::sources::clock;
 
 pub fn run(settings: &Settings, args: Reclaim) -> Result<Exit> {
-    let subject = match args.owner {
-        Some(name) => Subject::Container(name),
+    let subject = match &args.owner {
+        Some(name) => Subject::Container(name.clone()),
         None if args.all => Subject::AllLeaks,
-        None => Subject::of_ports(args.ports),
+        None => Subject::of_ports(args.ports.clone()),
     };
-    let mut client = LedgerClient::new(settings);
+    let is_text = args.common.output == Format::Text;
+    let report = match reclaim(settings, &args, &subject).map_err(anyhow::Error::downcast) {
+        Err(Ok(unheard)) => refuse(settings, &subject, &unheard, is_text)?,
+        Err(Err(error)) => return Err(error),
+        Ok(report) => report,
+    };
+    if !is_text {
+        screen::print_json(&report)?;
+    }
+    Ok(if matches!(report.outcome, Outcome::Planned | Outcome::Done) { Exit::Fine } else { Exit::Trouble })
+}
+
+fn refuse(
+    settings: &Settings,
+    subject: &Subject,
+    unheard: &AgentUnheard,
+    is_text: bool,
+) -> Result<Reclaimed> {
+    let refused = |ports: PortRange| Plan::refused(ports, unheard.refusal());
+    let asked = subject.patterns().iter().flat_map(|pattern| pattern.ranges().take(1));
+    let mut report = Reclaimed::new(settings.node_name.clone(), &Vec::from_iter(asked.map(refused)));
+    report.refusal = Some(unheard.refusal());
+    if is_text {
+        let mut screen = Screen::new();
+        output::show_refusal(&mut screen, &subject.to_string(), &unheard.refusal());
+        screen.flush()?;
+    }
+    Ok(report)
+}
+
+fn reclaim(settings: &Settings, args: &Reclaim, subject: &Subject) -> Result<Reclaimed> {
+    let mut client = LedgerClient::new(settings).for_acting();
     if args.wait {
-        wait_out_the_grace(settings, &mut client, &subject)?;
+        wait_out_the_grace(settings, &mut client, subject)?;
     }
     let ask = &mut |query: &Query| client.ask(query);
     let query = |begun| Query::Plan { subject: subject.clone(), begun, automatic: None };
     let (node, mut plans) = plans(ask, &query(Vec::new()))?;
     let may_be_nothing = args.all || args.if_leaked;
     plans.retain(|plan| !may_be_nothing || plan.leaked || plan.refusal.is_none());
+    let will_act = args.yes && settings.may_reclaim;
+    let veto = Veto { engines: settings.engines.clone(), is_automatic: false, will_act };
+    // What is to be carried out meets the veto before each of its steps.
+    let signs = if will_act { Vec::new() } else { reclaiming::vet(&veto, &mut plans) };
     if args.yes && !settings.may_reclaim {
         plans.iter_mut().filter(|plan| plan.refusal.is_none()).for_each(switch_off);
     }
     let mut report = Reclaimed::new(node, &plans);
+    report.ports.iter_mut().zip(signs).for_each(|(port, sign)| port.sign = sign);
     if may_be_nothing && plans.is_empty() {
         report.outcome = if args.yes { Outcome::Done } else { Outcome::Planned };
         let Answer::Scan(scan) = ask(&Query::Scan)? else { return Err(mismatch()) };
@@ -48,27 +86,33 @@ pub fn run(settings: &Settings, args: Reclaim) -> Result<Exit> {
     }
     let (mut screen, is_text) = (Screen::new(), args.common.output == Format::Text);
     if is_text {
-        report.show_plans(&mut screen, &subject, args.yes);
+        report.show_plans(&mut screen, subject, args.yes);
         screen.flush()?;
     }
     if args.yes && plans.iter().any(|plan| plan.refusal.is_none()) {
         let begun = plans.iter().filter(|plan| plan.refusal.is_none()).map(|plan| plan.ports).collect();
-        reclaiming::carry_out(ask, &query(begun), &mut report, &settings.state_dir, &mut |deed, done| {
-            let _ = agent_socket::send(&settings.state_dir, &Request::Reclaimed(deed), None);
-            if let Some(done) = done.filter(|_| is_text) {
+        let mut tell = |deed, news: News| {
+            let request = if let News::Vetoed(sign) = news {
+                Request::Vetoed(deed, sign)
+            } else {
+                Request::Reclaimed(deed)
+            };
+            let _ = agent_socket::send(&settings.state_dir, &request, None);
+            if let (News::Done(done), true) = (news, is_text) {
                 output::show_done(&mut screen, done);
                 let _ = screen.flush();
             }
-        })?;
+        };
+        let ended =
+            reclaiming::carry_out(ask, &query(begun), &veto, &mut report, &settings.state_dir, &mut tell);
+        // Some steps may have been taken, so this is no refusal.
+        ended.map_err(|error| anyhow!("{error:#}"))?;
         if is_text {
             report.show_result(&mut screen);
             screen.flush()?;
         }
     }
-    if !is_text {
-        screen::print_json(&report)?;
-    }
-    Ok(if matches!(report.outcome, Outcome::Planned | Outcome::Done) { Exit::Fine } else { Exit::Trouble })
+    Ok(report)
 }
 
 /// Only for what is being released at first, since a busy node always has something new. A flow that nobody

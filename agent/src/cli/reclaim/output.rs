@@ -1,7 +1,7 @@
 //! What `reclaim` prints.
 
 use super::super::screen::{Screen, Tone};
-use crate::model::{ClaimType, Done, Outcome, Reclaimed, State, Subject};
+use crate::model::{ClaimType, Done, Outcome, Reclaimed, Refusal, State, Subject};
 
 impl Reclaimed {
     pub(in crate::cli) fn show_plans(&self, screen: &mut Screen, subject: &Subject, will_act: bool) {
@@ -18,16 +18,7 @@ impl Reclaimed {
         }
         for port in &self.ports {
             if let Some(refusal) = &port.refusal {
-                screen.paragraph(
-                    Tone::Warning,
-                    &format!("Refusing to reclaim {}: {}.", port.name(), refusal.reason),
-                );
-                screen.field(
-                    "Instead",
-                    &format!("{}{}", refusal.instead, if refusal.commands.is_empty() { "." } else { ":" }),
-                );
-                refusal.commands.iter().for_each(|command| screen.command(command));
-                refusal.would_stop.iter().for_each(|what| screen.field("It stops", what));
+                show_refusal(screen, &port.name(), refusal);
                 continue;
             }
             let by = if port.is_broken { "published by" } else { "leaked by" };
@@ -49,6 +40,9 @@ impl Reclaimed {
     pub(in crate::cli) fn show_result(&self, screen: &mut Screen) {
         screen.blank();
         let mut notes: Vec<&String> = Vec::new();
+        for port in self.ports.iter().filter(|port| port.sign.is_some()) {
+            port.refusal.iter().for_each(|refusal| show_refusal(screen, &port.name(), refusal));
+        }
         for port in self.ports.iter().filter(|port| port.refusal.is_none()) {
             port.failure.iter().for_each(|failure| screen.field("Failed", failure));
             let (name, it_is) = (port.name(), port.ports().is_or_are());
@@ -79,6 +73,16 @@ impl Reclaimed {
         notes.dedup();
         notes.into_iter().for_each(|note| screen.field("Note", note));
     }
+}
+
+pub fn show_refusal(screen: &mut Screen, what: &str, refusal: &Refusal) {
+    screen.paragraph(Tone::Warning, &format!("Refusing to reclaim {what}: {}.", refusal.reason));
+    screen.field(
+        "Instead",
+        &format!("{}{}", refusal.instead, if refusal.commands.is_empty() { "." } else { ":" }),
+    );
+    refusal.commands.iter().for_each(|command| screen.command(command));
+    refusal.would_stop.iter().for_each(|what| screen.field("It stops", what));
 }
 
 pub fn show_done(screen: &mut Screen, done: &Done) {

@@ -12,7 +12,7 @@ pub fn attribute(index: &AttributionIndex, claim: &Claim, flows: &Flows) -> Attr
     let (port, target) = (flows.mapping.first_port(), flows.mapping.target);
     let did_publish = |run: &Run| {
         run.past_mappings.iter().any(|mapping| mapping.target_of(port) == Some(target))
-            || (run.known_addresses().contains(&target.ip())
+            || (run.has_address(target.ip())
                 && run.listed_on(port).any(|published| published.container_port == target.port()))
     };
     let siblings = || index.siblings(port).filter(|sibling| sibling.target_of(port) == Some(target));
@@ -35,7 +35,7 @@ pub fn attribute(index: &AttributionIndex, claim: &Claim, flows: &Flows) -> Attr
         basis: Basis::Engine,
         kind: Some(Kind::StaleConntrack),
         target: Some(target),
-        misroutes_to: index.receiver(target.ip()),
+        misroutes_to: index.stranger_at(target.ip(), &ownership),
         ..Attribution::new(ownership, Evidence::Leads { proxy: None, to })
     }
 }

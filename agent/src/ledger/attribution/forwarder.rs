@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::index::{AttributionIndex, Crio, Occupant};
 use crate::model::*;
 
-/// No engine takes this long from launching a proxy to starting its container.
+/// A proxy that has outlived its engine, and is this much older than a container, was not launched for it.
 pub const LONGEST_START: Duration = Duration::from_secs(120);
 /// A mapping first seen this soon after a death was there before it.
 pub const JUST_DIED: Duration = Duration::from_secs(5);
@@ -110,12 +110,14 @@ impl<'a> Forwarder<'a> {
         self.index.runs.get(self.claim.attribution.ownership.run()?)
     }
 
-    pub fn last_publisher(&self) -> Option<RunKey> {
+    pub fn did_publish(&self, run: &Run) -> bool {
         let mapping = &self.mapping;
-        self.index.last_publisher(mapping.first_port(), |run| {
-            self.could_be_makers(run)
-                && (run.publishes(mapping) || run.past_mappings.iter().any(|past| past.covers(mapping)))
-        })
+        self.could_be_makers(run)
+            && (run.publishes(mapping) || run.past_mappings.iter().any(|past| past.covers(mapping)))
+    }
+
+    pub fn last_publisher(&self) -> Option<RunKey> {
+        self.index.last_publisher(self.mapping.first_port(), |run| self.did_publish(run))
     }
 
     pub fn could_be_makers(&self, run: &Run) -> bool {
@@ -123,8 +125,12 @@ impl<'a> Forwarder<'a> {
     }
 
     pub fn never_published(&self, run: &Run) -> bool {
-        let is_unlisted =
-            run.is_listed_by(self.maker, self.claim.first_seen) && !run.publishes(&self.mapping);
-        is_unlisted || self.proxy.is_some_and(|proxy| proxy.key.started + LONGEST_START < run.born)
+        // A live container gains its ports when it is connected to a network, so an older list may lack them.
+        let since = if run.is_alive() { self.claim.first_seen } else { run.born };
+        let is_unlisted = run.is_listed_by(self.maker, since) && !run.publishes(&self.mapping);
+        let is_too_old = |proxy: &Arc<Process>| {
+            !proxy.is_child_of_engine() && proxy.key.started + LONGEST_START < run.born
+        };
+        is_unlisted || self.proxy.is_some_and(is_too_old)
     }
 }

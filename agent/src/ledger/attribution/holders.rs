@@ -18,7 +18,7 @@ pub enum Relation {
 }
 
 pub fn relation(index: &AttributionIndex, claim: &Claim, socket: &Socket, holder: &Process) -> Relation {
-    let Some(home) = home(index, claim, holder) else { return without_home(index, claim, holder) };
+    let Some(home) = home(index, claim, holder) else { return without_home(index, claim, socket, holder) };
     let id = match &home {
         Ownership::Live(key) => return Relation::Member(*key),
         Ownership::Gone(owner) => Some(&owner.id),
@@ -46,12 +46,19 @@ fn has_witness(index: &AttributionIndex, socket: &Socket, holder: &Process, id: 
         || holder.isolation.as_ref().is_some_and(|own| own.had_cgroup && !own.is_supervised)
 }
 
-fn without_home(index: &AttributionIndex, claim: &Claim, holder: &Process) -> Relation {
+fn without_home(index: &AttributionIndex, claim: &Claim, socket: &Socket, holder: &Process) -> Relation {
     // Had it been the container's, a look would have shown it there.
     let watched_until = claim.history.owner.and_then(|key| index.runs.get(key)?.last_seen);
     let was_outside = watched_until.is_some_and(|until| holder.key.started < until);
+    let may_be_makers_child = || match &socket.origin {
+        Origin::Container { id, .. } => {
+            let seen = index.runs.of(id).filter(|(_, run)| run.last_seen.is_some());
+            seen.map(|(_, run)| run.born).min().is_none_or(|born| born <= holder.key.started)
+        }
+        origin => *origin == Origin::RemovedCgroup,
+    };
     match (&holder.own_cgroup, &holder.isolation) {
-        (Some(own), _) if own.is_guest => Relation::LivesOn,
+        (Some(own), _) if own.is_guest || (own.was_moved_in && may_be_makers_child()) => Relation::LivesOn,
         (None, Some(own)) if !own.is_supervised && !was_outside => {
             Relation::Escaped { is_certain: own.made_by_runtime }
         }

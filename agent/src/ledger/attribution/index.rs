@@ -6,6 +6,7 @@ use foldhash::HashMap;
 
 use crate::ledger::LastLook;
 use crate::ledger::containers::Runs;
+use crate::ledger::starts::{Start, Starts};
 use crate::model::*;
 use crate::profiles::crio;
 
@@ -66,6 +67,8 @@ impl Occupant<'_> {
 pub struct AttributionIndex<'a> {
     look: &'a LastLook,
     pub runs: &'a Runs,
+    pub starts: &'a Starts,
+    starts_by_port: PortIndex<(&'a Start, &'a Published)>,
     pub crio: Crio,
     /// Live runs, the oldest first, which in a pod is the sandbox.
     by_address: HashMap<IpAddr, Vec<RunKey>>,
@@ -79,7 +82,7 @@ pub struct AttributionIndex<'a> {
 }
 
 impl<'a> AttributionIndex<'a> {
-    pub fn new(runs: &'a Runs, look: &'a LastLook, cri: Option<&Health>) -> Self {
+    pub fn new(runs: &'a Runs, starts: &'a Starts, look: &'a LastLook, cri: Option<&Health>) -> Self {
         let crios = || {
             runs.iter()
                 .map(|(_, run)| run)
@@ -93,9 +96,13 @@ impl<'a> AttributionIndex<'a> {
         };
         let addresses =
             |network: &'a Network| network.addresses.iter().map(move |address| (*address, network));
+        let ports_of =
+            |start: &'a Start| start.published.iter().map(move |one| (one.port().into(), (start, one)));
         let mut index = Self {
             look,
             runs,
+            starts,
+            starts_by_port: starts.iter().filter(|start| start.user.is_none()).flat_map(ports_of).collect(),
             crio,
             by_address: HashMap::default(),
             by_netns: HashMap::default(),
@@ -106,12 +113,15 @@ impl<'a> AttributionIndex<'a> {
             siblings: PortIndex::default(),
         };
         let mut by_age: Vec<(RunKey, &Run)> = runs.iter().collect();
-        by_age.sort_by_key(|(_, run)| run.born);
+        // The dead come first, since what a live container has lost depends on them.
+        by_age.sort_by_key(|(_, run)| (run.is_alive(), run.born));
         for (key, run) in by_age {
-            let table = if run.is_alive() { &mut index.by_address } else { &mut index.dead_by_address };
-            // A rootless or nested container's addresses mean nothing on this host.
-            for address in run.known_addresses().iter().filter(|_| run.user.is_none() && !run.nested) {
-                table.entry(*address).or_default().push(key);
+            for address in run.known_addresses().filter(|_| run.is_on_this_network()) {
+                if !run.is_alive() {
+                    index.dead_by_address.entry(*address).or_default().push(key);
+                } else if !index.has_lost(run, *address) {
+                    index.by_address.entry(*address).or_default().push(key);
+                }
             }
             if let Some(netns) = run.netns.filter(|_| run.is_alive()) {
                 index.by_netns.entry(netns).or_insert(key);
@@ -130,6 +140,53 @@ impl<'a> AttributionIndex<'a> {
             }
         }
         index
+    }
+
+    /// Whether the kernel shows the address in its network now.
+    fn shows(&self, run: &Run, address: IpAddr) -> bool {
+        let own = run.netns.and_then(|inode| self.networks_by_inode.get(&inode));
+        own.is_some_and(|network| network.addresses.contains(&address))
+            || run.netns.is_some_and(|inode| self.look.targets.get(&address) == Some(&Target::Sandbox(inode)))
+    }
+
+    /// A live container is known by its last address, unless another network has that now, or it was only
+    /// borrowed from a container that has died, as a sidecar's is.
+    fn has_lost(&self, run: &Run, address: IpAddr) -> bool {
+        let was_borrowed = || self.dead_containers_at(address).any(|(_, dead)| dead.netns == run.netns);
+        !run.engine_addresses.contains(&address)
+            && !self.shows(run, address)
+            && (self.networks_by_address.contains_key(&address) || was_borrowed())
+    }
+
+    /// The start that is to publish this mapping.
+    pub fn start_with(&self, mapping: &Mapping) -> Option<&'a Start> {
+        let first = mapping.part(mapping.first_port())?;
+        let mut starts = self.starts_by_port.on(first.first_port());
+        let found =
+            starts.find(|(start, one)| one.is(&first) && start.addresses.contains(&first.target.ip()));
+        found.map(|(start, _)| *start)
+    }
+
+    /// The start that `engine` would hold this socket for.
+    pub fn start_on(&self, socket: &Socket, engine: Runtime) -> Option<&'a Start> {
+        let is_it = |(start, one): &&(&Start, &Published)| {
+            start.owner.runtime == Some(engine) && same_host_address(one.host.ip(), socket.address.ip())
+        };
+        self.starts_by_port.on(socket.port()).find(is_it).map(|(start, _)| *start)
+    }
+
+    /// What is set up for a start belongs to its run, once there is one.
+    pub fn starting(&self, start: &Start) -> Attribution {
+        let run = self.runs.live(&start.owner.id);
+        let mut container = start.owner.clone();
+        self.runs.of(&start.owner.id).for_each(|(_, earlier)| container.fill_from(&earlier.owner));
+        let evidence = Evidence::Starting { container: Some(container), since: start.since };
+        let ownership = run.map_or(Ownership::Unowned, |(key, _)| Ownership::Live(key));
+        Attribution {
+            basis: Basis::Engine,
+            engine: start.owner.runtime,
+            ..Attribution::new(ownership, evidence)
+        }
     }
 
     fn resolve<'s>(
@@ -186,12 +243,17 @@ impl<'a> AttributionIndex<'a> {
         }
     }
 
-    /// The live container that traffic for an address reaches. One that has been disconnected
-    /// is still known by its last address, and gets none.
-    pub fn receiver(&self, address: IpAddr) -> Option<RunKey> {
-        let has_it_now =
-            |run: &Run| run.addresses.is_empty() || self.networks_by_address.contains_key(&address);
-        self.containers_at(address).find(|(_, run)| has_it_now(run)).map(|(key, _)| key)
+    /// The live container that gets a dead owner's traffic for an address. One that has been disconnected
+    /// gets none, and a new run of the owner is no stranger.
+    pub fn stranger_at(&self, address: IpAddr, ownership: &Ownership) -> Option<RunKey> {
+        let owner = match ownership {
+            Ownership::Gone(owner) => Some(&owner.id),
+            Ownership::Dead(key) => key.and_then(|key| Some(&self.runs.get(key)?.owner.id)),
+            _ => return None,
+        };
+        let has_it_now = |run: &Run| !run.addresses.contains(&address) || self.shows(run, address);
+        let is_owners = self.containers_at(address).any(|(_, run)| Some(&run.owner.id) == owner);
+        self.containers_at(address).find(|(_, run)| !is_owners && has_it_now(run)).map(|(key, _)| key)
     }
 
     /// The ids that CNI has given an address to.
@@ -226,7 +288,7 @@ impl<'a> AttributionIndex<'a> {
                     (own == pod
                         && pod.as_deref() == Some(name)
                         && own_namespace.as_deref() == Some(namespace))
-                        && run.known_addresses().contains(&mapping.target.ip())
+                        && run.has_address(mapping.target.ip())
                 };
                 match pod.as_ref().filter(|_| by_id.is_empty()) {
                     Some(pod) => runs().filter(|(_, run)| is_sandbox_of(run, pod)).collect(),

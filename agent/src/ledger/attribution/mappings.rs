@@ -1,5 +1,7 @@
 //! Whose is a rule or a proxy that leads to an address?
 
+use std::net::IpAddr;
+
 use super::forwarder::{Forwarder, JUST_DIED};
 use super::index::{AttributionIndex, Crio, Occupant};
 use crate::model::*;
@@ -7,6 +9,8 @@ use crate::model::*;
 /// The first rule that fits decides. `docs/architecture.md` lists them in this order.
 pub fn attribute(forwarder: &Forwarder) -> Attribution {
     let attribution = (forwarder.published_by_live_container())
+        .or_else(|| forwarder.for_a_start())
+        .or_else(|| forwarder.added_by_hand())
         .or_else(|| forwarder.named_after_live_container())
         .or_else(|| forwarder.for_a_namespace())
         .or_else(|| forwarder.remembered())
@@ -24,12 +28,16 @@ pub fn attribute(forwarder: &Forwarder) -> Attribution {
         (_, Occupant::Container(key, _)) => Destination::OtherContainer(key),
         _ => Destination::NoContainer,
     };
+    let evidence = match attribution.evidence {
+        Evidence::Starting { .. } | Evidence::AddedByHand => attribution.evidence.clone(),
+        _ => Evidence::Leads { proxy: forwarder.proxy.cloned(), to },
+    };
     Attribution {
         kind: Some(if forwarder.proxy.is_some() { Kind::OrphanedProxy } else { Kind::StaleForward }),
-        evidence: Evidence::Leads { proxy: forwarder.proxy.cloned(), to },
+        evidence,
         target: Some(forwarder.mapping.target),
         engine: forwarder.maker,
-        misroutes_to: forwarder.index.receiver(forwarder.address).filter(|_| attribution.ownership.is_dead()),
+        misroutes_to: forwarder.index.stranger_at(forwarder.address, &attribution.ownership),
         ..attribution
     }
 }
@@ -52,9 +60,15 @@ pub fn network_history(forwarder: &Forwarder, attribution: &Attribution) -> Netw
 pub fn named_live(index: &AttributionIndex, mark: &RuleOwner, mapping: &Mapping) -> Option<RunKey> {
     let target = mapping.target.ip();
     let (key, run) = index.named_by(mark, mapping).into_iter().find(|(_, run)| run.is_alive())?;
-    let has_moved =
-        !run.addresses.contains(&target) && run.addresses.iter().any(|own| own.is_ipv4() == target.is_ipv4());
-    (!has_moved).then_some(key)
+    // One that has handed its address to a virtual machine may keep another for itself.
+    let is_another = |own: &IpAddr| match own {
+        IpAddr::V4(own) => target.is_ipv4() && !own.is_link_local(),
+        IpAddr::V6(_) => target.is_ipv6(),
+    };
+    let still_has_it = run.has_address(target)
+        || index.containers_at(target).any(|(other, _)| other == key)
+        || index.leases(target).iter().any(|holder| holder.ends_with(&*run.owner.id));
+    (still_has_it || !run.addresses.iter().any(is_another)).then_some(key)
 }
 
 fn found(ownership: Ownership, basis: Basis) -> Attribution {
@@ -73,6 +87,47 @@ impl Forwarder<'_> {
         // A sibling that was itself placed by its address alone confirms nothing.
         let is_disowned = self.mark.is_none() && run.is_listed_by(self.maker, self.claim.first_seen);
         (!is_disowned).then(|| found(Ownership::Live(key), Basis::Address))
+    }
+
+    fn for_a_start(&self) -> Option<Attribution> {
+        let named = || {
+            let (RuleOwner::ContainerId(id) | RuleOwner::Text(id)) = self.mark? else { return None };
+            let is_ready = match self.occupant {
+                Occupant::Container(_, run) => *run.owner.id == **id,
+                occupant => matches!(occupant, Occupant::Empty(_) | Occupant::Process(_)),
+            };
+            self.index.starts.get(id).filter(|start| is_ready && start.user.is_none())
+        };
+        // A proxy that has lost its engine is in the way of the start, and not part of it.
+        let is_stray =
+            self.proxy.is_some_and(|proxy| !proxy.is_child_of_engine()) && self.remembered_run().is_some();
+        let start = self.index.start_with(&self.mapping).filter(|_| !is_stray).or_else(named)?;
+        Some(self.index.starting(start))
+    }
+
+    /// A rule that was seen to appear, towards a live container, and that no container has published.
+    fn added_by_hand(&self) -> Option<Attribution> {
+        let (claim, port) = (self.claim, self.mapping.first_port());
+        let was_there = |run: &Run| {
+            run.born <= claim.first_seen
+                && run.death.is_none_or(|death| claim.first_seen <= death.at + JUST_DIED)
+        };
+        let is_found_out = || {
+            let mut tenants =
+                self.index.containers_at(self.address).chain(self.index.dead_containers_at(self.address));
+            claim.was_seen_to_appear
+                && !claim.is_leaked()
+                && (claim.history.owner.is_none() || claim.history.basis == Basis::Address)
+                && tenants.any(|(_, run)| {
+                    was_there(run) && (self.never_published(run) || !self.could_be_makers(run))
+                })
+                && !self.index.publishers(port).any(|(_, run)| self.did_publish(run))
+                && !self.index.siblings(port).any(|it| {
+                    it.claim == ClaimType::Socket && it.target_of(port) == Some(self.mapping.target)
+                })
+        };
+        (self.may_be_handmade() && (claim.history.is_handmade || is_found_out()))
+            .then(|| Attribution::new(Ownership::Unowned, Evidence::AddedByHand))
     }
 
     fn named_after_live_container(&self) -> Option<Attribution> {
@@ -153,7 +208,8 @@ impl Forwarder<'_> {
         };
         let has_witness = run.is_some_and(Run::is_proven_dead)
             || self.names_the_dead()
-            || self.has_network_ended()
+            // A person's rule outlasts a restart of the container that it leads to.
+            || (self.has_network_ended() && !self.may_be_handmade())
             || self.has_lost_lease();
         let leads_to_the_living = match self.occupant {
             // Only an engine starts a proxy before its container, and this one's has disowned it.

@@ -55,7 +55,8 @@ impl Ledger {
                 .map(|claim| (claim.is_new && claim.in_last_look).then(unknown))
                 .collect();
         }
-        let mut index = AttributionIndex::new(&self.runs, &self.look, self.health.get(Api::Cri.source()));
+        let mut index =
+            AttributionIndex::new(&self.runs, &self.starts, &self.look, self.health.get(Api::Cri.source()));
         let mut order: Vec<_> =
             self.claims.values().enumerate().filter(|(_, claim)| claim.in_last_look).collect();
         order.sort_by_cached_key(|(_, claim)| stage(&index, &claim.resource));
@@ -88,6 +89,7 @@ fn attribute(index: &AttributionIndex, claim: &Claim, history: &mut History) -> 
             let forwarder =
                 Forwarder { mark: rule.owner.as_ref(), ..Forwarder::new(index, claim, *mapping, maker) };
             let attribution = mappings::attribute(&forwarder);
+            history.is_handmade = attribution.evidence == Evidence::AddedByHand;
             history.network = mappings::network_history(&forwarder, &attribution);
             attribution
         }
@@ -101,6 +103,8 @@ fn remember_owner(index: &AttributionIndex, attribution: &Attribution, history: 
     if let Ownership::Live(key) = attribution.ownership {
         (history.owner, history.basis) = (Some(key), attribution.basis);
         history.own_holders.clone_from(&attribution.own_holders);
+    } else if matches!(attribution.evidence, Evidence::Starting { .. } | Evidence::AddedByHand) {
+        history.owner = None;
     } else if history.owner.is_some_and(|key| index.runs.is_alive(key)) && attribution.ownership.is_dead() {
         history.owner = None;
     } else if is_workloads && !attribution.own_holders.is_empty() {

@@ -35,6 +35,16 @@ fn of_one_proxy(
                 ..Forwarder::new(index, claim, mapping, Some(proxy.runtime))
             })
         }
+        Serves::Starting if remembered.is_none() => Attribution::new(
+            Ownership::Unowned,
+            Evidence::Starting { container: None, since: holder.key.started },
+        ),
+        Serves::Container { ref id, .. }
+            if let Some(start) =
+                index.starts.get(id).filter(|_| remembered.is_none_or(|key| index.runs.is_alive(key))) =>
+        {
+            index.starting(start)
+        }
         _ => {
             let ownership = served_by(index, socket, proxy, remembered);
             let ownership =
@@ -103,6 +113,9 @@ pub fn held_by_daemon(index: &AttributionIndex, claim: &Claim, socket: &Socket) 
     let daemon = socket.holders.iter().find(|holder| holder.is_daemon());
     let engine =
         daemon.and_then(|daemon| if let Role::Daemon(runtime) = daemon.role { Some(runtime) } else { None });
+    if let Some(start) = engine.and_then(|engine| index.start_on(socket, engine)) {
+        return Some(Attribution { kind: Some(Kind::OrphanedProxy), ..index.starting(start) });
+    }
     let was_leaked = claim.is_leaked() && claim.attribution.basis != Basis::Workload;
     let holds_host_ports =
         daemon.is_some_and(|daemon| profiles::lists(|it| it.host_port_holders, &daemon.comm));

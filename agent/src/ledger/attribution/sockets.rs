@@ -19,7 +19,7 @@ pub fn attribute(index: &AttributionIndex, claim: &Claim, socket: &Socket) -> At
     let maker = maker(index, claim, socket);
     of_kernel_or_observer(claim, socket)
         .or_else(|| held_by_live_container(claim, &holders))
-        .or_else(|| held_for_activation(claim, &holders).filter(|_| maker.is_none()))
+        .or_else(|| kept_by_service_manager(&holders, maker.is_some()))
         .or_else(|| held_by_proxy(index, claim, socket))
         .or_else(|| held_by_daemon(index, claim, socket))
         .or_else(|| held_by_what_lives_on(&holders).filter(|_| !matches!(maker, Some(Ownership::Live(_)))))
@@ -50,11 +50,12 @@ fn held_by_live_container(claim: &Claim, holders: &Holders) -> Option<Attributio
     Some(Attribution { own_holders, ..Attribution::new(Ownership::Live(key), evidence) })
 }
 
-fn held_for_activation(claim: &Claim, holders: &Holders) -> Option<Attribution> {
-    let is_so = claim.history.basis == Basis::Workload
-        && holders.iter().any(|(holder, _)| holder.role == Role::ServiceManager)
+/// It keeps a socket only for a unit: one that it starts on demand, or one that has stored the socket with it.
+fn kept_by_service_manager(holders: &Holders, was_made_in_container: bool) -> Option<Attribution> {
+    let is_so = holders.iter().any(|(holder, _)| holder.role == Role::ServiceManager)
         && !holders.iter().any(|(_, relation)| matches!(relation, Relation::Survivor(_)));
-    is_so.then(|| Attribution::new(Ownership::Unowned, Evidence::SocketActivation))
+    let evidence = if was_made_in_container { Evidence::KeptForUnit } else { Evidence::SocketActivation };
+    is_so.then(|| Attribution::new(Ownership::Unowned, evidence))
 }
 
 fn held_by_what_lives_on(holders: &Holders) -> Option<Attribution> {

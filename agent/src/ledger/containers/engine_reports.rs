@@ -5,15 +5,23 @@ use std::time::Duration;
 use foldhash::{HashMap, HashSet};
 
 use super::Runs;
+use crate::ledger::starts::Starts;
 use crate::model::*;
 
-/// An engine goes on calling a container exited until its next start has finished.
+/// An engine goes on calling a container exited until its next start has finished. This covers a start that
+/// nothing shows.
 pub const START_UP: Duration = Duration::from_secs(60);
 const BETWEEN_WITNESSES: Duration = Duration::from_secs(1);
 
 impl Runs {
     /// Returns the runs that this report has shown to be dead. `awaited` are the ids that rules wait for.
-    pub fn take_report(&mut self, report: &EngineReport, awaited: &HashSet<&str>, now: Time) -> Vec<RunKey> {
+    pub fn take_report(
+        &mut self,
+        report: &EngineReport,
+        awaited: &HashSet<&str>,
+        starts: &Starts,
+        now: Time,
+    ) -> Vec<RunKey> {
         let mut states = HashMap::default();
         for (_, run) in self.iter_mut() {
             run.forwarded_by.take_if(|engine| *engine == report.engine);
@@ -25,10 +33,14 @@ impl Runs {
         }
         let mut died = Vec::new();
         for (key, run) in self.iter_mut().filter(|(_, run)| speaks_for(report, run)) {
-            let state = match states.get(&*run.owner.id) {
-                Some(state) => *state,
-                None if report.lists_all_running && is_own_engine(report, run) => EngineState::Absent,
-                None => continue,
+            let state = match states.get(&*run.owner.id).copied() {
+                Some(EngineState::Running) => EngineState::Running,
+                // Podman's files and cri-dockerd give names, and have no say in who is alive.
+                _ if !report.lists_all_running => continue,
+                _ if starts.get(&run.owner.id).is_some() => EngineState::Starting,
+                Some(state) if is_own_engine(report, run) || has_no_other_engine(report, run) => state,
+                None if is_own_engine(report, run) => EngineState::Absent,
+                _ => continue,
             };
             if apply_listed_state(run, state, report.asked) {
                 died.push(key);
@@ -56,6 +68,7 @@ impl Runs {
                 });
             }
         } else if self.of(id).next().is_none()
+            && listed.state != EngineState::Starting
             && (listed.lives_without_process
                 || (is_awaited && listed.state == EngineState::Exited)
                 || listed.published.as_ref().is_some_and(|ports| !ports.is_empty()))
@@ -85,10 +98,12 @@ impl Runs {
             if Some(key) != newest || report.asked < run.born {
                 continue;
             }
-            if report.lists_all_running && !run.engines.contains(&report.engine) {
+            if listed.state == EngineState::Running && !run.engines.contains(&report.engine) {
                 run.engines.push(report.engine.clone());
             }
-            if run.is_alive() || run.listing.is_none() {
+            let is_of_this_run =
+                listed.state != EngineState::Starting && (run.is_alive() || run.listing.is_none());
+            if is_of_this_run && !run.in_other_network {
                 if let Some(ports) = &listed.published {
                     run.listing =
                         Some(Listing { asked: report.asked, ports: ports.iter().copied().collect() });
@@ -109,13 +124,19 @@ fn speaks_for(report: &EngineReport, run: &Run) -> bool {
     run.user == report.user && run.born <= report.asked
 }
 
-/// Another engine's ignorance proves nothing. A container that has a supervisor of any kind may
+/// Another engine's ignorance proves nothing, nor does its own record of the same id. A container that has a supervisor of any kind may
 /// belong to a second daemon that is stopped, or to an engine that is not known here.
 fn is_own_engine(report: &EngineReport, run: &Run) -> bool {
     let is_the_only_one = report.sole_engine_of.is_some() && report.sole_engine_of == run.owner.runtime;
     run.engines.contains(&report.engine)
         || (report.home.is_some() && report.home == run.engine_home)
         || (is_the_only_one && run.is_orphan && run.init.is_none() && !run.nested)
+}
+
+/// For a container that the kernel does not show, an engine that has a record of it is all there is to go by.
+fn has_no_other_engine(report: &EngineReport, run: &Run) -> bool {
+    let is_anothers = report.home.is_some() && run.engine_home.is_some() && report.home != run.engine_home;
+    !run.is_alive() && run.engines.is_empty() && !is_anothers
 }
 
 /// Returns whether the run has just died.

@@ -171,6 +171,10 @@ impl Runs {
             (run.oldest, run.populated) = (sighting.oldest, sighting.oldest.is_some());
             run.processless = false;
             (run.user, run.nested) = (sighting.user, sighting.nested);
+            run.in_other_network |= sighting.in_other_network;
+            if run.in_other_network {
+                run.listing = None;
+            }
             run.is_orphan = sighting.is_orphan;
             run.engine_home = sighting.engine_home.clone().or(run.engine_home.take());
             run.exit_confirmed |= sighting.init == Init::Exited && !run.is_alive();

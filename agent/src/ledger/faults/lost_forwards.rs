@@ -18,8 +18,7 @@ impl Ledger {
         let has_address = |run: &Run, address: IpAddr| {
             let shown = || self.look.networks.iter().flat_map(|network| &network.addresses).collect();
             let in_use: &HashSet<&IpAddr> = in_use.get_or_init(shown);
-            run.known_addresses().contains(&address)
-                && (run.addresses.is_empty() || in_use.contains(&address))
+            run.has_address(address) && (!run.addresses.contains(&address) || in_use.contains(&address))
         };
         let mut lost: BTreeMap<(RunKey, Protocol, u16), Symptom> = BTreeMap::new();
         let mut check = |key: RunKey, run: &Run, one: Mapping, had_rule: bool| {
@@ -83,9 +82,8 @@ impl Ledger {
     }
 }
 
-/// A rootless or nested container has its rules in another network namespace.
 fn may_have_rules(run: &Run) -> bool {
-    run.is_alive() && run.user.is_none() && !run.nested
+    run.is_alive() && run.is_on_this_network()
 }
 
 /// The rules that its engine's port map calls for. Whether an engine writes any for IPv6 depends on its settings.
@@ -101,8 +99,7 @@ fn listed_rules(run: &Run) -> impl Iterator<Item = Mapping> {
 /// A container on several networks may be reached through any of them.
 fn is_rule_for(claim: &Claim, key: RunKey, run: &Run, one: &Mapping) -> bool {
     let Resource::Forward(Forward { mapping, reach, .. }) = &claim.resource else { return false };
-    let is_its = claim.attribution.ownership == Ownership::Live(key)
-        || run.known_addresses().contains(&mapping.target.ip());
+    let is_its = claim.attribution.ownership == Ownership::Live(key) || run.has_address(mapping.target.ip());
     let takes_its_senders =
         one.host.ip().is_loopback() || (*reach != Reach::HostOnly && !mapping.host.ip().is_loopback());
     is_its && takes_its_senders && addresses_overlap(mapping.host.ip(), one.host.ip())

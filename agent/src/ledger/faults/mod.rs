@@ -54,8 +54,7 @@ impl Ledger {
 
     /// A rule that is not understood may be the one that seems to be missing.
     fn sees_all_rules(&self) -> bool {
-        let complete = self.look.complete;
-        complete.processes && complete.sockets && complete.forwards && !self.has_unread_rules()
+        self.look.complete.shows_all_claims() && !self.has_unread_rules()
     }
 
     /// An engine puts its rules back within the forward grace. Nothing deletes a flow later than at once.

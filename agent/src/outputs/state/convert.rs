@@ -73,7 +73,7 @@ macro_rules! as_it_is {
 
 pub(super) use {choice, convert, record};
 
-as_it_is!(bool, u16, u32, u64, String, Arc<str>, IpAddr, SocketAddr, RangeInclusive<u16>);
+as_it_is!(bool, u8, u16, u32, u64, String, Arc<str>, IpAddr, SocketAddr, RangeInclusive<u16>);
 // The JSON contract has frozen these already.
 as_it_is!(Breakage, Kind, Owner, PastLeak, Protocol, Runtime, State);
 

@@ -43,7 +43,7 @@ record! {
         flows_checked: bool = flows_checked, #[serde(default)] exit_confirmed: bool = exit_confirmed,
         #[serde(default)] forwarded_by: Option<Arc<str>> = forwarded_by,
         #[serde(default)] lost_rules: Vec<Mapping> = lost_rules;
-        unsaved oldest, image, engine_home, is_orphan, listed_exited, ports_held
+        unsaved oldest, in_other_network, image, engine_home, is_orphan, listed_exited, ports_held
     }
     Claim = m::Claim {
         thing: Thing = resource, first_seen: u64 = first_seen, memory: Memory = history,
@@ -56,7 +56,7 @@ record! {
     Memory = m::History {
         owner: Option<u64> = owner, tie: Tie = basis, own_holders: Vec<Key> = own_holders,
         made_in: Option<u64> = made_in, #[serde(default)] was_held: bool = was_held,
-        #[serde(default = "unseen")] network: Network = network
+        #[serde(default = "unseen")] network: Network = network, #[serde(default)] handmade: bool = is_handmade
     }
     Finding = m::Attribution {
         standing: Standing = ownership, tie: Tie = basis, kind: Option<Kind> = kind, evidence: String = evidence,
@@ -108,7 +108,19 @@ record! {
         #[serde(default)] known_harm: Option<KnownHarm> = known_harm
     }
     KnownHarm = m::KnownHarm { blocking: bool = blocking, misrouting: bool = misrouting }
-    AutoMemory = m::AutoMemory { attempts: Vec<(u64, Ports)> = attempts, trip: Option<Trip> = trip }
+    AutoMemory = m::AutoMemory {
+        attempts: Vec<(u64, Ports)> = attempts, trip: Option<Trip> = trip,
+        #[serde(default)] recent_leaks: Vec<RecentLeak> = recent_leaks,
+        #[serde(default)] deleted_rules: Vec<DeletedRule> = deleted_rules
+    }
+    RecentLeak = m::RecentLeak {
+        since: u64 = since, ports: Ports = ports, run: Option<u64> = run, address: Option<IpAddr> = address
+    }
+    DeletedRule = m::DeletedRule {
+        at: u64 = at, leak: PastLeak = leak, mapping: Mapping = mapping, mark: Option<RuleOwner> = mark,
+        backup: Vec<KernelRule> = backup;
+        unsaved needed_since
+    }
     Trip = m::Trip { at: u64 = at, cause: Stop = cause, leaks: Vec<Ports> = leaks }
     PodName = m::PodName { name: String = name, namespace: String = namespace }
     Moment = m::Moment { time: u64 = time, unix_millis: u64 = unix_millis }
@@ -122,7 +134,14 @@ choice! {
         Socket(Socket) = Socket(it), Forward(Forward) = Forward(it), Flows(Flows) = Flows(it),
         Reservation(Reservation) = Reservation(it)
     }
-    Stop = m::Stop { Paused = Paused, ManyLeaks = ManyLeaks, PortComesBack = PortComesBack, Budget = Budget }
+    Stop = m::Stop {
+        Paused = Paused, ManyLeaks = ManyLeaks, PortComesBack = PortComesBack, Budget = Budget,
+        RuleWasNeeded = RuleWasNeeded
+    }
+    KernelRule = m::KernelRule {
+        Rule(Vec<u8>) = Rule(it), Element(Vec<u8>) = Element(it),
+        Legacy { chain: String = chain, leads_to: Option<String> = leads_to, bytes: Vec<u8> = bytes } = Legacy
+    }
     Keeper = m::Keeper { Firewalld = Firewalld, Cilium = Cilium }
     Kept = m::Kept { InMemory = InMemory, Binding = Binding, Endpoint = Endpoint, Sandbox = Sandbox, Container = Container }
     Standing = m::Ownership {
@@ -140,7 +159,7 @@ choice! {
     Serves = m::Serves {
         Target(SocketAddr) = Target(it), Container { id: Arc<str> = id, supervisor: Option<Key> = supervisor } = Container,
         Instance { name: Arc<str> = name, is_running: bool = is_running } = Instance,
-        Network(u64) = Network(it), Nobody = Nobody, Unreadable = Unreadable
+        Network(u64) = Network(it), Starting = Starting, Nobody = Nobody, Unreadable = Unreadable
     }
     RuleOwner = m::RuleOwner {
         ContainerId(String) = ContainerId(it), Text(String) = Text(it),

@@ -168,6 +168,7 @@ impl Containers {
         let sighting = self.sightings().entry(id.clone()).or_default();
         sighting.owner = Owner { id: id.clone(), ..one.owner.clone() };
         (sighting.init, sighting.supervisor, sighting.user) = (one.init, one.supervisor, one.user);
+        sighting.in_other_network = one.in_other_network && one.user.is_none();
         sighting.engine_home.clone_from(&one.engine_home);
         if let Some(init) = init {
             sighting.netns = init.netns.filter(|netns| Some(*netns) != own_netns);

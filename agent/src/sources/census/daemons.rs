@@ -25,7 +25,40 @@ pub struct Daemons(HashMap<ProcessKey, Found>);
 struct Found {
     path: String,
     listener: Listener,
+    /// Set if the host has another socket at that path, or none.
+    mount_namespace: Option<u64>,
+    in_other_network: bool,
     home: Option<Arc<str>>,
+    data_directory: Option<Arc<str>>,
+}
+
+impl Found {
+    fn of(proc: &mut Proc, task: &Task) -> Option<Self> {
+        let (path, listener) = api_socket(proc, task)?;
+        let is_roots = task.user(proc).is_none();
+        let is_private = is_roots && Root(listener.pid).identity(&path).ok() != HOST.identity(&path).ok();
+        Some(Self {
+            mount_namespace: proc.namespace(&task.directory, "mnt").ok().filter(|_| is_private),
+            in_other_network: is_roots && !has_thread_on_host_network(proc, task),
+            path,
+            listener,
+            home: None,
+            data_directory: None,
+        })
+    }
+
+    /// What its containers show of it. A daemon opens its data only after its socket.
+    fn find_home(&mut self, proc: &mut Proc, task: &Task) {
+        let apis = apis_of(&task.stat.comm);
+        if apis.contains(&Api::Containerd) {
+            self.home = super::supervisors::containerd_home(proc, task, &self.path);
+        } else if apis.contains(&Api::Docker) {
+            self.data_directory = data_directory(proc, task);
+            // Two daemons may each have their own at one path.
+            let identity = |directory: &Arc<str>| Root(task.key().pid).identity(directory).ok();
+            self.home = self.data_directory.as_ref().and_then(identity).map(Into::into);
+        }
+    }
 }
 
 fn apis_of(comm: &str) -> &'static [Api] {
@@ -77,32 +110,29 @@ impl Daemons {
             let Some(task) = tasks.get(pid) else { continue };
             let user = task.user(proc);
             let found = known.remove(&task.key()).filter(|found| found.listener.is_open());
-            let found = found.or_else(|| {
-                api_socket(proc, task).map(|(path, listener)| Found { path, listener, home: None })
-            });
-            let Some(Found { path, listener, home: known_home }) = found else { continue };
-            let home = known_home.or_else(|| home(proc, task, &path));
+            let Some(mut found) = found.or_else(|| Found::of(proc, task)) else { continue };
+            if found.home.is_none() {
+                found.find_home(proc, task);
+            }
             endpoints.extend(apis_of(&task.stat.comm).iter().map(|api| Endpoint {
-                api: *api,
-                path: path.clone(),
-                root: Root(task.key().pid),
                 user,
-                listener: Some(listener),
+                listener: Some(found.listener),
+                mount_namespace: found.mount_namespace,
+                in_other_network: found.in_other_network,
                 is_alone,
                 // The CRI shows only one of containerd's namespaces.
-                home: home.clone().filter(|_| *api != Api::Cri),
+                home: found.home.clone().filter(|_| *api != Api::Cri),
+                data_directory: found.data_directory.clone(),
+                ..Endpoint::new(*api, &found.path, Root(task.key().pid))
             }));
-            self.0.insert(task.key(), Found { path, listener, home });
+            self.0.insert(task.key(), found);
         }
-        endpoints.extend(podman_users(containers).into_iter().take(MAX_DAEMONS).map(|user| Endpoint {
-            api: Api::Podman,
-            path: "its state files".to_owned(),
-            root: HOST,
-            user,
-            listener: None,
-            is_alone: false,
-            home: None,
-        }));
+        endpoints.extend(
+            podman_users(containers)
+                .into_iter()
+                .take(MAX_DAEMONS)
+                .map(|user| Endpoint { user, ..Endpoint::new(Api::Podman, "its state files", HOST) }),
+        );
         endpoints
     }
 }
@@ -160,21 +190,25 @@ fn api_socket(proc: &mut Proc, task: &Task) -> Option<(String, Listener)> {
     own.iter().find(|(path, _)| path == chosen).cloned()
 }
 
-/// What a daemon's containers show of it.
-fn home(proc: &mut Proc, task: &Task, socket: &str) -> Option<Arc<str>> {
-    if apis_of(&task.stat.comm).contains(&Api::Containerd) {
-        return super::supervisors::containerd_home(proc, task, socket);
-    }
+fn data_directory(proc: &mut Proc, task: &Task) -> Option<Arc<str>> {
     let mut found = None;
-    if apis_of(&task.stat.comm).contains(&Api::Docker) {
-        let _ = proc.numbers(format_args!("{}/fd", task.directory), |proc, number| {
-            let link = proc.link(format_args!("{}/fd/{number}", task.directory)).unwrap_or_default();
-            if let Some(directory) = link.strip_suffix(docker::FILE_IN_DATA_DIRECTORY.as_bytes()) {
-                found = Some(String::from_utf8_lossy(directory).into());
-            }
-        });
-    }
+    let _ = proc.numbers(format_args!("{}/fd", task.directory), |proc, number| {
+        let link = proc.link(format_args!("{}/fd/{number}", task.directory)).unwrap_or_default();
+        if let Some(directory) = link.strip_suffix(docker::FILE_IN_DATA_DIRECTORY.as_bytes()) {
+            found = Some(String::from_utf8_lossy(directory).into());
+        }
+    });
     found
+}
+
+/// Go may leave any one thread in a container's network. The host's is that of PID 1.
+fn has_thread_on_host_network(proc: &mut Proc, task: &Task) -> bool {
+    let (pid, hosts) = (task.key().pid, proc.namespace("1", "net").ok());
+    let mut has_one = task.netns == hosts;
+    let listed = proc.numbers(format_args!("{pid}/task"), |proc, thread| {
+        has_one = has_one || proc.namespace(&format!("{pid}/task/{thread}"), "net").ok() == hosts;
+    });
+    has_one || listed.is_err()
 }
 
 /// Daemons also listen for metrics, debugging and their own helpers.

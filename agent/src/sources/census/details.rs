@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::os::unix::fs::MetadataExt;
 
 use super::sock_diag::{self, LISTEN};
 use crate::model::{AcceptQueue, ClaimReport};
+use crate::sources::host::proc::Proc;
 use crate::sources::host::{self, HOST};
 
 const MAX_COMMAND_BYTES: usize = 1024;
@@ -36,7 +36,7 @@ pub fn add_details(claims: &mut [ClaimReport]) -> io::Result<()> {
 }
 
 fn user(pid: u32, accounts: &str) -> Option<String> {
-    let uid = host::metadata(&format!("/proc/{pid}")).ok()?.uid().to_string();
+    let uid = Proc::open().ok()?.real_user(pid).ok()?.to_string();
     let account = accounts.lines().find(|line| line.split(':').nth(2) == Some(&uid));
     Some(account.and_then(|line| line.split(':').next()).map_or(uid, str::to_owned))
 }

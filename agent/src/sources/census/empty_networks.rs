@@ -29,7 +29,12 @@ struct Mount {
 pub struct EmptyNetworks(HashMap<NamespaceId, Mount>);
 
 impl EmptyNetworks {
-    pub fn find(proc: &mut Proc, tasks: &Tasks, inhabited: &[Network], routing: &mut Routing) -> Self {
+    pub fn find(
+        proc: &mut Proc,
+        tasks: &Tasks,
+        inhabited: &[Network],
+        routing: &mut Routing,
+    ) -> io::Result<Self> {
         let mut seen: HashSet<u64> = inhabited.iter().map(|network| network.inode).collect();
         let mut found = HashMap::default();
         // A dockerd from a snap or in a container has mounts that the host does not see.
@@ -46,13 +51,18 @@ impl EmptyNetworks {
             {
                 let mount = Mount { inode, root: Root(task.key().pid), path: path.to_owned() };
                 if seen.insert(inode)
-                    && let Some(id) = mount.open().and_then(|file| routing.id_of(&file))
+                    && let Some(file) = mount.open()
+                    && let Some(id) = routing.id_of(&file)?
                 {
                     found.insert(id, mount);
                 }
             }
         }
-        Self(found)
+        Ok(Self(found))
+    }
+
+    pub fn has(&self, namespace: NamespaceId) -> bool {
+        self.0.contains_key(&namespace)
     }
 
     pub fn describe(&self, namespace: NamespaceId, routing: &mut Routing) -> io::Result<EmptyNetwork> {
@@ -93,14 +103,14 @@ fn look_inside(namespace: OwnedFd) -> Option<Purpose> {
     let look = move || {
         move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network)).ok()?;
         drop(namespace);
-        let has_entries = |(name, headings): (&str, usize)| {
-            host::read_text(&format!("/proc/thread-self/net/{name}"))
-                .is_ok_and(|table| table.lines().count() > headings)
-        };
-        let mut is_in_use = nat::has_nftables().ok()?
-            || [("ip_tables_names", 0), ("ip6_tables_names", 0), ("ip_vs", 3), ("packet", 1)]
-                .into_iter()
-                .any(has_entries);
+        let mut is_in_use = nat::has_nftables().ok()?;
+        for (name, headings) in [("ip_tables_names", 0), ("ip6_tables_names", 0), ("ip_vs", 3), ("packet", 1)]
+        {
+            match host::read_text(&format!("/proc/thread-self/net/{name}")) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                table => is_in_use |= table.ok()?.lines().count() > headings,
+            }
+        }
         sock_diag::claims(|_| is_in_use = true).ok()?;
         Some(if is_in_use { Purpose::Forwarding } else { Purpose::Idle })
     };

@@ -41,12 +41,8 @@ pub fn of(
         found.map(|sighting| sighting.owner.id.clone())
     });
     let parent = tasks.ancestors(task).take(MAX_ANCESTORS).find(|ancestor| !shares_mounts(ancestor));
-    isolation.is_supervised = has_own_pids || parent.is_some_and(|parent| !adopts_orphans(parent));
+    isolation.is_supervised = has_own_pids || parent.is_some_and(|parent| !parent.adopts_orphans());
     Some(isolation)
-}
-
-fn adopts_orphans(task: &Task) -> bool {
-    task.is_service_manager() || task.is_conmon() || task.is_shim()
 }
 
 /// Engines mount three files from a directory that is named after the container.

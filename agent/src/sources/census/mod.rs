@@ -15,8 +15,10 @@ mod population;
 mod roles;
 mod sock_diag;
 mod sockets;
+mod starts;
 mod supervision;
 mod supervisors;
+mod survey;
 mod targets;
 mod tasks;
 mod tunnels;
@@ -27,6 +29,7 @@ use std::sync::Arc;
 pub use connections::port_facts;
 pub use daemons::is_only_held_by_systemd;
 pub use details::add_details;
+pub use survey::{Inspected, Survey};
 pub use view::enter_network_of;
 
 use foldhash::{HashMap, HashSet};
@@ -241,6 +244,7 @@ impl Census {
 
     /// Returns the engines that are running, if the processes could be seen.
     fn add_population(&mut self, proc: &mut Proc, snapshot: &mut Snapshot) -> Option<Vec<Endpoint>> {
+        snapshot.starts = self.population.starts(proc);
         let population @ Population { tasks, containers, daemons, .. } = &self.population;
         snapshot.containers = containers.by_id.clone();
         snapshot.networks = population.networks.clone();

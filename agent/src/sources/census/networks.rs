@@ -49,7 +49,7 @@ pub fn find(
                 addresses
             }
         };
-        let services = tasks().filter(|task| supervision.own_cgroup(task).is_some());
+        let services = tasks().filter(|task| supervision.own_path(task).is_some());
         Ok(Network { inode, addresses, oldest_service: services.map(|task| task.key().started).min() })
     };
     inhabitants.chunk_by(|a, b| a.0 == b.0).map(describe).collect()
@@ -80,7 +80,7 @@ fn addresses(proc: &mut Proc, directory: &str) -> io::Result<Vec<IpAddr>> {
             .map(|file| BufReader::new(File::from(file)))
     };
     let mut found = ipv4(open("fib_trie")?);
-    // The file is missing where IPv6 is off.
+    // The file is missing where IPv6 is off. What is missed here is looked up later, over rtnetlink.
     found.extend(open("if_inet6").map(ipv6).unwrap_or_default());
     found.retain(|address| !address.is_loopback());
     found.sort();

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::containers::{Containers, MAX_CONTAINERS};
 use super::daemons::{self, Running};
 use super::networks::{self, Addresses};
+use super::starts::{self, Starts};
 use super::supervision::Supervision;
 use super::supervisors::{self, Specs};
 use super::tasks::{Arguments, Difference, KernelThreads, Task, Tasks};
@@ -31,6 +32,10 @@ pub struct Population {
     /// Whether all but `tasks` still follows from `tasks`.
     pub is_current: bool,
     own_netns: Option<u64>,
+    /// Those that a supervisor shows.
+    starts: Starts,
+    /// The pids of root's `podman` commands.
+    engine_commands: Vec<u32>,
     unreadable_cgroups: BTreeSet<String>,
     kernel_threads: KernelThreads,
     specs: Specs,
@@ -119,9 +124,20 @@ impl Population {
             .filter(|task| task.cgroup.is_unreadable && !containers.members.contains_key(&task.key().pid));
         self.unreadable_cgroups = unreadable.map(|task| text::name(task.cgroup.path.as_bytes())).collect();
         self.unattended_allocations = supervisors::unattended_allocations(proc, tasks, &mut self.arguments);
+        self.starts = starts::under_supervisors(proc, tasks, &mut self.arguments, &containers);
+        let commands = tasks.live().filter(|task| task.is_engine_command() && task.user(proc).is_none());
+        self.engine_commands = commands.map(|task| task.key().pid).collect();
         self.daemons = daemons::running(proc, tasks, &containers);
         (self.containers, self.own_netns, self.is_nested_node) = (containers, own_netns, view.is_nested_node);
         self.is_current = is_settled && self.failure.is_none();
+    }
+
+    /// Podman's files change when no process does, so each look asks.
+    pub fn starts(&mut self, proc: &mut Proc) -> Starts {
+        let commands = Vec::from_iter(self.engine_commands.iter().filter_map(|pid| self.tasks.get(*pid)));
+        let mut starts = starts::under_podman(proc, &commands, &mut self.arguments, &self.containers);
+        starts.extend(self.starts.clone());
+        starts
     }
 
     pub fn health(&self, layout: &str) -> Health {

@@ -6,14 +6,14 @@ use foldhash::HashMap;
 
 use super::containers::Containers;
 use super::population::Population;
-use super::supervision::Supervision;
+use super::supervision::{self, Supervision};
 use super::tasks::{Arguments, Task, Tasks};
 use super::{daemons, isolation};
 use crate::model::{ContainerId, Process, Proxy, Role, Serves, is_hex_id, text};
-use crate::profiles::profile::{PortHolder, Program};
+use crate::profiles::profile::{PortHolder, Program, option};
 use crate::profiles::{self, conmon_owner};
-use crate::sources::host::HOST;
-use crate::sources::host::proc::Proc;
+use crate::sources::host::proc::{Proc, is_gone};
+use crate::sources::host::{HOST, Root};
 
 /// The magic number of the file system that namespaces are on.
 const NSFS: u64 = 0x6e73_6673;
@@ -22,7 +22,7 @@ pub struct Describer<'a> {
     proc: &'a mut Proc,
     tasks: &'a Tasks,
     pub containers: &'a Containers,
-    supervision: Supervision<'a>,
+    pub supervision: Supervision<'a>,
     arguments: &'a mut Arguments,
     /// By directory, the containers that pid files name. Read when first needed.
     pid_files: HashMap<&'static str, HashMap<u32, ContainerId>>,
@@ -73,7 +73,7 @@ impl<'a> Describer<'a> {
         Process {
             key: task.key(),
             comm: task.stat.comm.clone(),
-            own_cgroup: self.supervision.own_cgroup(task),
+            own_cgroup: self.supervision.own_cgroup(self.proc, task),
             account: may_be_signalled.then(|| isolation::account(self.proc, task)).flatten(),
             unit: task.cgroup.service.clone().filter(|_| container.is_none()),
             stopped: task.stat.is_stopped,
@@ -101,6 +101,7 @@ impl<'a> Describer<'a> {
             PortHolder::SharedOnDemand => {
                 return task.user(self.proc).map_or(Role::PortDriver, |user| Role::UserForwarder { user });
             }
+            _ if !self.supervision.may_be_helper_of(self.proc, task, runtime) => return Role::Plain,
             PortHolder::ForInit(pid) => match self.instance_served_by(task, pid) {
                 Some(instance) => instance,
                 None => return Role::Plain,
@@ -109,7 +110,7 @@ impl<'a> Describer<'a> {
             PortHolder::For(id) => Serves::Container { id, supervisor: None },
             PortHolder::ToTarget(_) if task.user(self.proc).is_some() => return Role::Plain,
             PortHolder::ToTarget(target) => target.map_or(Serves::Unreadable, Serves::Target),
-            PortHolder::ByNamespace => self.network_held_by(task),
+            PortHolder::ByNamespace => self.served_by_pasta(task, &arguments),
             PortHolder::ByPipe => self.served_by_rootlessport(task),
             PortHolder::ByPidFile { directory, file } => {
                 match self.pid_files(directory, file).get(&task.key().pid) {
@@ -139,12 +140,25 @@ impl<'a> Describer<'a> {
 
     /// systemd makes each service's main process the leader of a session.
     fn is_stray(&self, task: &Task) -> bool {
-        const RUNNING_UNITS: &str = "/run/systemd/units";
-        let has_stopped = |unit: &String| {
-            !HOST.has_entry(&format!("{RUNNING_UNITS}/invocation:{unit}")) && HOST.has(RUNNING_UNITS)
-        };
+        let has_stopped = |unit: &String| supervision::has_stopped(unit, None);
         self.tasks.parent(task).is_some_and(Task::is_service_manager)
             && (!task.stat.leads_session || task.cgroup.service.as_ref().is_some_and(has_stopped))
+    }
+
+    /// Podman launches pasta first, into a network that has no process yet, and unmounts that at the end.
+    fn served_by_pasta(&mut self, task: &Task, arguments: &[String]) -> Serves {
+        let serves = self.network_held_by(task);
+        let Serves::Network(inode) = serves else { return serves };
+        let is_launcher = |other: &Task| {
+            other.cgroup.path == task.cgroup.path
+                && other.key().started <= task.key().started
+                && other.is_engine_command()
+        };
+        let is_starting = !self.tasks.live().any(|other| other.netns == Some(inode))
+            && self.tasks.live().find(|other| is_launcher(other)).is_some_and(|launcher| {
+                option(arguments, &["--netns"]).is_some_and(|path| Root(launcher.key().pid).has(path))
+            });
+        if is_starting { Serves::Starting } else { serves }
     }
 
     /// pasta keeps its container's network namespace open, even after its name is gone.
@@ -174,7 +188,7 @@ impl<'a> Describer<'a> {
     /// Once its conmon has gone, the id is left only in the name of the socket that it has on a bridge network.
     fn served_by_rootlessport(&mut self, task: &Task) -> Serves {
         let by_pipe = self.conmon_at_end_of_pipe(task);
-        if matches!(by_pipe, Serves::Container { .. }) {
+        if matches!(by_pipe, Serves::Container { .. } | Serves::Starting) {
             return by_pipe;
         }
         let sockets = daemons::unix_listeners(self.proc, task);
@@ -182,31 +196,29 @@ impl<'a> Describer<'a> {
         id.map_or(by_pipe, |id| Serves::Container { id: id.into(), supervisor: None })
     }
 
-    /// rootlessport ends when conmon closes a pipe, which ties the two to one run.
+    /// rootlessport ends when conmon closes a pipe, which ties the two to one run. Until there is a conmon,
+    /// Podman has that end.
     fn conmon_at_end_of_pipe(&mut self, task: &Task) -> Serves {
+        let Ok(own) = self.pipes(task) else { return Serves::Unreadable };
+        let mut serves = if own.is_empty() { Serves::Unreadable } else { Serves::Nobody };
+        for other in self.tasks.live().filter(|other| other.is_conmon() || other.is_engine_command()) {
+            match self.pipes(other) {
+                Ok(theirs) if !theirs.iter().any(|pipe| own.contains(pipe)) => {}
+                Err(error) if is_gone(&error) => {}
+                Ok(_) if !other.is_conmon() => serves = Serves::Starting,
+                Ok(_) if let Some(owner) = conmon_owner(&self.arguments.of(self.proc, other)) => {
+                    return Serves::Container { id: owner.id, supervisor: Some(other.key()) };
+                }
+                _ => serves = Serves::Unreadable,
+            }
+        }
+        serves
+    }
+
+    fn pipes(&mut self, task: &Task) -> std::io::Result<Vec<u64>> {
         const FIRST_AFTER_STDERR: u32 = 3;
-        let mut pipes = |task: &Task| -> Option<Vec<u64>> {
-            let found = self.proc.descriptors(&task.directory, "pipe").ok()?;
-            Some(
-                found
-                    .into_iter()
-                    .filter(|(number, _)| *number >= FIRST_AFTER_STDERR)
-                    .map(|(_, inode)| inode)
-                    .collect(),
-            )
-        };
-        let Some(own) = pipes(task).filter(|own| !own.is_empty()) else { return Serves::Unreadable };
-        let conmons = self.tasks.live().filter(|other| other.is_conmon());
-        let sharing: Vec<&Task> = conmons
-            .filter(|conmon| pipes(conmon).is_some_and(|theirs| theirs.iter().any(|pipe| own.contains(pipe))))
-            .collect();
-        let served = sharing
-            .into_iter()
-            .find_map(|conmon| Some((conmon_owner(&self.arguments.of(self.proc, conmon))?, conmon.key())));
-        served.map_or(Serves::Nobody, |(owner, conmon)| Serves::Container {
-            id: owner.id,
-            supervisor: Some(conmon),
-        })
+        let found = self.proc.descriptors(&task.directory, "pipe")?.into_iter();
+        Ok(found.filter(|(number, _)| *number >= FIRST_AFTER_STDERR).map(|(_, inode)| inode).collect())
     }
 
     fn pid_files(&mut self, directory: &'static str, file: &str) -> &HashMap<u32, ContainerId> {
@@ -214,11 +226,8 @@ impl<'a> Describer<'a> {
             let mut by_pid = HashMap::default();
             for namespace in HOST.list(directory) {
                 for id in HOST.list(&format!("{directory}/{namespace}")) {
-                    let text =
-                        HOST.read(&format!("{directory}/{namespace}/{id}/{file}"), 32).unwrap_or_default();
-                    by_pid.extend(
-                        String::from_utf8_lossy(&text).trim().parse().ok().map(|pid: u32| (pid, id.into())),
-                    );
+                    let pid = HOST.read_pid(&format!("{directory}/{namespace}/{id}/{file}"));
+                    by_pid.extend(pid.map(|pid| (pid, id.into())));
                 }
             }
             by_pid

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use foldhash::{HashMap, HashSet};
 
 use super::sock_diag::{self, LISTEN};
-use super::tasks::{Task, Tasks};
+use super::tasks::{Task, Tasks, has_exited};
 use crate::model::{Problem, Protocol};
 use crate::sources::host::proc::{Proc, is_gone};
 use crate::sources::probes::{Iterators, Listed};
@@ -115,9 +115,7 @@ impl Sockets {
                         }
                     }
                 }
-                Err(error)
-                    if is_gone(&error) || proc.stat(&task.directory).map_or(true, |stat| stat.has_exited) => {
-                }
+                Err(error) if is_gone(&error) || has_exited(proc, &task.directory).unwrap_or(false) => {}
                 Err(error) => {
                     self.failure = Some(Problem::new(
                         format!("cannot read other processes' descriptors: {error}"),

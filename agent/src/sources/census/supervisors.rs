@@ -9,12 +9,12 @@ use foldhash::{HashMap, HashSet};
 use rustix::fs::{self, Mode, OFlags};
 use serde::Deserialize;
 
-use super::tasks::{Arguments, Task, Tasks};
+use super::tasks::{Arguments, Task, Tasks, has_exited};
 use crate::model::{ContainerId, Init, Owner, ProcessKey, Runtime, is_hex_id, text};
-use crate::profiles::profile::option;
+use crate::profiles::profile::{is_creating, option};
 use crate::profiles::{self, conmon_owner, docker, kubernetes};
-use crate::sources::host;
 use crate::sources::host::proc::Proc;
+use crate::sources::host::{self, Root};
 
 const MAX_SPEC_BYTES: u64 = 4 << 20;
 
@@ -65,7 +65,8 @@ pub fn find(
             found.extend(bundles.beside(proc, task, &words).into_iter().map(of_task));
             shims.push((task, words, children));
         } else if let Some(owner) = conmon_owner(&words) {
-            let (init, supervisor) = (conmon_init(proc, task, children), Some(task.key()));
+            let (init, supervisor) =
+                (conmon_init(proc, task, &words, &children, arguments), Some(task.key()));
             found.push(of_task(Supervised { owner, init, supervisor, ..Supervised::default() }));
         }
     }
@@ -127,26 +128,31 @@ fn without_bundle(
     })
 }
 
-/// conmon's children are the init, orphans of the container, and for a moment the OCI runtime
-/// or the clean-up command, which stay in conmon's mount namespace.
-fn conmon_init(proc: &mut Proc, conmon: &Task, mut children: Vec<&Task>) -> Init {
-    let own_mounts = proc.namespace(&conmon.directory, "mnt").ok();
-    children.sort_by_key(|child| (child.key().started, child.key().pid));
-    for child in children {
-        if !child.is_alive
-            && !["crun", "runc", "podman", "conmon", "exe", "3"]
-                .iter()
-                .any(|name| child.stat.comm.starts_with(name))
-        {
-            return Init::Exited;
-        }
-        if child.is_alive
-            && proc.namespace(&child.directory, "mnt").is_ok_and(|mounts| Some(mounts) != own_mounts)
-        {
-            return Init::Running(child.key());
-        }
+/// The init is the pid that the runtime has written down. conmon's other children are the container's
+/// orphans, and for a while the runtime or the clean-up command.
+fn conmon_init(
+    proc: &mut Proc,
+    conmon: &Task,
+    words: &[String],
+    children: &[&Task],
+    arguments: &mut Arguments,
+) -> Init {
+    let counts_our_pids = proc.namespace(&conmon.directory, "pid").ok() == proc.namespace("self", "pid").ok();
+    let file = option(words, &["-p", "--container-pidfile", "--pidfile"]).filter(|_| counts_our_pids);
+    let Some(recorded) = file.and_then(|path| Root(conmon.key().pid).read_pid(path)) else {
+        let may_be_init = |child: &&Task| {
+            child.is_alive
+                && !(child.is_conmon() || child.is_engine_command())
+                && !is_creating(&arguments.of(proc, child))
+        };
+        return if children.iter().any(may_be_init) { Init::Hidden } else { Init::Unknown };
+    };
+    // Until the runtime has ended, the file may be the last run's.
+    match children.iter().find(|child| child.key().pid == recorded) {
+        Some(init) if init.is_alive => Init::Running(init.key()),
+        Some(_) => Init::Exited,
+        None => Init::Unknown,
     }
-    Init::Unknown
 }
 
 /// A shim works in its container's bundle, next to all the other bundles of that containerd namespace.
@@ -181,7 +187,8 @@ impl Bundles<'_> {
         let mut kept = self.specs.bundles.remove(&place).unwrap_or_default();
         let mut found = Vec::new();
         if is_sandbox && let Some(id) = option(arguments, &["-id"]) {
-            let described = describe(&directory, id, runtime, Init::Hidden, known.remove(id).map(|one| *one));
+            let described =
+                describe(shim, &directory, id, runtime, Init::Hidden, known.remove(id).map(|one| *one));
             found.push(Supervised { supervisor: Some(shim.key()), ..described.clone() });
             kept.insert(described.owner.id.clone(), Box::new(described));
         } else if is_new && proc.namespace(&shim.directory, "pid").ok() == proc.namespace("self", "pid").ok()
@@ -199,7 +206,7 @@ impl Bundles<'_> {
                 let Some((init, supervisor)) = pid.and_then(|pid| self.init(proc, &id, pid, user)) else {
                     continue;
                 };
-                let described = describe(&directory, &id, runtime, init, before);
+                let described = describe(shim, &directory, &id, runtime, init, before);
                 // Two namespaces may each have a container of one name, and then it is known by another.
                 let engine_home =
                     described.engine_home.clone().or(containerd.clone().filter(|_| is_hex_id(&id)));
@@ -238,7 +245,7 @@ impl Bundles<'_> {
             Some(task) if task.is_alive && (shim.is_some() || is_member(task)) => Init::Running(task.key()),
             // It has started since the table was read, or is still the OCI runtime's child.
             Some(task) if task.is_alive => Init::Unknown,
-            None if proc.stat(&pid.to_string()).is_ok() => Init::Unknown,
+            None if !has_exited(proc, &pid.to_string()).unwrap_or(false) => Init::Unknown,
             _ => Init::Exited,
         };
         Some((init, shim.map(Task::key)))
@@ -247,6 +254,7 @@ impl Bundles<'_> {
 
 /// A spec is read again only for a new init.
 fn describe(
+    shim: &Task,
     directory: &OwnedFd,
     id: &str,
     runtime: Runtime,
@@ -258,7 +266,7 @@ fn describe(
         let id = text::name(id.as_bytes());
         let spec = read_in(directory, &format!("{id}/config.json"), MAX_SPEC_BYTES);
         let spec: Spec = spec.and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default();
-        spec.describe(&id, runtime)
+        spec.describe(&id, runtime, Root(shim.key().pid))
     });
     Supervised { init, ..described }
 }
@@ -278,7 +286,8 @@ struct Mount {
 }
 
 impl Spec {
-    fn describe(&self, id: &str, runtime: Runtime) -> Supervised {
+    /// `root` is the shim's, in which the spec's paths were resolved.
+    fn describe(&self, id: &str, runtime: Runtime, root: Root) -> Supervised {
         if runtime != Runtime::Docker {
             return Supervised {
                 owner: kubernetes::owner(id, runtime, &self.annotations),
@@ -288,7 +297,7 @@ impl Spec {
         let data_directory = self.mounts.iter().find_map(|mount| docker::data_directory(&mount.source, id));
         Supervised {
             owner: Owner::new(id.into(), Some(runtime)),
-            engine_home: data_directory.map(|directory| text::name(directory.as_bytes()).into()),
+            engine_home: data_directory.and_then(|directory| Some(root.identity(directory).ok()?.into())),
             ..Supervised::default()
         }
     }

@@ -10,10 +10,10 @@ use rustix::fs::OFlags;
 
 use super::containers::Containers;
 use super::empty_networks::EmptyNetworks;
-use super::tasks::Tasks;
-use crate::model::{Role, RuleOwner, Serves, Snapshot, Target};
+use super::tasks::{Tasks, has_exited};
+use crate::model::{Forward, Network, Role, RuleOwner, Serves, Snapshot, Target};
 use crate::profiles;
-use crate::sources::host::proc::Proc;
+use crate::sources::host::proc::{Proc, is_gone};
 use crate::sources::host::{self, HOST};
 use crate::sources::routing::{Link, LinkKind, NamespaceId, Route, Routing};
 
@@ -26,15 +26,24 @@ pub fn find(proc: &mut Proc, tasks: &Tasks, snapshot: &Snapshot) -> BTreeMap<IpA
         Role::Proxy(proxy) if let Serves::Target(target) = proxy.serves => Some(target.ip()),
         _ => None,
     });
-    let mut missing: BTreeSet<IpAddr> =
-        snapshot.forwards.iter().map(|forward| forward.mapping.target.ip()).chain(of_proxies).collect();
-    let shown: HashSet<IpAddr> =
-        snapshot.networks.iter().flat_map(|network| &network.addresses).copied().collect();
+    let of_rules = snapshot.forwards.iter().map(|forward| forward.mapping.target.ip());
+    locate_all(proc, tasks, &snapshot.networks, &snapshot.forwards, of_rules.chain(of_proxies).collect())
+}
+
+/// Leaves out the addresses that one of `networks` shows.
+pub fn locate_all(
+    proc: &mut Proc,
+    tasks: &Tasks,
+    networks: &[Network],
+    forwards: &[Forward],
+    mut missing: BTreeSet<IpAddr>,
+) -> BTreeMap<IpAddr, Target> {
+    let shown: HashSet<IpAddr> = networks.iter().flat_map(|network| &network.addresses).copied().collect();
     missing.retain(|address| !shown.contains(address));
     if missing.is_empty() {
         return BTreeMap::new();
     }
-    let mut search = Search::begin(proc, tasks, snapshot, &missing, shown).ok();
+    let mut search = Search::begin(proc, tasks, networks, forwards, &missing, shown).ok();
     let mut locate =
         |index: usize, address: IpAddr| search.as_mut().filter(|_| index < MAX_TARGETS)?.locate(address).ok();
     (missing.iter().enumerate())
@@ -42,7 +51,10 @@ pub fn find(proc: &mut Proc, tasks: &Tasks, snapshot: &Snapshot) -> BTreeMap<IpA
         .collect()
 }
 
-struct Search {
+struct Search<'a> {
+    proc: &'a mut Proc,
+    tasks: &'a Tasks,
+    networks: &'a [Network],
     routing: Routing,
     /// The addresses of the networks that have a process.
     shown: HashSet<IpAddr>,
@@ -51,16 +63,19 @@ struct Search {
     without_bridge: BTreeSet<IpAddr>,
     /// The inodes of the networks that have a process and show no address.
     sandboxes: HashMap<NamespaceId, u64>,
+    /// The inodes of all that have a process. Read when first needed.
+    inhabited: Option<HashMap<NamespaceId, u64>>,
     empty: EmptyNetworks,
     /// By link: the link itself, or a bridge's ports.
     exits: HashMap<u32, Vec<Link>>,
 }
 
-impl Search {
+impl<'a> Search<'a> {
     fn begin(
-        proc: &mut Proc,
-        tasks: &Tasks,
-        snapshot: &Snapshot,
+        proc: &'a mut Proc,
+        tasks: &'a Tasks,
+        networks: &'a [Network],
+        forwards: &[Forward],
         missing: &BTreeSet<IpAddr>,
         shown: HashSet<IpAddr>,
     ) -> io::Result<Self> {
@@ -71,7 +86,7 @@ impl Search {
             .collect();
         let mut owners = HashMap::default();
         // The host may have an id for itself.
-        let own = routing.id_of(&proc.open_at(format_args!("self/ns/net"), OFlags::RDONLY)?);
+        let own = routing.id_of(&proc.open_at(format_args!("self/ns/net"), OFlags::RDONLY)?)?;
         for namespace in routing.namespaces()?.into_iter().filter(|id| Some(*id) != own) {
             for family in &families {
                 owners.extend(
@@ -79,38 +94,72 @@ impl Search {
                 );
             }
         }
-        let mut sandboxes = HashMap::default();
-        for network in snapshot.networks.iter().filter(|network| network.addresses.is_empty()) {
-            let mut members = tasks.live().filter(|task| task.netns == Some(network.inode));
-            let file = members.find_map(|task| {
-                proc.open_at(format_args!("{}/ns/net", task.directory), OFlags::RDONLY).ok()
-            });
-            sandboxes.extend(file.and_then(|file| routing.id_of(&file)).map(|id| (id, network.inode)));
-        }
         let empty = match missing.iter().any(|address| owners.contains_key(address)) {
-            true => EmptyNetworks::find(proc, tasks, &snapshot.networks, &mut routing),
+            true => EmptyNetworks::find(proc, tasks, networks, &mut routing)?,
             false => EmptyNetworks::default(),
         };
-        let unexplained =
-            snapshot.forwards.iter().filter(|forward| missing.contains(&forward.mapping.target.ip()));
+        let unexplained = forwards.iter().filter(|forward| missing.contains(&forward.mapping.target.ip()));
         let bridges: BTreeSet<_> = unexplained
             .filter_map(|forward| Some((forward.mapping.target.ip(), forward.rule.bridge.as_ref()?)))
             .collect();
-        let is_gone = |bridge: &str| !host::exists(&format!("/proc/sys/net/ipv4/conf/{bridge}"));
+        let is_gone = |bridge: &str| {
+            host::metadata(&format!("/proc/sys/net/ipv4/conf/{bridge}")).is_err_and(|error| is_gone(&error))
+        };
         let without_bridge =
             bridges.into_iter().filter_map(|(address, bridge)| is_gone(bridge).then_some(address)).collect();
-        Ok(Self { routing, shown, owners, without_bridge, sandboxes, empty, exits: HashMap::default() })
+        let mut search = Self {
+            proc,
+            tasks,
+            networks,
+            routing,
+            shown,
+            owners,
+            without_bridge,
+            sandboxes: HashMap::default(),
+            inhabited: None,
+            empty,
+            exits: HashMap::default(),
+        };
+        search.sandboxes = search.inodes_by_id(|network| network.addresses.is_empty())?;
+        Ok(search)
+    }
+
+    fn inodes_by_id(&mut self, is_wanted: fn(&Network) -> bool) -> io::Result<HashMap<NamespaceId, u64>> {
+        let mut wanted: HashSet<u64> =
+            self.networks.iter().filter(|it| is_wanted(it)).map(|it| it.inode).collect();
+        let mut found = HashMap::default();
+        for task in self.tasks.live() {
+            let Some(inode) = task.netns.filter(|inode| wanted.contains(inode)) else { continue };
+            match self.proc.open_at(format_args!("{}/ns/net", task.directory), OFlags::RDONLY) {
+                Ok(file) => {
+                    wanted.remove(&inode);
+                    found.extend(self.routing.id_of(&file)?.map(|id| (id, inode)));
+                }
+                Err(_) if has_exited(self.proc, &task.directory)? => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(found)
+    }
+
+    fn inhabited(&mut self, namespace: NamespaceId) -> io::Result<Option<u64>> {
+        if self.inhabited.is_none() {
+            self.inhabited = Some(self.inodes_by_id(|_| true)?);
+        }
+        Ok(self.inhabited.as_ref().and_then(|inodes| inodes.get(&namespace).copied()))
     }
 
     fn locate(&mut self, address: IpAddr) -> io::Result<Target> {
-        if let Some(namespace) = self.owners.get(&address).filter(|_| !address.is_loopback()) {
-            return Ok(match self.sandboxes.get(namespace) {
-                Some(inode) => Target::Sandbox(*inode),
-                None => Target::Empty(self.empty.describe(*namespace, &mut self.routing)?),
+        if let Some(namespace) = self.owners.get(&address).copied().filter(|_| !address.is_loopback()) {
+            // It has a process after all if it has more addresses than were read, or has just got this one.
+            let inode = if self.empty.has(namespace) { None } else { self.inhabited(namespace)? };
+            return Ok(match inode {
+                Some(inode) => Target::Sandbox(inode),
+                None => Target::Empty(self.empty.describe(namespace, &mut self.routing)?),
             });
         }
         let is_router = |gateway: &IpAddr| self.shown.contains(gateway) || self.owners.contains_key(gateway);
-        match self.routing.route(address) {
+        match self.routing.route(address)? {
             Some(Route { is_local: true, .. }) => Ok(Target::OnHost),
             Some(Route { gateway: Some(gateway), .. }) if is_router(&gateway) => Ok(Target::OnHost),
             Some(Route { gateway: None, link, .. }) => self.on_link(link, address),
@@ -121,14 +170,24 @@ impl Search {
 
     /// No kernel on this host has the address, but a stack in user space or a machine may.
     fn on_link(&mut self, link: u32, address: IpAddr) -> io::Result<Target> {
-        let answered = self.routing.neighbour(link, address);
-        let heard_on = answered.map(|mac| self.routing.port_with(link, mac).unwrap_or(link));
+        let answered = self.routing.neighbour(link, address)?.and_then(|neighbour| neighbour.mac);
+        let heard_on = match answered {
+            Some(mac) => Some(self.routing.port_with(link, mac)?.unwrap_or(link)),
+            None => None,
+        };
         if !self.exits.contains_key(&link) {
-            let exits = match self.routing.link(link) {
+            let exits = match self.routing.link(link)? {
                 Some(Link { kind: LinkKind::Bridge, .. }) => self.routing.ports_of(link)?,
                 itself => itself.into_iter().collect(),
             };
             self.exits.insert(link, exits);
+        }
+        // A container may hand its address to a virtual machine, and keep another for itself.
+        let heard = self.exits.get(&link).into_iter().flatten().find(|exit| heard_on == Some(exit.index));
+        if let Some(peer) = heard.and_then(|exit| exit.peer)
+            && let Some(inode) = self.inhabited(peer)?
+        {
+            return Ok(Target::Sandbox(inode));
         }
         let (mut sandboxes, mut has_virtual_machine) = (Vec::new(), false);
         for exit in self.exits.get(&link).into_iter().flatten() {
@@ -146,7 +205,7 @@ impl Search {
                                     .iter()
                                     .any(|profile| (profile.mac_for)(address) == inner.mac))
                     };
-                    if has_answered || self.routing.links_in(peer)?.iter().any(is_its) {
+                    if self.routing.links_in(peer)?.iter().any(is_its) {
                         return Ok(Target::Sandbox(*inode));
                     }
                     sandboxes.push(*inode);
@@ -166,10 +225,14 @@ pub fn leases(snapshot: &Snapshot, containers: &Containers) -> BTreeMap<IpAddr, 
     let unexplained = snapshot.forwards.iter().filter(|forward| match &forward.rule.owner {
         Some(RuleOwner::ContainerId(id) | RuleOwner::Text(id)) => {
             containers.by_id.get(id.as_str()).is_none_or(|one| one.oldest.is_none())
+                || snapshot.targets.contains_key(&forward.mapping.target.ip())
         }
         _ => false,
     });
-    let addresses: BTreeSet<IpAddr> = unexplained.map(|forward| forward.mapping.target.ip()).collect();
+    lease_holders(unexplained.map(|forward| forward.mapping.target.ip()).collect())
+}
+
+pub fn lease_holders(addresses: BTreeSet<IpAddr>) -> BTreeMap<IpAddr, Vec<String>> {
     let networks_in = |directory: &'static str| {
         HOST.list(directory).into_iter().map(move |name| format!("{directory}/{name}"))
     };

@@ -9,6 +9,7 @@ use foldhash::HashMap;
 
 use crate::model::text;
 use crate::model::{Problem, ProcessKey};
+use crate::profiles::profile::Part;
 use crate::profiles::{self, containerd};
 use crate::sources::cgroup::{self, Cgroup};
 use crate::sources::host::proc::{Proc, Stat, is_gone};
@@ -28,6 +29,8 @@ pub struct Task {
     pub cgroup: Rc<Cgroup>,
     /// From before it was read.
     pub fingerprint: Option<Fingerprint>,
+    /// It has the name of a daemon that runs containers, and is some other program.
+    pub is_namesake: bool,
     uid: OnceCell<u32>,
 }
 
@@ -41,6 +44,7 @@ impl Task {
             netns: Some(netns),
             cgroup: Rc::new(cgroup::parse(&format!("0::{cgroup}"), &[])),
             fingerprint: None,
+            is_namesake: false,
             uid: OnceCell::new(),
         }
     }
@@ -61,6 +65,12 @@ impl Task {
         self.stat.comm == "conmon"
     }
 
+    /// An engine that is no daemon, such as `podman`.
+    pub fn is_engine_command(&self) -> bool {
+        self.is_on_host()
+            && profiles::daemon(&self.stat.comm).is_some_and(|(_, daemon)| daemon.part == Part::Command)
+    }
+
     pub fn is_network_helper(&self) -> bool {
         self.is_on_host() && profiles::lists(|profile| profile.network_helpers, &self.stat.comm)
     }
@@ -70,12 +80,14 @@ impl Task {
         self.key().pid == 1 || self.stat.comm == "systemd"
     }
 
-    /// `None` for root.
+    pub fn adopts_orphans(&self) -> bool {
+        self.is_service_manager() || self.is_conmon() || self.is_shim()
+    }
+
+    /// The real user, or `None` for root.
     pub fn user(&self, proc: &mut Proc) -> Option<u32> {
         const NOBODY: u32 = 65_534;
-        let uid = self.uid.get_or_init(|| {
-            proc.metadata(format_args!("{}", self.key().pid)).map_or(NOBODY, |stat| stat.st_uid)
-        });
+        let uid = self.uid.get_or_init(|| proc.real_user(self.key().pid).unwrap_or(NOBODY));
         Some(*uid).filter(|uid| *uid != 0)
     }
 }
@@ -212,7 +224,7 @@ impl Reader {
         if stat.is_kernel_thread {
             return Ok(None);
         }
-        let live = if stat.has_exited { live_thread(proc, &stat) } else { Some(leader.clone()) };
+        let live = if stat.has_exited { live_thread(proc, &stat)? } else { Some(leader.clone()) };
         let mut task = Task {
             stat,
             is_alive: live.is_some(),
@@ -220,6 +232,7 @@ impl Reader {
             netns: None,
             cgroup: Rc::default(),
             fingerprint: None,
+            is_namesake: false,
             uid: OnceCell::new(),
         };
         if !task.is_alive {
@@ -232,9 +245,12 @@ impl Reader {
             place
         });
         task.netns = proc.namespace(&task.directory, "net").ok();
+        task.is_namesake = profiles::runs_containers(&task.stat.comm)
+            && proc.program(&task.directory).is_ok_and(|program| profiles::daemon(&program).is_none());
         // The kernel also says "permission denied" of a thread that has just gone.
-        if task.netns.is_none() && proc.stat(&task.directory).map_or(true, |now| now.has_exited) {
-            let other = proc.stat(&pid.to_string()).ok().and_then(|now| live_thread(proc, &now));
+        if task.netns.is_none() && has_exited(proc, &task.directory)? {
+            let leader = proc.stat(&pid.to_string())?;
+            let other = live_thread(proc, &leader)?;
             task.netns = other.as_ref().and_then(|directory| proc.namespace(directory, "net").ok());
             task.is_alive = task.netns.is_some();
             task.directory = other.unwrap_or(task.directory);
@@ -243,15 +259,24 @@ impl Reader {
     }
 }
 
-fn live_thread(proc: &mut Proc, leader: &Stat) -> Option<String> {
-    let (pid, mut found) = (leader.key.pid, None);
+/// A read that fails for any other reason shows no exit.
+pub fn has_exited(proc: &mut Proc, directory: &str) -> io::Result<bool> {
+    match proc.stat(directory) {
+        Err(error) if is_gone(&error) => Ok(true),
+        stat => Ok(stat?.has_exited),
+    }
+}
+
+fn live_thread(proc: &mut Proc, leader: &Stat) -> io::Result<Option<String>> {
+    let pid = leader.key.pid;
+    let mut found = Ok(None);
     if leader.threads > 1 {
-        let _ = proc.numbers(format_args!("{pid}/task"), |proc, thread| {
-            let directory = format!("{pid}/task/{thread}");
-            if found.is_none() && proc.stat(&directory).is_ok_and(|stat| !stat.has_exited) {
-                found = Some(directory);
+        proc.numbers(format_args!("{pid}/task"), |proc, thread| {
+            if matches!(found, Ok(None)) {
+                let directory = format!("{pid}/task/{thread}");
+                found = has_exited(proc, &directory).map(|has_exited| (!has_exited).then_some(directory));
             }
-        });
+        })?;
     }
     found
 }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use foldhash::HashSet;
 use serde::Deserialize;
 
-use super::{Endpoint, Listing, Wanted, docker_refusals, docker_store, files, transport};
+use super::{Endpoint, Listing, Wanted, docker_refusals, docker_starts, docker_store, files, transport};
 use crate::model::{ContainerId, EngineState, ListedContainer, Protocol, Published, Runtime, is_hex_id};
 use crate::profiles::{docker, kubernetes};
 use crate::sources::census;
@@ -53,25 +53,23 @@ struct Network {
 pub struct Known {
     store: docker_store::Known,
     writes_rules: bool,
+    /// Whether to find out if any wanted container is being started, and which ports each start asks for.
+    pub asks_all_starts: bool,
 }
 
 pub async fn list(endpoint: &Endpoint, wanted: &Wanted, known: &mut Known) -> Result<Listing> {
+    let all_starts = known.asks_all_starts.then_some(&wanted.ids[..]);
     let mut containers = parse(&transport::get(endpoint, "/containers/json").await?)?;
-    // Hosts keep thousands of exited containers, so those are asked for only by id.
-    let is_missing =
-        |id: &&ContainerId| is_hex_id(id) && !containers.iter().any(|known| known.owner.id == **id);
-    let missing: Vec<String> = wanted.ids.iter().filter(is_missing).map(|id| format!("%22{id}%22")).collect();
-    if !missing.is_empty() {
-        let path = format!("/containers/json?all=1&filters=%7B%22id%22:%5B{}%5D%7D", missing.join(","));
-        containers.extend(parse(&transport::get(endpoint, &path).await?)?);
-    }
+    add_by_id(endpoint, &mut containers, &wanted.ids).await?;
     let sole_engine_of = endpoint.is_alone.then_some(Runtime::Docker);
     let mut listing = Listing { containers, lists_all_running: true, sole_engine_of, ..Listing::default() };
     if wanted.refused_starts {
         listing.refused_starts = docker_refusals::list(endpoint).await?;
     }
     // A user's daemon has its ports and rules in a network namespace of its own.
-    if let (None, Some(listener), Some(home)) = (endpoint.user, endpoint.listener, endpoint.home.clone()) {
+    if let (None, Some(listener), Some(home)) =
+        (endpoint.user, endpoint.listener, endpoint.data_directory.clone())
+    {
         let before = std::mem::take(known);
         match files::on_thread(endpoint, move |_| read_files(listener.pid, &home, before)).await.flatten() {
             Ok(read) => *known = read,
@@ -81,6 +79,9 @@ pub async fn list(endpoint: &Endpoint, wanted: &Wanted, known: &mut Known) -> Re
         }
         listing.store = known.store.as_ref().map(|(_, store)| store.clone());
     }
+    let with_bindings = docker_starts::not_running(&listing);
+    add_by_id(endpoint, &mut listing.containers, &with_bindings).await?;
+    docker_starts::mark(endpoint, &mut listing, with_bindings, all_starts).await?;
     // Only the bridge driver has bindings in the store, and other drivers publish in their own ways.
     let bindings =
         listing.store.iter().filter(|_| known.writes_rules).flat_map(|store| store.reservations.iter());
@@ -88,6 +89,22 @@ pub async fn list(endpoint: &Endpoint, wanted: &Wanted, known: &mut Known) -> Re
         bindings.filter_map(|binding| binding.record.container.as_ref()).collect();
     listing.containers.iter_mut().for_each(|listed| listed.has_rules = bridged.contains(&listed.owner.id));
     Ok(listing)
+}
+
+/// Hosts keep thousands of exited containers, so those are asked for only by id.
+async fn add_by_id(
+    endpoint: &Endpoint,
+    containers: &mut Vec<ListedContainer>,
+    ids: &[ContainerId],
+) -> Result<()> {
+    let is_missing =
+        |id: &&ContainerId| is_hex_id(id) && !containers.iter().any(|known| known.owner.id == **id);
+    let missing: Vec<String> = ids.iter().filter(is_missing).map(|id| format!("%22{id}%22")).collect();
+    if !missing.is_empty() {
+        let path = format!("/containers/json?all=1&filters=%7B%22id%22:%5B{}%5D%7D", missing.join(","));
+        containers.extend(parse(&transport::get(endpoint, &path).await?)?);
+    }
+    Ok(())
 }
 
 fn read_files(pid: u32, data_directory: &str, known: Known) -> Result<Known> {
@@ -100,7 +117,7 @@ fn read_files(pid: u32, data_directory: &str, known: Known) -> Result<Known> {
             docker::writes_rules(&arguments, |path| Root(pid).read(path, 1 << 20).ok())
         }
     };
-    Ok(Known { store: docker_store::read(daemon, data_directory, known.store)?, writes_rules })
+    Ok(Known { store: docker_store::read(daemon, data_directory, known.store)?, writes_rules, ..known })
 }
 
 fn parse(body: &[u8]) -> Result<Vec<ListedContainer>> {
@@ -113,6 +130,7 @@ fn describe(container: Container) -> Result<ListedContainer> {
     anyhow::ensure!(is_hex_id(&container.id), "its answer has a container without an id");
     let state = match container.state.as_str() {
         "running" | "paused" => EngineState::Running,
+        "restarting" => EngineState::Starting,
         "exited" | "dead" | "removing" => EngineState::Exited,
         _ => EngineState::Unclear,
     };

@@ -37,7 +37,7 @@ struct State {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct HostConfig {
+pub struct HostConfig {
     /// By `80/tcp`.
     port_bindings: Option<BTreeMap<String, Option<Vec<Binding>>>>,
 }
@@ -69,6 +69,24 @@ pub async fn list(endpoint: &Endpoint) -> Result<Vec<RefusedStart>> {
     Ok(refused)
 }
 
+impl HostConfig {
+    /// The fixed host ports that the container asks for.
+    pub fn published(&self) -> impl Iterator<Item = Published> {
+        let bindings = self.port_bindings.iter().flatten();
+        let bindings =
+            bindings.flat_map(|(inner, hosts)| hosts.iter().flatten().map(move |host| (inner, host)));
+        bindings.filter_map(|(inner, host)| {
+            let (container_port, protocol) = inner.split_once('/')?;
+            let address = host.host_ip.as_ref().and_then(|address| address.parse().ok());
+            Some(Published {
+                protocol: Protocol::from_name(protocol)?,
+                host: SocketAddr::new(address.unwrap_or([0; 4].into()), host.host_port.parse().ok()?),
+                container_port: container_port.parse().ok()?,
+            })
+        })
+    }
+}
+
 impl Details {
     /// The API has no field for which port it was, only the error's own words.
     fn refused_port(&self) -> Option<Published> {
@@ -82,18 +100,7 @@ impl Details {
                 .skip(1)
                 .any(|part| part.split(|c: char| !c.is_ascii_digit()).next() == Some(port))
         };
-        let bindings = self.host_config.port_bindings.iter().flatten();
-        let mut bindings =
-            bindings.flat_map(|(inner, hosts)| hosts.iter().flatten().map(move |host| (inner, host)));
-        let (inner, host) =
-            bindings.find(|(_, host)| !host.host_port.is_empty() && is_named(&host.host_port))?;
-        let (container_port, protocol) = inner.split_once('/')?;
-        let address = host.host_ip.as_ref().and_then(|address| address.parse().ok());
-        Some(Published {
-            protocol: Protocol::from_name(protocol)?,
-            host: SocketAddr::new(address.unwrap_or([0; 4].into()), host.host_port.parse().ok()?),
-            container_port: container_port.parse().ok()?,
-        })
+        self.host_config.published().find(|wanted| is_named(&wanted.host.port().to_string()))
     }
 }
 

@@ -25,12 +25,15 @@ impl Drop for Turn {
     }
 }
 
-/// Runs `work` on another thread. No engine gets a second while its first has not ended.
+/// Runs `work` on another thread. No engine gets a second while its first has not ended, but for the
+/// veto, which asks from a thread of its own while the agent's loop may be asking too.
 pub async fn on_thread<T: Send + 'static>(
     endpoint: &Endpoint,
     work: impl FnOnce(&Endpoint) -> T + Send + 'static,
 ) -> Result<T> {
-    let (endpoint, name) = (endpoint.clone(), endpoint.name());
+    let asker = std::thread::current();
+    let name: Arc<str> = format!("{} {}", asker.name().unwrap_or_default(), endpoint.name()).into();
+    let endpoint = endpoint.clone();
     ensure!(at_work().len() < MAX_THREADS, "the files of {MAX_THREADS} engines hang");
     ensure!(at_work().insert(name.clone()), "an earlier read of its files still hangs");
     let turn = Turn(name);

@@ -5,6 +5,7 @@ mod containerd;
 mod cri;
 mod docker;
 mod docker_refusals;
+mod docker_starts;
 mod docker_store;
 mod files;
 mod podman;
@@ -32,6 +33,8 @@ const MAX_UNREADABLE: usize = 100;
 /// What one engine answered.
 #[derive(Default)]
 struct Listing {
+    /// `None` for root.
+    user: Option<u32>,
     containers: Vec<ListedContainer>,
     lists_all_running: bool,
     sole_engine_of: Option<Runtime>,
@@ -79,7 +82,8 @@ struct Slot {
 }
 
 struct Reply {
-    name: Arc<str>,
+    /// As it was when the question was put.
+    endpoint: Endpoint,
     asked: Time,
     known: Known,
     result: Result<Option<Listing>>,
@@ -141,15 +145,13 @@ impl Engines {
     }
 
     pub fn ask(&mut self, wanted: &Wanted) {
-        for (name, slot) in self
-            .slots
-            .iter_mut()
-            .filter(|(_, slot)| slot.is_running && !matches!(slot.status, Status::Absent))
+        for slot in
+            self.slots.values_mut().filter(|slot| slot.is_running && !matches!(slot.status, Status::Absent))
         {
             let refused_starts =
                 wanted.refused_starts || slot.queued.as_ref().is_some_and(|it| it.refused_starts);
             slot.queued = Some(Wanted { refused_starts, ..wanted.clone() });
-            put_question(&mut self.questions, name, slot);
+            put_question(&mut self.questions, slot);
         }
     }
 
@@ -161,7 +163,7 @@ impl Engines {
     /// Waits for the next answer. Cancelling it loses nothing.
     pub async fn answer(&mut self) -> Vec<Observation> {
         let Some(Ok(reply)) = self.questions.join_next().await else { return std::future::pending().await };
-        let Some(slot) = self.slots.get_mut(&reply.name) else { return Vec::new() };
+        let Some(slot) = self.slots.get_mut(&reply.endpoint.name()) else { return Vec::new() };
         slot.known = Some(reply.known);
         let mut report = None;
         slot.status = match reply.result {
@@ -169,6 +171,7 @@ impl Engines {
                 Status::Fails(format!("it lists more than {MAX_CONTAINERS} containers"))
             }
             Ok(Some(Listing {
+                user,
                 containers,
                 lists_all_running,
                 sole_engine_of,
@@ -178,14 +181,13 @@ impl Engines {
             })) => {
                 unreadable.truncate(MAX_UNREADABLE);
                 let status = Status::Answers { containers: containers.len(), unreadable };
-                let (engine, user) = (reply.name.clone(), slot.endpoint.user);
                 report = Some(EngineReport {
-                    engine,
+                    engine: reply.endpoint.identity(),
                     asked: reply.asked,
                     user,
                     lists_all_running,
                     sole_engine_of,
-                    home: slot.endpoint.home.clone(),
+                    home: reply.endpoint.home.clone(),
                     containers,
                     store,
                     refused_starts,
@@ -196,7 +198,7 @@ impl Engines {
             Ok(None) => Status::Fails("it does not serve the CRI".to_owned()),
             Err(error) => Status::Fails(text::name(format!("{error:#}").as_bytes())),
         };
-        put_question(&mut self.questions, &reply.name, slot);
+        put_question(&mut self.questions, slot);
         self.health().into_iter().chain(report.map(Observation::Report)).collect()
     }
 
@@ -242,10 +244,10 @@ impl Engines {
     }
 }
 
-fn put_question(questions: &mut JoinSet<Reply>, name: &Arc<str>, slot: &mut Slot) {
+fn put_question(questions: &mut JoinSet<Reply>, slot: &mut Slot) {
     let Some(mut known) = slot.known.take_if(|_| slot.queued.is_some()) else { return };
     let (endpoint, wanted) = (slot.endpoint.clone(), slot.queued.take().unwrap_or_default());
-    spawn_question(questions, name.clone(), async move {
+    spawn_question(questions, endpoint.clone(), async move {
         let answer = tokio::time::timeout(TIMEOUT, list(endpoint, wanted, &mut known)).await;
         (known, answer.unwrap_or_else(|_| Err(anyhow!("no answer in {} s", TIMEOUT.as_secs()))))
     });
@@ -254,26 +256,64 @@ fn put_question(questions: &mut JoinSet<Reply>, name: &Arc<str>, slot: &mut Slot
 /// The question has a task of its own, so that there is a reply even if it panics.
 fn spawn_question(
     questions: &mut JoinSet<Reply>,
-    name: Arc<str>,
+    endpoint: Endpoint,
     question: impl Future<Output = (Known, Result<Option<Listing>>)> + Send + 'static,
 ) {
     let (asked, question) = (clock::now(), tokio::spawn(question));
     questions.spawn(async move {
         let bug = |_| (Known::default(), Err(anyhow!("asking it ended in a bug, which the log shows")));
         let (known, result) = question.await.unwrap_or_else(bug);
-        Reply { name, asked, known, result }
+        Reply { endpoint, asked, known, result }
     });
 }
 
-async fn list(endpoint: Endpoint, wanted: Wanted, known: &mut Known) -> Result<Option<Listing>> {
-    match endpoint.api {
-        Api::Docker => docker::list(&endpoint, &wanted, &mut known.docker).await.map(Some),
-        Api::Containerd => containerd::list(&endpoint, &wanted.ids, &mut known.containerd).await.map(Some),
-        Api::Cri => cri::list(&endpoint).await,
-        Api::Podman => {
-            files::on_thread(&endpoint, move |endpoint| Some(podman::list(endpoint.user, &wanted.ids))).await
-        }
+async fn list(mut endpoint: Endpoint, wanted: Wanted, known: &mut Known) -> Result<Option<Listing>> {
+    if endpoint.listener.is_none() && endpoint.api != Api::Podman {
+        endpoint.user = transport::user_behind(&endpoint).await?;
     }
+    let listing = match endpoint.api {
+        Api::Docker => Some(docker::list(&endpoint, &wanted, &mut known.docker).await?),
+        Api::Containerd => Some(containerd::list(&endpoint, &wanted.ids, &mut known.containerd).await?),
+        Api::Cri => cri::list(&endpoint).await?,
+        Api::Podman => {
+            Some(files::on_thread(&endpoint, move |endpoint| podman::list(endpoint.user, &wanted.ids)).await?)
+        }
+    };
+    let Some(mut listing) = listing else { return Ok(None) };
+    listing.user = endpoint.user;
+    if endpoint.in_other_network {
+        listing.store = None;
+        listing.refused_starts.clear();
+        listing.containers.iter_mut().for_each(ListedContainer::leave_out_network);
+    }
+    Ok(Some(listing))
+}
+
+/// What the engines say now, with nothing known from before. One that fails or is late is left out.
+pub async fn ask_once(
+    found: Vec<Endpoint>,
+    named: &[(Api, String)],
+    wanted: &Wanted,
+    patience: Duration,
+) -> Vec<EngineReport> {
+    let mut engines = Engines::new(named);
+    let mut reports = Vec::new();
+    engines.update(found, false);
+    for known in engines.slots.values_mut().filter_map(|slot| slot.known.as_mut()) {
+        known.docker.asks_all_starts = true;
+    }
+    engines.ask(wanted);
+    let gather = async {
+        while engines.are_expected() {
+            for observation in engines.answer().await {
+                if let Observation::Report(report) = observation {
+                    reports.push(report);
+                }
+            }
+        }
+    };
+    let _ = tokio::time::timeout(patience, gather).await;
+    reports
 }
 
 #[cfg(test)]
@@ -284,9 +324,9 @@ mod tests {
     async fn a_question_that_panics_is_a_failure_and_the_engine_can_be_asked_again() {
         let mut engines = Engines::new(&[(Api::Docker, "/nowhere".to_owned())]);
         engines.update(Vec::new(), false);
-        let (name, slot) = engines.slots.iter_mut().next().unwrap();
+        let slot = engines.slots.values_mut().next().unwrap();
         slot.known = None;
-        spawn_question(&mut engines.questions, name.clone(), async { panic!("a bug") });
+        spawn_question(&mut engines.questions, slot.endpoint.clone(), async { panic!("a bug") });
         let Some(Observation::Health(health)) = engines.answer().await.into_iter().next() else { panic!() };
         assert!(health.failure.unwrap().cause.contains("ended in a bug"));
         assert!(engines.slots.values().all(|slot| slot.known.is_some()));

@@ -11,9 +11,9 @@ use super::Listing;
 use crate::model::text;
 use crate::model::{ContainerId, ListedContainer, Owner, Protocol, Published, Runtime, is_hex_id};
 use crate::profiles::kubernetes;
+use crate::profiles::podman::FORWARDS;
 use crate::sources::host::HOST;
 
-const FORWARDS: &str = "/run/containers/networks/firewall/ports";
 const DRIVER: &str = "/run/containers/networks/firewall/firewall-driver";
 const MAX_FILE_BYTES: u64 = 8 << 20;
 const MAX_PORTS: usize = 65_536;
@@ -56,7 +56,9 @@ struct Metadata {
 pub fn list(user: Option<u32>, wanted: &[ContainerId]) -> Listing {
     let mut unreadable = Vec::new();
     let mut found: BTreeMap<String, ListedContainer> = BTreeMap::new();
-    for name in if user.is_none() { HOST.list(FORWARDS) } else { Vec::new() } {
+    let names = if user.is_none() { HOST.try_list(FORWARDS) } else { Ok(Vec::new()) };
+    unreadable.extend(names.as_ref().err().map(|error| format!("cannot list {FORWARDS}: {error}")));
+    for name in names.unwrap_or_default() {
         if let Some(forwards) = read(&format!("{FORWARDS}/{name}"), &mut unreadable) {
             add_forwards(&mut found, forwards);
         }

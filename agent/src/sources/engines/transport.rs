@@ -14,6 +14,7 @@ use tokio::task::JoinSet;
 
 use super::files;
 use crate::model::text;
+use crate::profiles;
 use crate::sources::endpoint::Endpoint;
 use crate::sources::{census, host};
 
@@ -22,6 +23,26 @@ pub const NOT_FOUND: u32 = 5;
 pub const UNIMPLEMENTED: u32 = 12;
 
 async fn connect(endpoint: &Endpoint) -> Result<UnixStream> {
+    let stream = connect_to_anyone(endpoint).await?;
+    let peer = stream.peer_cred()?;
+    ensure!(peer.uid() == endpoint.user.unwrap_or(0), "its socket is served by user {}", peer.uid());
+    // Under socket activation the peer is the service manager.
+    let other =
+        peer.pid().map(i32::cast_unsigned).filter(|pid| endpoint.listener.is_some_and(|it| it.pid != *pid));
+    let is_daemon = |pid: u32| {
+        let comm = host::read_text(&format!("/proc/{pid}/comm"));
+        comm.is_ok_and(|comm| profiles::daemon(comm.trim_end()).is_some())
+    };
+    ensure!(!other.is_some_and(is_daemon), "another daemon has taken over its socket");
+    Ok(stream)
+}
+
+/// Who is behind a socket that the operator has named. `None` for root.
+pub async fn user_behind(endpoint: &Endpoint) -> Result<Option<u32>> {
+    Ok(Some(connect_to_anyone(endpoint).await?.peer_cred()?.uid()).filter(|uid| *uid != 0))
+}
+
+async fn connect_to_anyone(endpoint: &Endpoint) -> Result<UnixStream> {
     // Root's own daemon has its socket in /run, and is asked too often to start a thread for that.
     let is_quick = endpoint.listener.is_some() && endpoint.user.is_none();
     let socket =
@@ -51,7 +72,20 @@ async fn collect(response: Response<Incoming>) -> Result<Collected<Bytes>> {
 }
 
 pub async fn get(endpoint: &Endpoint, path: &str) -> Result<Bytes> {
-    let (mut sender, connection) = http1::handshake(TokioIo::new(connect(endpoint).await?)).await?;
+    get_over(connect(endpoint).await?, path).await
+}
+
+/// The connection is made at once, so that several calls can then be waited for together.
+pub async fn get_later(
+    endpoint: &Endpoint,
+    path: String,
+) -> Result<impl Future<Output = Result<Bytes>> + use<>> {
+    let stream = connect(endpoint).await?;
+    Ok(async move { get_over(stream, &path).await })
+}
+
+async fn get_over(stream: UnixStream, path: &str) -> Result<Bytes> {
+    let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
     // Dropping the set closes the connection, also when the caller's time runs out.
     let mut driver = JoinSet::new();
     driver.spawn(connection);

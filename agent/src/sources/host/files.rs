@@ -4,6 +4,7 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::OwnedFd;
+use std::time::SystemTime;
 
 use rustix::fs::{self, Dir, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
@@ -38,6 +39,21 @@ impl Root {
         self.open(path, OFlags::PATH | OFlags::NOFOLLOW).is_ok()
     }
 
+    /// Tells one file or directory from another, whatever path each process has for it.
+    pub fn identity(self, path: &str) -> io::Result<String> {
+        let stat = fs::fstat(self.open(path, OFlags::PATH)?)?;
+        Ok(format!("{}:{}", stat.st_dev, stat.st_ino))
+    }
+
+    pub fn modified(self, path: &str) -> io::Result<SystemTime> {
+        File::from(self.open(path, OFlags::PATH)?).metadata()?.modified()
+    }
+
+    /// The number in a pid file.
+    pub fn read_pid(self, path: &str) -> Option<u32> {
+        str::from_utf8(&self.read(path, 32).ok()?).ok()?.trim().parse().ok()
+    }
+
     pub fn read(self, path: &str, limit: u64) -> io::Result<Vec<u8>> {
         read_regular(self.open(path, OFlags::PATH)?, limit)
     }
@@ -47,8 +63,16 @@ impl Root {
     }
 
     /// Empty if there is no such directory.
+    pub fn try_list(self, path: &str) -> io::Result<Vec<String>> {
+        match self.open(path, OFlags::DIRECTORY).and_then(entries) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+            listed => listed,
+        }
+    }
+
+    /// For a directory whose absence proves nothing.
     pub fn list(self, path: &str) -> Vec<String> {
-        self.open(path, OFlags::DIRECTORY).and_then(entries).unwrap_or_default()
+        self.try_list(path).unwrap_or_default()
     }
 }
 
@@ -82,7 +106,11 @@ pub fn path_of(handle: &OwnedFd) -> String {
 
 pub fn entries(directory: OwnedFd) -> io::Result<Vec<String>> {
     let mut names = Vec::new();
-    for entry in Dir::new(directory)?.take(MAX_ENTRIES) {
+    for entry in Dir::new(directory)? {
+        // What was cut off would read as absent.
+        if names.len() >= MAX_ENTRIES {
+            return Err(io::ErrorKind::QuotaExceeded.into());
+        }
         names.extend(
             entry?.file_name().to_str().ok().filter(|name| !matches!(*name, "." | "..")).map(str::to_owned),
         );

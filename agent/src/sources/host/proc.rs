@@ -124,10 +124,29 @@ impl Proc {
         Ok(found)
     }
 
+    /// The owner of `/proc/PID` is the effective user, which any set-user-id program changes.
+    pub fn real_user(&mut self, pid: u32) -> io::Result<u32> {
+        let status = self.read_short(format_args!("{pid}/status"))?;
+        real_user_in(status).ok_or_else(|| io::ErrorKind::InvalidData.into())
+    }
+
+    /// The name of the file that a process runs, which it cannot change as it can its own name.
+    pub fn program(&mut self, directory: &str) -> io::Result<String> {
+        let path = self.link(format_args!("{directory}/exe"))?;
+        let path = path.strip_suffix(b" (deleted)").unwrap_or(path);
+        Ok(text::name(path.rsplit(|byte| *byte == b'/').next().unwrap_or_default()))
+    }
+
     pub fn stat(&mut self, directory: &str) -> io::Result<Stat> {
         Stat::parse(self.read_short(format_args!("{directory}/stat"))?)
             .ok_or_else(|| io::ErrorKind::InvalidData.into())
     }
+}
+
+/// The kernel escapes a newline in the process's name, so the line cannot be forged.
+fn real_user_in(status: &[u8]) -> Option<u32> {
+    let users = status.split(|byte| *byte == b'\n').find_map(|line| line.strip_prefix(b"Uid:"))?;
+    str::from_utf8(users).ok()?.split_ascii_whitespace().next()?.parse().ok()
 }
 
 /// The number in `socket:[123]`.
@@ -193,6 +212,11 @@ mod tests {
         assert_eq!((stat.comm.as_str(), stat.parent, stat.threads), ("a) Z 1 \n(b", 7, 3));
         assert_eq!(stat.key, ProcessKey { pid: 42, started: Time(12_340) });
         assert!(stat.is_stopped && stat.leads_session && !stat.has_exited);
+    }
+
+    #[test]
+    fn the_user_is_the_real_one() {
+        assert_eq!(real_user_in(b"Name:\tUid: 0\nUmask:\t0022\nUid:\t1000\t0\t0\t0\n"), Some(1000));
     }
 
     proptest! {

@@ -28,7 +28,7 @@ use self::family::Family;
 use self::legacy::Legacy;
 use self::nftables::kernel::{Kernel, Nftables, Query};
 use self::ranking::Summary;
-pub use self::removal::remove;
+pub use self::removal::{put_back, remove};
 use self::table::Backend;
 use crate::model::{Forward, Problem};
 
@@ -146,6 +146,12 @@ impl NatReader {
     fn forget_nftables(&mut self) {
         *self = Self { legacy: self.legacy, ..Self::default() };
     }
+}
+
+/// The rules as they are now.
+pub fn forwards() -> Result<Arc<[Forward]>, Problem> {
+    let rules = NatReader::default().read(None, true);
+    rules.failure.map_or(Ok(rules.forwards), Err)
 }
 
 /// Whether the calling thread's network namespace has any table in nf_tables.

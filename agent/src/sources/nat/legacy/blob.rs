@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::io;
 
 use super::decode::{self, Layout, Raw};
+use crate::model::KernelRule;
 use crate::sources::nat::entry::{Entry, until_nul};
 use crate::sources::nat::family::Family;
 use crate::sources::nat::table::{self, Backend, DNAT_PRIORITY, Hook, Stage, Table, TableId};
@@ -41,6 +42,16 @@ impl Info {
     fn has(&self, hook: usize) -> bool {
         self.valid_hooks & (1 << hook) != 0
     }
+}
+
+/// A new table, and for each of its entries which of the old one's that is.
+pub type Edited = (Blob, Vec<Option<usize>>);
+
+struct Addition<'a> {
+    entry: Raw<'a>,
+    /// The offsets in the old table of its chain's policy, and of the chain that it jumps to.
+    before: usize,
+    leads_to: Option<usize>,
 }
 
 pub struct Blob {
@@ -105,23 +116,74 @@ impl Blob {
         Ok(entries)
     }
 
-    /// A copy without the entries at these offsets, and for each old entry whether it was kept.
-    pub fn without(&self, offsets: &[u64]) -> io::Result<(Self, Vec<bool>)> {
+    /// One rule of a chain, for [`Self::with`].
+    pub fn copy(&self, chain: &str, entry: &Entry) -> io::Result<KernelRule> {
+        let raw = self.entries(entry.handle as usize).next().ok_or_else(malformed)??;
+        let leads_to = entry.leads_to().map(str::to_owned);
+        Ok(KernelRule::Legacy { chain: chain.to_owned(), leads_to, bytes: raw.bytes.to_vec() })
+    }
+
+    /// A copy without the entries at these offsets.
+    pub fn without(&self, offsets: &[u64]) -> io::Result<Edited> {
+        self.edited(offsets, &[])
+    }
+
+    /// A copy with these rules at the end of their chains, which are an engine's and so never built in.
+    pub fn with(&self, copies: &[KernelRule]) -> io::Result<Edited> {
         let entries = self.entries(0).collect::<io::Result<Vec<_>>>()?;
-        let is_kept = |entry: &Raw<'_>| !offsets.contains(&(entry.offset as u64));
+        let find = |name: &str| {
+            let is_head = |entry: &Raw<'_>| entry.chain_name().map(until_nul) == Some(name.as_bytes());
+            let gone = || io::Error::other(format!("the chain {name} has gone"));
+            let rules = &entries[entries.iter().position(is_head).ok_or_else(gone)? + 1..];
+            let rules = rules.split(|entry| entry.chain_name().is_some()).next().unwrap_or_default();
+            rules
+                .first()
+                .zip(rules.last())
+                .map(|(first, policy)| (first.offset, policy.offset))
+                .ok_or_else(malformed)
+        };
+        let mut additions = Vec::new();
+        for copy in copies {
+            let KernelRule::Legacy { chain, leads_to, bytes } = copy else { return Err(malformed()) };
+            additions.push(Addition {
+                entry: Raw::parse(bytes, 0, Layout::of(self.family)).ok_or_else(malformed)?,
+                before: find(chain)?.1,
+                leads_to: leads_to.as_deref().map(find).transpose()?.map(|(start, _)| start),
+            });
+        }
+        self.edited(&[], &additions)
+    }
+
+    fn edited(&self, deleted: &[u64], additions: &[Addition]) -> io::Result<Edited> {
+        let entries = self.entries(0).collect::<io::Result<Vec<_>>>()?;
+        let is_kept = |entry: &Raw<'_>| !deleted.contains(&(entry.offset as u64));
         let gone: Vec<_> = entries.iter().filter(|entry| !is_kept(entry)).collect();
-        // An offset that was a deleted entry's becomes that of the entry after it.
+        // An offset that was a deleted entry's becomes that of the entry after it. One that was a policy's
+        // becomes that of the first rule that is added before it.
         let moved = |offset: u32| {
-            let before = gone.iter().filter(|entry| entry.offset < offset as usize);
-            offset.saturating_sub(before.map(|entry| entry.bytes.len() as u32).sum())
+            let less = gone.iter().filter(|entry| entry.offset < offset as usize);
+            let more = additions.iter().filter(|addition| addition.before < offset as usize);
+            let more: u32 = more.map(|addition| addition.entry.bytes.len() as u32).sum();
+            (offset + more).saturating_sub(less.map(|entry| entry.bytes.len() as u32).sum())
         };
         let mut buffer = Vec::with_capacity(self.bytes().len());
-        for entry in entries.iter().filter(|entry| is_kept(entry)) {
+        let mut write = |entry: &Raw<'_>, destination: Option<u32>| {
             let start = buffer.len();
             buffer.extend_from_slice(entry.bytes);
-            if let Some(destination) = entry.verdict().and_then(|verdict| u32::try_from(verdict).ok()) {
+            if let Some(destination) = destination {
                 buffer[start + entry.payload_offset()..][..4]
                     .copy_from_slice(&moved(destination).to_ne_bytes());
+            }
+        };
+        let mut origins = Vec::new();
+        for (index, entry) in entries.iter().enumerate() {
+            for addition in additions.iter().filter(|addition| addition.before == entry.offset) {
+                write(&addition.entry, addition.leads_to.map(|start| start as u32));
+                origins.push(None);
+            }
+            if is_kept(entry) {
+                write(entry, entry.verdict().and_then(|verdict| u32::try_from(verdict).ok()));
+                origins.push(Some(index));
             }
         }
         let hooks = |old: [u32; HOOKS]| {
@@ -131,10 +193,10 @@ impl Blob {
             valid_hooks: self.info.valid_hooks,
             starts: hooks(self.info.starts),
             policies: hooks(self.info.policies),
-            count: (entries.len() - gone.len()) as u32,
+            count: origins.len() as u32,
             size: buffer.len() as u32,
         };
-        Ok((Self { family: self.family, info, buffer, start: 0 }, entries.iter().map(is_kept).collect()))
+        Ok((Self { family: self.family, info, buffer, start: 0 }, origins))
     }
 
     fn entries(&self, mut offset: usize) -> impl Iterator<Item = io::Result<Raw<'_>>> {

@@ -10,9 +10,10 @@ use std::time::{Duration, Instant};
 
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
-use self::blob::{Blob, Info};
+use self::blob::{Blob, Edited, Info};
 use super::family::Family;
 use super::table::IPTABLES_TABLE;
+use crate::model::KernelRule;
 use crate::sources::host;
 
 const GET_INFO: i32 = 64;
@@ -75,11 +76,19 @@ impl Legacy {
 
     /// Replaces `old` with a copy that lacks the entries at these offsets. The caller holds the lock.
     pub fn delete(&self, old: &Blob, offsets: &[u64]) -> io::Result<()> {
-        let (new, kept) = old.without(offsets)?;
-        let mut counters = vec![0_u8; kept.len() * COUNTER_BYTES];
+        self.replace(old, old.without(offsets)?)
+    }
+
+    /// The same, with these rules added.
+    pub fn add(&self, old: &Blob, copies: &[KernelRule]) -> io::Result<()> {
+        self.replace(old, old.with(copies)?)
+    }
+
+    fn replace(&self, old: &Blob, (new, origins): Edited) -> io::Result<()> {
+        let mut counters = vec![0_u8; old.info.count as usize * COUNTER_BYTES];
         let mut request = header(0)[..NAME_BYTES].to_vec();
         let Info { valid_hooks, starts, policies, count, size } = new.info;
-        let fields = [&[valid_hooks, count, size][..], &starts, &policies, &[kept.len() as u32]].concat();
+        let fields = [&[valid_hooks, count, size][..], &starts, &policies, &[old.info.count]].concat();
         request.extend(fields.into_iter().flat_map(u32::to_ne_bytes));
         request.extend(counters.as_mut_ptr().expose_provenance().to_ne_bytes());
         request.resize(request.len().next_multiple_of(8), 0);
@@ -90,8 +99,10 @@ impl Legacy {
 
         // The new table counts from zero, and the kernel has handed back the old one's counters.
         let mut request = header(count).to_vec();
-        let survivors = counters.chunks_exact(COUNTER_BYTES).zip(kept).filter(|(_, kept)| *kept);
-        request.extend(survivors.flat_map(|(counter, _)| counter));
+        for origin in origins {
+            let counter = origin.and_then(|index| counters.chunks_exact(COUNTER_BYTES).nth(index));
+            request.extend_from_slice(counter.unwrap_or(&[0; COUNTER_BYTES]));
+        }
         // SAFETY: this request holds no pointer.
         if let Err(error) = unsafe { self.set(SET_ADD_COUNTERS, &request) } {
             log::warn!("the legacy nat table's packet counters were reset: {error}");

@@ -2,7 +2,9 @@
 
 use std::io;
 
-use super::kernel::{RULE_HANDLE, be_u32, be_u64, data, text_attribute, user_comment};
+use super::kernel::{
+    RULE_EXPRESSIONS, RULE_HANDLE, RULE_USER_DATA, be_u32, be_u64, data, text_attribute, user_comment,
+};
 use super::registers::{Registers, Slot, Value};
 use crate::model::text;
 use crate::sources::nat::entry::{Action, Clause, Dnat, Entry, Network, Span};
@@ -10,8 +12,6 @@ use crate::sources::nat::family::Family;
 use crate::sources::nat::xt;
 use crate::sources::netlink::{attribute, attributes};
 
-const RULE_EXPRESSIONS: u16 = 4;
-const RULE_USER_DATA: u16 = 7;
 const VERDICT_REGISTER: u32 = 0;
 const NETWORK_HEADER: u32 = 1;
 const TRANSPORT_HEADER: u32 = 2;

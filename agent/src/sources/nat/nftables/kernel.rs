@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind};
 use rustix::io::Errno;
 use rustix::net::netlink::NETFILTER;
 
+use crate::model::KernelRule;
 use crate::sources::nat::entry::until_nul;
 use crate::sources::nat::family::Family;
 use crate::sources::nat::modules;
@@ -15,8 +16,10 @@ pub const INET: u8 = 1;
 const SUBSYSTEM: u8 = 10;
 const GET_TABLE: u8 = 1;
 const GET_CHAIN: u8 = 4;
+const NEW_RULE: u8 = 6;
 const GET_RULE: u8 = 7;
 const DELETE_RULE: u8 = 8;
+const NEW_ELEMENTS: u8 = 12;
 const GET_ELEMENTS: u8 = 13;
 const DELETE_ELEMENTS: u8 = 14;
 const GET_GENERATION: u8 = 16;
@@ -28,6 +31,12 @@ const TABLE: u16 = 1;
 pub const CHAIN_NAME: u16 = 3;
 pub const RULE_CHAIN: u16 = 2;
 pub const RULE_HANDLE: u16 = 3;
+pub const RULE_EXPRESSIONS: u16 = 4;
+const RULE_COMPATIBILITY: u16 = 5;
+pub const RULE_USER_DATA: u16 = 7;
+const COMPATIBLE_PROTOCOL: u16 = 1;
+const COMPATIBLE_FLAGS: u16 = 2;
+const CREATE_AT_END: u16 = 0xc00;
 pub const LIST_SET: u16 = 2;
 pub const LIST_ELEMENTS: u16 = 3;
 const LIST_ITEM: u16 = 1;
@@ -51,6 +60,27 @@ pub trait Kernel {
 pub enum Deletion<'a> {
     Rule { chain: &'a str, handle: u64 },
     Element { map: &'a str, key: &'a [u8] },
+}
+
+impl Deletion<'_> {
+    fn request(&self, table: TableId) -> Vec<u8> {
+        match self {
+            Self::Rule { chain, handle } => {
+                let mut payload = naming(table, RULE_CHAIN, chain);
+                put_attribute(&mut payload, RULE_HANDLE, &handle.to_be_bytes());
+                payload
+            }
+            Self::Element { map, key } => {
+                let mut payload = naming(table, LIST_SET, map);
+                put_nested(&mut payload, LIST_ELEMENTS, |list| {
+                    put_nested(list, LIST_ITEM, |item| {
+                        put_nested(item, ELEMENT_KEY, |data| put_attribute(data, DATA_VALUE, key));
+                    });
+                });
+                payload
+            }
+        }
+    }
 }
 
 pub struct Nftables {
@@ -90,32 +120,68 @@ impl Nftables {
         }
     }
 
-    /// All or nothing, and nothing (`ErrorKind::Interrupted`) if the ruleset has changed at all.
+    /// The request that would make a rule or an element again. iptables' matches are checked against `protocol`.
+    pub fn copy(
+        &mut self,
+        table: TableId,
+        of: &Deletion<'_>,
+        protocol: Option<u8>,
+    ) -> io::Result<KernelRule> {
+        let kind = if matches!(of, Deletion::Rule { .. }) { GET_RULE } else { GET_ELEMENTS };
+        let mut reply = Vec::new();
+        self.netlink.request(message(kind), 0, &of.request(table), |_, bytes| reply = bytes.to_vec())?;
+        let fields = reply.get(4..).unwrap_or_default();
+        let keep = |request: &mut Vec<u8>, kind: u16| {
+            attribute(fields, kind).into_iter().for_each(|value| put_attribute(request, kind, value));
+        };
+        Ok(match of {
+            Deletion::Rule { chain, .. } => {
+                let mut request = naming(table, RULE_CHAIN, chain);
+                keep(&mut request, RULE_EXPRESSIONS);
+                keep(&mut request, RULE_USER_DATA);
+                put_nested(&mut request, RULE_COMPATIBILITY, |fields| {
+                    put_attribute(
+                        fields,
+                        COMPATIBLE_PROTOCOL,
+                        &u32::from(protocol.unwrap_or(0)).to_be_bytes(),
+                    );
+                    put_attribute(fields, COMPATIBLE_FLAGS, &[0; 4]);
+                });
+                KernelRule::Rule(request)
+            }
+            Deletion::Element { map, .. } => {
+                let mut request = naming(table, LIST_SET, map);
+                keep(&mut request, LIST_ELEMENTS);
+                KernelRule::Element(request)
+            }
+        })
+    }
+
+    pub fn add(&mut self, copies: &[KernelRule]) -> io::Result<()> {
+        let changes = copies.iter().filter_map(|copy| match copy {
+            KernelRule::Rule(request) => Some((message(NEW_RULE), CREATE_AT_END, request.clone())),
+            KernelRule::Element(request) => Some((message(NEW_ELEMENTS), CREATE_AT_END, request.clone())),
+            KernelRule::Legacy { .. } => None,
+        });
+        self.commit(changes.collect())
+    }
+
     pub fn delete(&mut self, table: TableId, deletions: &[Deletion<'_>]) -> io::Result<()> {
+        let change = |deletion: &Deletion| {
+            let kind = if matches!(deletion, Deletion::Rule { .. }) { DELETE_RULE } else { DELETE_ELEMENTS };
+            (message(kind), 0, deletion.request(table))
+        };
+        self.commit(deletions.iter().map(change).collect())
+    }
+
+    /// All or nothing, and nothing (`ErrorKind::Interrupted`) if the ruleset has changed at all.
+    fn commit(&mut self, mut messages: Vec<(u16, u16, Vec<u8>)>) -> io::Result<()> {
+        let Some((_, flags, _)) = messages.last_mut() else { return Ok(()) };
+        *flags |= netlink::ACK;
         let batch_header = vec![0, 0, 0, SUBSYSTEM];
         let mut begin = batch_header.clone();
         put_attribute(&mut begin, GENERATION, &self.generation.to_be_bytes());
-        let mut messages = vec![(BATCH_BEGIN, 0, begin)];
-        for (index, deletion) in deletions.iter().enumerate() {
-            let (kind, payload) = match deletion {
-                Deletion::Rule { chain, handle } => {
-                    let mut payload = naming(table, RULE_CHAIN, chain);
-                    put_attribute(&mut payload, RULE_HANDLE, &handle.to_be_bytes());
-                    (DELETE_RULE, payload)
-                }
-                Deletion::Element { map, key } => {
-                    let mut payload = naming(table, LIST_SET, map);
-                    put_nested(&mut payload, LIST_ELEMENTS, |list| {
-                        put_nested(list, LIST_ITEM, |item| {
-                            put_nested(item, ELEMENT_KEY, |data| put_attribute(data, DATA_VALUE, key));
-                        });
-                    });
-                    (DELETE_ELEMENTS, payload)
-                }
-            };
-            let flags = if index + 1 == deletions.len() { netlink::ACK } else { 0 };
-            messages.push((message(kind), flags, payload));
-        }
+        messages.insert(0, (BATCH_BEGIN, 0, begin));
         messages.push((BATCH_END, 0, batch_header));
         self.netlink.batch(&messages).map_err(|error| match Errno::from_io_error(&error) {
             Some(Errno::RESTART) => ErrorKind::Interrupted.into(),

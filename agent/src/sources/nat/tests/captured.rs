@@ -171,7 +171,7 @@ fn rules_are_spelled_as_their_own_tools_spell_them() {
 }
 
 #[test]
-fn a_legacy_table_keeps_every_other_rule_when_one_forward_is_cut_out() {
+fn a_legacy_table_keeps_every_other_rule_when_one_forward_is_cut_out_and_put_back() {
     let listing = |table: &Table, skip: &[u64]| -> Vec<_> {
         let entries =
             table.chains.iter().flat_map(|(chain, entries)| entries.iter().map(move |entry| (chain, entry)));
@@ -184,11 +184,17 @@ fn a_legacy_table_keeps_every_other_rule_when_one_forward_is_cut_out() {
     for forward in read(std::slice::from_ref(&table)).forwards.iter() {
         let offsets: Vec<_> =
             plan(&table, forward).unwrap().iter().map(|step| step.at.entry.handle).collect();
-        let (smaller, kept) = blob.without(&offsets).unwrap();
+        let (smaller, origins) = blob.without(&offsets).unwrap();
         assert!(!offsets.is_empty());
-        assert_eq!(kept.len(), blob.info.count as usize);
-        assert_eq!(smaller.info.count as usize, kept.len() - offsets.len());
+        assert_eq!(origins.len(), smaller.info.count as usize);
+        assert_eq!(origins.len(), blob.info.count as usize - offsets.len());
         assert_eq!(listing(&smaller.table().unwrap(), &[]), listing(&table, &offsets));
+
+        let steps = plan(&table, forward).unwrap();
+        let copies = Vec::from_iter(steps.iter().map(|it| blob.copy(it.at.chain, it.at.entry).unwrap()));
+        let whole = smaller.with(&copies).unwrap().0.table().unwrap();
+        let (before, after) = (listing(&table, &[]), listing(&whole, &[]));
+        assert!(before.len() == after.len() && before.iter().all(|rule| after.contains(rule)));
     }
 }
 

@@ -61,8 +61,8 @@ proptest! {
         }
         let blob = replay::blob(family, bytes);
         if let Ok(table) = blob.table() {
-            let (smaller, kept) = blob.without(&exercise(&table, pick)).unwrap();
-            prop_assert_eq!(smaller.info.count as usize, kept.iter().filter(|kept| **kept).count());
+            let (smaller, origins) = blob.without(&exercise(&table, pick)).unwrap();
+            prop_assert_eq!(smaller.info.count as usize, origins.len());
         }
     }
 

@@ -1,0 +1,101 @@
+//! The last check before a step: it reads the node anew, and any one sign of life stops the step. It is
+//! told what the step would touch and whose that is supposed to be, and nothing that the ledger has concluded.
+//!
+//! This file does the reading, and `signs` says what counts.
+
+mod signs;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use self::signs::Node;
+use crate::model::{Api, Intent, Mapping, Object, Role, Serves, Sign, Target};
+use crate::sources::census::{Inspected, Survey};
+use crate::sources::engines::{self, Wanted};
+use crate::sources::knock::knock;
+
+/// Advice waits no longer for a hung engine than the agent's answer does.
+const PATIENCE_FOR_ADVICE: Duration = Duration::from_secs(2);
+const MAX_IDS_ASKED: usize = 64;
+
+#[derive(Clone)]
+pub struct Veto {
+    /// Those that the settings name. The others are found.
+    pub engines: Vec<(Api, String)>,
+    pub is_automatic: bool,
+    /// False for advice, plans and dry runs, which send no packet.
+    pub will_act: bool,
+}
+
+impl Veto {
+    /// For each group of steps, the first sign of life. A reading that fails stops them all.
+    pub fn check(&self, groups: &[Vec<Intent>]) -> Vec<Option<Sign>> {
+        let intents = Vec::from_iter(groups.iter().flatten());
+        if intents.is_empty() {
+            return vec![None; groups.len()];
+        }
+        match self.read(&intents) {
+            Ok(node) => {
+                groups.iter().map(|group| group.iter().find_map(|intent| node.sign(intent))).collect()
+            }
+            Err(error) => vec![Some(Sign::Unchecked(format!("{error:#}"))); groups.len()],
+        }
+    }
+
+    /// What takes time comes first, so that the processes are as they are now.
+    fn read(&self, intents: &[&Intent]) -> Result<Node> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        let runtime = runtime.context("cannot start an event loop")?;
+        let mut first = Survey::take()?;
+        let mut mappings = touched(intents, &first.inspect(pids(intents))?);
+        let targets = first.locate(&mappings.iter().map(|mapping| mapping.target.ip()).collect());
+        // Who a running container is says more than its answer would, so it gets no packet.
+        mappings.retain(|mapping| match targets.get(&mapping.target.ip()) {
+            Some(Target::Sandbox(network)) => first.running_in(*network).next().is_none(),
+            _ => true,
+        });
+        let owners = BTreeSet::from_iter(intents.iter().filter_map(|intent| intent.owner.as_ref()));
+        let ids = first.starts.keys().chain(owners).take(MAX_IDS_ASKED).cloned().collect();
+        let wanted = Wanted { ids, refused_starts: false };
+        let patience = if self.will_act { engines::TIMEOUT } else { PATIENCE_FOR_ADVICE };
+        let asked = runtime.block_on(async {
+            let replies = if self.will_act { knock(&mappings).await? } else { BTreeMap::new() };
+            anyhow::Ok((replies, engines::ask_once(first.engines(), &self.engines, &wanted, patience).await))
+        });
+        // A read of an engine's files may hang.
+        runtime.shutdown_background();
+        let (replies, reports) = asked?;
+
+        let mut survey = Survey::take()?;
+        let processes = survey.inspect(pids(intents))?;
+        let addresses = touched(intents, &processes).iter().map(|mapping| mapping.target.ip()).collect();
+        let targets = survey.locate(&addresses);
+        let leases = survey.leases(&addresses);
+        let listings = signs::Listings::of(reports);
+        Ok(Node { survey, processes, targets, leases, replies, listings, is_automatic: self.is_automatic })
+    }
+}
+
+fn pids(intents: &[&Intent]) -> BTreeSet<u32> {
+    let pid = |intent: &&Intent| if let Object::Process(pid) = intent.object { Some(pid) } else { None };
+    intents.iter().filter_map(pid).collect()
+}
+
+/// The traffic that the steps would cut off: that of the rules and flows, and that of the proxies.
+fn touched(intents: &[&Intent], processes: &BTreeMap<u32, Inspected>) -> Vec<Mapping> {
+    let own = intents
+        .iter()
+        .filter_map(|intent| if let Object::Traffic(it) = intent.object { Some(it) } else { None });
+    own.chain(processes.values().flat_map(forwarded_by)).collect()
+}
+
+fn forwarded_by(found: &Inspected) -> Vec<Mapping> {
+    match &found.process.role {
+        Role::Proxy(proxy) if let Serves::Target(target) = proxy.serves => {
+            found.sockets.iter().map(|(protocol, host)| Mapping::new(*protocol, *host, target)).collect()
+        }
+        _ => Vec::new(),
+    }
+}
