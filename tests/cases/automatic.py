@@ -1,12 +1,14 @@
 """Automatic reclaim. The look-alikes of the other topics run with it switched on too."""
 
+import shutil
 import signal
+from functools import partial
 
 from rig import bridged, net
 from rig.agent import Agent
 from rig.bridged import Bridged
-from rig.catalog import BARE, SYSTEMD, case
-from rig.engines import Docker
+from rig.catalog import BARE, OTHER_KERNELS, SYSTEMD, case
+from rig.engines import Docker, web_server
 from rig.shaped import Leaky, leak
 from rig.system import Json, eventually, scratch, send_signal, throughout
 
@@ -80,6 +82,61 @@ def the_breaker_stays_open_over_a_restart() -> None:
     agent.start()
     throughout(lambda: agent.metric("portleak_auto_reclaim_stopped", cause="many_leaks") == 1, 4)
     assert net.holders(8014)
+
+
+@case(BARE)
+def leaks_in_turn_trip_the_breaker_though_each_is_freed() -> None:
+    agent = Agent("--auto-reclaim", "on", *AT_ONCE, env={"PORTLEAK_AUTO_RECLAIM_BREAKER": "3"})
+    for port, outcome in ((8030, "done"), (8031, "done"), (8032, "stopped")):
+        leak(agent, port)
+        told(agent, port, outcome)
+    assert agent.metric("portleak_auto_reclaim_stopped", cause="many_leaks") == 1 and net.holders(8032)
+
+
+@case(BARE, wide=OTHER_KERNELS)
+def a_deleted_rule_is_put_back_for_a_container_that_needs_it() -> None:
+    """The container runs again at its old address, and nothing writes its rules anew."""
+    bridged.bridge()
+    agent, first = Agent("--auto-reclaim", "on", *AT_ONCE), Bridged(2)
+    writers = {
+        8040: bridged.nerdctl,
+        8041: partial(bridged.nerdctl, tool="iptables-legacy"),
+        8042: bridged.portmap_nftables,
+        8043: bridged.crio_nftables,
+    }
+    for port, write in writers.items():
+        write(first, port)
+        agent.knows(port, first.id)
+    rules = bridged.ruleset()
+    first.remove()
+    for port in writers:
+        told(agent, port, "done")
+    assert not any(str(port) in rule for port in writers for rule in bridged.ruleset())
+
+    # What was deleted is remembered over a restart.
+    agent.stop()
+    agent.start()
+    again = Bridged(2, f"system.slice/docker-{first.id}.scope")
+    for port in writers:
+        assert "is alive and needs" in told(agent, port, "put_back")["reclaim"]["reason"]
+        assert again.answers(port)
+    assert bridged.ruleset() == rules
+    assert agent.metric("portleak_auto_reclaim_stopped", cause="rule_was_needed") == 1
+
+
+@case(wide=[SYSTEMD])
+def a_container_that_docker_has_forgotten_waits_for_a_person() -> None:
+    docker = Docker({"live-restore": True})
+    agent = Agent("--auto-reclaim", "on", *AT_ONCE, grace=3, forward_grace=60)
+    lost = docker.start("lost", web_server("lost", 8050), "--network", "host")
+    agent.knows(8050, lost.id, "lost")
+    docker.service("stop")
+    shutil.rmtree(f"/var/lib/docker/containers/{lost.id}")
+    docker.service("start")
+    docker.forget(lost)
+    assert "still runs" in told(agent, 8050, "refused")["reclaim"]["reason"]
+    assert net.answer(8050) == "lost"
+    assert agent.json("reclaim", 8050, "--yes")["outcome"] == "done"
 
 
 @case(wide=[SYSTEMD])
