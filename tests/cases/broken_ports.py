@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from rig import net
+from rig import alarmist, net
 from rig.agent import Agent, Cli
 from rig.broken import Broken
 from rig.catalog import OTHER_HOSTS, SYSTEMD, case
@@ -163,6 +163,7 @@ def ok_served_by_the_proxy_alone() -> None:
     agent.stays_quiet(12)
     assert Cli().finds_nothing() and net.answer(8414) == "shop"
     assert "hit" in docker("exec", "statsd", "cat", "/tmp/got").out
+    alarmist.spares(agent, 8414, lambda: net.answer(8414) == "shop" and net.held_by(8415, "docker-proxy"))
 
 
 @case(wide=(SYSTEMD, *OTHER_DOCKERS))
@@ -173,6 +174,7 @@ def ok_docker_leaves_the_rules_to_the_administrator() -> None:
     assert net.held_by(8416, "dockerd") and not any("8416" in rule for rule in net.nat_rules())
     agent.stays_quiet(12)
     assert Cli().finds_nothing()
+    alarmist.spares(agent, 8416, lambda: net.held_by(8416, "dockerd"))
 
 
 @case(wide=[SYSTEMD])
@@ -188,3 +190,6 @@ def ok_ports_that_need_no_rule_here() -> None:
     podman("network", "disconnect", "podman", "leaver")
     agent.stays_quiet(12)
     assert Cli().finds_nothing()
+    alarmist.spares(
+        agent, 8417, lambda: net.answer(8417) == "mine" and net.holders(8418) and net.holders(8419)
+    )

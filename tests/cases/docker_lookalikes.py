@@ -5,7 +5,7 @@ import signal
 import socket
 from pathlib import Path
 
-from rig import net
+from rig import alarmist, net
 from rig.agent import Agent
 from rig.catalog import OTHER_HOSTS, SYSTEMD, case
 from rig.engines import Docker, web_server
@@ -52,6 +52,7 @@ def tear_down_at_once(agent: Agent, count: int) -> None:
     workers = [docker.publish(f"worker{port}", port) for port in ports]
     agent.knows(ports[-1], workers[-1].id)
     assert all(net.held_by(port, "docker-proxy") for port in ports)
+    alarmist.spares(agent, ports[-1], lambda: all(net.answer(port) == f"worker{port}" for port in ports))
     docker.remove(*workers)
     assert not any(map(net.holders, ports))
     agent.stays_quiet(seconds=3)
@@ -84,6 +85,7 @@ def ok_eight_at_once_on_a_slow_node() -> None:
     for weight in (200, 500, 1500, 4000, 10000):
         workers = [docker.publish(f"worker{port}", port) for port in ports]
         agent.knows(ports[-1], workers[-1].id)
+        alarmist.spares(agent, ports[-1], lambda: all(net.answer(port) == f"worker{port}" for port in ports))
         hogs = hog_the_cpu(weight)
         removal = Background("docker", "rm", "-f", *(worker.name for worker in workers))
         assert removal.process.wait(400) == 0
@@ -105,6 +107,7 @@ def ok_starts_and_stops_under_load() -> None:
     for turn in range(3):
         container = docker.publish(f"turn{turn}", 8140)
         agent.knows(8140, container.id)
+        alarmist.spares(agent, 8140, lambda: net.answer(8140))
         docker.remove(container)
     agent.stays_quiet(seconds=3)
 

@@ -3,7 +3,7 @@
 import signal
 from pathlib import Path
 
-from rig import net
+from rig import alarmist, net
 from rig.broken import Broken
 from rig.catalog import Guest, case
 from rig.engines import Docker, Podman
@@ -86,3 +86,4 @@ def ok_docker_writes_its_rules_again_after_a_reload() -> None:
     run("firewall-cmd", "--reload")
     eventually(lambda: net.answer(8433) == "shop")
     agent.stays_quiet()
+    alarmist.spares(agent, 8433, lambda: net.answer(8433) == "shop")

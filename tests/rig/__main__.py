@@ -1,16 +1,18 @@
 """xtask's way in. `list` prints the cases, anywhere. `serve` runs those named on its input, in a guest."""
 
+import contextlib
 import os
 import signal
 import sys
 from types import FrameType
 
-from rig import catalog, screen, system
+from rig import alarmist, catalog, screen, system
 
 
 def list_cases() -> None:
     for case in catalog.everything():
-        for tier, guests in (("ci", case.guests), ("wide", case.wide_guests)):
+        tiers = {"ci": case.guests, "wide": case.wide_guests, "alarmist": case.alarmist_guests}
+        for tier, guests in tiers.items():
             for guest in guests:
                 host = (guest.arch, guest.kernel, guest.cgroups, guest.init, guest.docker, guest.extra)
                 print(case.name, tier, *host, case.seconds)
@@ -20,7 +22,7 @@ def out_of_time(_signal: int, _frame: FrameType | None) -> None:
     raise SystemExit("the case ran out of time")  # the one exception that no retry loop swallows
 
 
-def run_case(name: str) -> list[str]:
+def run_case(name: str, with_alarmist: bool) -> list[str]:
     """Runs a case and its clean-up, and returns what went wrong."""
     screen.start_log()
     steps = system.begin_case()
@@ -28,9 +30,10 @@ def run_case(name: str) -> list[str]:
         case = catalog.find(name)
         signal.alarm(case.seconds)
         # A look-alike has to be left alone even by an agent that frees leaks by itself.
-        os.environ["PORTLEAK_AUTO_RECLAIM"] = "on" if "/ok-" in name else ""
-        os.environ["PORTLEAK_AUTO_RECLAIM_DELAY"] = "0s" if "/ok-" in name else ""
-        case.body()
+        os.environ["PORTLEAK_AUTO_RECLAIM"] = "on" if case.is_lookalike else ""
+        os.environ["PORTLEAK_AUTO_RECLAIM_DELAY"] = "0s" if case.is_lookalike else ""
+        with alarmist.beside_the_case() if with_alarmist else contextlib.nullcontext():
+            case.body()
         while steps:
             steps.pop()()
     except (Exception, SystemExit) as error:
@@ -48,7 +51,7 @@ def serve() -> None:
     print("ready", file=replies)
     for request in requests:
         name, *options = request.split()
-        problems = run_case(name)
+        problems = run_case(name, "alarmist" in options)
         for line in problems or (screen.log_lines() if "verbose" in options else []):
             print("|", line.replace("\x1b", "\\e"), file=replies)
         print("failed" if problems else "passed", file=replies)

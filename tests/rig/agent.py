@@ -21,6 +21,8 @@ def holders_of(leak: Json) -> dict[int, str]:
 class Cli:
     """The commands, aimed at one state directory. Where no agent runs, they look for themselves."""
 
+    program = "portleak"
+
     def __init__(self, grace: float = 1, forward_grace: float = 2):
         self.state_dir = scratch() / "state"
         self.grace, self.forward_grace = grace, forward_grace
@@ -29,7 +31,7 @@ class Cli:
 
     def argv(self, command: str, *args: object) -> list[str]:
         graces = [] if command in ("watch", "doctor") else self.graces
-        return ["portleak", command, *map(str, args), *self.settings, *graces]
+        return [self.program, command, *map(str, args), *self.settings, *graces]
 
     def text(self, command: str, *args: object, status: int | None = 0) -> Result:
         return run(*self.argv(command, *args), status=status)
@@ -57,6 +59,8 @@ class Cli:
 class Agent(Cli):
     """`portleak run`, ready, with short graces and a webhook. It has to outlive the case and end cleanly."""
 
+    http_port = HTTP_PORT
+
     def __init__(
         self,
         *flags: object,
@@ -81,7 +85,7 @@ class Agent(Cli):
         self._expected_to_run = True
         defer(lambda: self.stop() if self._expected_to_run else None)
         if wait:
-            eventually(lambda: not self.process.running or net.get(HTTP_PORT, "/readyz")[0] == 200)
+            eventually(lambda: not self.process.running or net.get(self.http_port, "/readyz")[0] == 200)
             assert self.process.running, "the agent ended at once"
 
     def stop(self) -> None:
@@ -101,7 +105,7 @@ class Agent(Cli):
         return self.process.output
 
     def metrics(self) -> Metrics:
-        status, text = net.get(HTTP_PORT, "/metrics")
+        status, text = net.get(self.http_port, "/metrics")
         assert status == 200
         return Metrics(text)
 

@@ -4,7 +4,6 @@ import base64
 import hashlib
 import os
 import socket
-import threading
 from typing import Protocol
 
 from rig import net
@@ -32,17 +31,8 @@ def empty_legacy_tables() -> None:
         sh(f"{tool}-save | sed -n 's/^\\(:[A-Z]*\\) DROP/\\1 ACCEPT/p; /^[*C]/p' | {tool}-restore")
 
 
-def _serve(name: str) -> socket.socket:
-    server = socket.create_server(("::", 80), family=socket.AF_INET6, dualstack_ipv6=True)
-
-    def answer_all() -> None:
-        while True:
-            with server.accept()[0] as client:
-                client.recv(4096)
-                client.sendall(f"HTTP/1.0 200 OK\r\n\r\n{name}".encode())
-
-    threading.Thread(target=answer_all, daemon=True).start()
-    return server
+def _serve(name: str) -> None:
+    net.serve(socket.create_server(("::", 80), family=socket.AF_INET6, dualstack_ipv6=True), name)
 
 
 class Bridged(Shaped):
@@ -60,6 +50,10 @@ class Bridged(Shaped):
         lines = [f"address add {one}/{'64 nodad' if ':' in one else '24'} dev eth0" for one in addresses]
         inside = "\n".join(["link set eth0 up", *lines])
         run("nsenter", "--net", "--target", self.pid, "ip", "-batch", "-", stdin=inside)
+
+    def sh(self, script: str) -> None:
+        """Runs the host's programs in its network."""
+        run("nsenter", "--net", "--target", self.pid, "sh", "-ec", script)
 
     def answers(self, port: int, host: str = HOST) -> bool:
         return net.answer(port, host) == self.id

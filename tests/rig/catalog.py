@@ -58,6 +58,15 @@ class Case:
     wide_guests: Sequence[Guest]
     seconds: int
 
+    @property
+    def is_lookalike(self) -> bool:
+        return "/ok-" in self.name
+
+    @property
+    def alarmist_guests(self) -> Sequence[Guest]:
+        """A look-alike meets the alarmist on the first of its guests."""
+        return [*self.guests, *self.wide_guests][:1] if self.is_lookalike else []
+
 
 _cases: dict[str, Case] = {}
 

@@ -17,8 +17,10 @@ HOST_PROGRAMS = ("--mount", "type=bind,src=/usr,dst=/usr,options=rbind:ro")
 class Task:
     """A containerd container."""
 
-    def __init__(self, name: str, script: str, *flags: str, namespace: str = "default", address: str = ""):
-        self.container = Container(secrets.token_hex(32), name)
+    def __init__(
+        self, name: str, script: str, *flags: str, namespace: str = "default", address: str = "", id: str = ""
+    ):
+        self.container = Container(id or secrets.token_hex(32), name)
         self.root = scratch()
         self._ctr = ("ctr", "--namespace", namespace, "--address", address or SOCKET)
         if not address:
@@ -28,6 +30,10 @@ class Task:
         run(*self._ctr, "run", *options, self.root, self.container.id, "/bin/sh", "-c", script)
         self._exists = True
         defer(self.remove)
+
+    def kill(self) -> None:
+        """containerd goes on listing it, as stopped."""
+        run(*self._ctr, "tasks", "kill", "--signal", "KILL", self.container.id)
 
     def forget(self) -> None:
         """It need not be removed when the case ends."""

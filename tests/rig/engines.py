@@ -3,7 +3,7 @@
 import json
 import pwd
 import signal
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,10 +30,10 @@ def web_server(name: str, port: int = 80) -> str:
 class Engine:
     """A command line like Docker's, with a `busybox` image."""
 
-    def __init__(self, *command: str, remove: tuple[str, ...] = ("rm", "-f")):
+    def __init__(self, *command: str, remove: tuple[str, ...] = ("rm", "-f"), has_no_images: bool = False):
         self.command, self._remove = command, remove
         self._names: list[str] = []
-        if type(self).__name__ not in _have_image:
+        if has_no_images or type(self).__name__ not in _have_image:
             self("import", "/opt/busybox.tar", "busybox")
             _have_image.add(type(self).__name__)
         defer(self._remove_the_rest)
@@ -45,6 +45,16 @@ class Engine:
         self._names.append(name)
         started = self("run", "-d", "--name", name, *flags, "busybox", "sh", "-c", script)
         return Container(started.out.strip(), name)
+
+    def create(self, name: str, script: str, *flags: object) -> Container:
+        self._names.append(name)
+        created = self("create", "--name", name, *flags, "busybox", "sh", "-c", script)
+        return Container(created.out.strip(), name)
+
+    def network(self, name: str, subnet: str, *flags: object) -> None:
+        self("network", "create", "--subnet", subnet, *flags, name)
+        defer(self, "network", "rm", name)
+        defer(self._remove_the_rest)  # a network that is in use cannot go
 
     def refuse(self, name: str, *flags: object) -> None:
         """Asks for a container that cannot be started."""
@@ -76,6 +86,7 @@ class Engine:
         # Podman's first try may only find out that conmon is gone.
         if self._names and self(*self._remove, *self._names, status=None).status != 0:
             self(*self._remove, *self._names)
+        self._names.clear()
 
 
 class Docker(Engine):
@@ -119,14 +130,15 @@ class Docker(Engine):
 
 
 class Podman(Engine):
-    def __init__(self) -> None:
+    def __init__(self, *options: str, launcher: Sequence[str] = ()) -> None:
         # As from a shell, not from a service: conmon then gets a scope of its own.
-        super().__init__("env", "-u", "INVOCATION_ID", "podman", remove=("rm", "-f", "-t", "0"))
+        command = (*launcher, "env", "-u", "INVOCATION_ID", "podman", *options)
+        super().__init__(*command, remove=("rm", "-f", "-t", "0"))
 
 
 class RootlessPodman(Engine):
-    def __init__(self) -> None:
-        super().__init__(*as_user(), "podman", remove=("rm", "-f", "-t", "0"))
+    def __init__(self, *options: str) -> None:
+        super().__init__(*as_user(), "podman", *options, remove=("rm", "-f", "-t", "0"))
 
 
 class RootlessDocker(Engine):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from rig import alarmist
 from rig.agent import Agent, Cli
 from rig.engines import Container
 from rig.system import Json, eventually, run
@@ -105,10 +106,18 @@ def reclaim_refuses(cli: Cli, port: int, protocol: str = "tcp") -> Json:
     return refused["refusal"]
 
 
-def is_no_leak(agent: Agent, port: int, looks_abandoned: Callable[[], object]) -> None:
-    """Neither the agent nor a cold scan raises an alarm, and `reclaim` refuses the port."""
+def is_no_leak(
+    agent: Agent,
+    port: int,
+    looks_abandoned: Callable[[], object],
+    protocol: str = "tcp",
+    needs_history: bool = False,
+) -> None:
+    """Neither the agent nor a cold scan raises an alarm, and `reclaim` refuses the port.
+    There is no cold scan if only its history tells the port from a leak."""
     eventually(looks_abandoned)
     agent.stays_quiet()
-    assert Cli().finds_nothing()
-    reclaim_refuses(agent, port)
+    assert needs_history or Cli().finds_nothing()
+    reclaim_refuses(agent, port, protocol)
     assert looks_abandoned(), "reclaim refused, but changed something"
+    alarmist.spares(agent, port, looks_abandoned)

@@ -1,9 +1,11 @@
 """The network as the system's own tools see it, which is what portleak's answers are held against."""
 
+import contextlib
 import errno
 import http.client
 import re
 import socket
+import threading
 
 from rig.system import defer, run, sh
 
@@ -54,6 +56,18 @@ def listener(port: int, host: str = "0.0.0.0") -> socket.socket:
     return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
 
 
+def serve(server: socket.socket, name: str) -> None:
+    """Answers every request with `name`, from a thread. A client that hangs up does not end it."""
+
+    def answer_all() -> None:
+        while True:
+            with server.accept()[0] as client, contextlib.suppress(ConnectionError):
+                client.recv(4096)
+                client.sendall(f"HTTP/1.0 200 OK\r\n\r\n{name}".encode())
+
+    threading.Thread(target=answer_all, daemon=True).start()
+
+
 def is_taken(port: int, host: str = "0.0.0.0", protocol: str = "tcp") -> bool:
     """Tries to bind the port. The agent sees a failure here like any other."""
     try:
@@ -67,6 +81,10 @@ def is_taken(port: int, host: str = "0.0.0.0", protocol: str = "tcp") -> bool:
 
 def nat_rules(*chain: str, program: str = "iptables") -> list[str]:
     return run(program, "-t", "nat", "-S", *chain).out.splitlines()
+
+
+def dnat_rules(port: int) -> list[str]:
+    return [rule for rule in nat_rules() if f"--dport {port} -j DNAT" in rule]
 
 
 def outside_host() -> tuple[str, list[str]]:

@@ -1,6 +1,6 @@
-//! The portleak binary that tests and benchmarks put into guests.
+//! The portleak binaries that tests and benchmarks put into guests.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
@@ -22,13 +22,39 @@ impl Binary {
     /// The binary that was named, or else a fresh release build.
     pub fn path(&self) -> Result<PathBuf> {
         if let Some(binary) = &self.binary {
-            return binary
-                .canonicalize()
-                .with_context(|| format!("there is no binary at {}", binary.display()));
+            return named(binary);
         }
         shell::cargo()
             .args(["build", "--release", "--locked", "--package", "portleak"])
             .run_as_step("Building portleak")?;
         Ok(paths::target("release/portleak"))
     }
+}
+
+/// The variant whose ledger calls every claim leaked, which shows that the veto stands alone.
+#[derive(clap::Args, Clone, Debug, Default)]
+pub struct Alarmist {
+    /// Use this build with the `alarmist` feature and build none
+    #[arg(long, value_name = "FILE")]
+    alarmist_binary: Option<PathBuf>,
+}
+
+impl Alarmist {
+    pub fn path(&self) -> Result<PathBuf> {
+        if let Some(binary) = &self.alarmist_binary {
+            return named(binary);
+        }
+        // It shares the compiled dependencies, but must never land where the real binary is looked for.
+        shell::cargo()
+            .env("CARGO_BUILD_BUILD_DIR", paths::target(""))
+            .args(["build", "--release", "--locked", "--package", "portleak", "--features", "alarmist"])
+            .arg("--target-dir")
+            .arg(paths::target("alarmist"))
+            .run_as_step("Building the alarmist")?;
+        Ok(paths::target("alarmist/release/portleak"))
+    }
+}
+
+fn named(binary: &Path) -> Result<PathBuf> {
+    binary.canonicalize().with_context(|| format!("there is no binary at {}", binary.display()))
 }

@@ -41,7 +41,13 @@ pub fn run(args: Args) -> Result<()> {
 
 fn rust() -> Result<()> {
     shell::cargo().args(["fmt", "--all", "--check"]).run()?;
-    shell::cargo().args(["clippy", "--quiet", "--locked", "--all-targets", "--", "-D", "warnings"]).run()?;
+    for features in [None, Some("--all-features")] {
+        shell::cargo()
+            .args(["clippy", "--quiet", "--locked", "--all-targets"])
+            .args(features)
+            .args(["--", "-D", "warnings"])
+            .run()?;
+    }
     shell::cargo().args(["check", "--quiet", "--locked"]).run()
 }
 

@@ -22,13 +22,27 @@ pub struct Host {
     pub bare: bool,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Tier {
+    Ci,
+    Wide,
+    Alarmist,
+}
+
 #[derive(Clone)]
 pub struct Case {
     /// `topic/name`
     pub name: String,
     pub host: Host,
     pub time_limit: Duration,
-    wide: bool,
+    tier: Tier,
+}
+
+impl Case {
+    /// Whether the alarmist runs beside the case.
+    pub fn has_alarmist(&self) -> bool {
+        self.tier == Tier::Alarmist
+    }
 }
 
 pub fn read() -> Result<Vec<Case>> {
@@ -52,18 +66,25 @@ fn parse(line: &str) -> Result<Case> {
         name: name.to_owned(),
         host: Host { arch: value(arch)?, kernel, cgroups, docker, extra, bare: init == "bare" },
         time_limit: Duration::from_secs(seconds.parse()?),
-        wide: tier == "wide",
+        tier: value(tier)?,
     })
 }
 
 /// The cases that `name` stands for. One that is only in the other tier can still be asked for by name.
+/// The runs with the alarmist are picked only by `alarmist`, or by `alarmist/` before a name.
 pub fn select(catalog: &[Case], name: &str, wide: bool) -> Vec<Case> {
     let name = name.replace('_', "-");
+    let (name, has_alarmist) = match name.strip_prefix("alarmist/") {
+        Some(rest) => (rest, true),
+        None if name == "alarmist" => ("guests", true),
+        None => (name.as_str(), false),
+    };
     let (in_tier, others): (Vec<_>, Vec<_>) = catalog
         .iter()
+        .filter(|case| case.has_alarmist() == has_alarmist)
         .filter(|case| name == "guests" || case.name == name || case.name.split('/').any(|part| part == name))
         .cloned()
-        .partition(|case| case.wide == wide);
+        .partition(|case| (case.tier != Tier::Ci) == wide);
     if in_tier.is_empty() { others } else { in_tier }
 }
 
@@ -77,11 +98,11 @@ pub fn on_architecture(catalog: &[Case], arch: Arch) -> Vec<Case> {
         true => (case.host.arch == arch).then(|| case.clone()),
         false => is_usual(case.host).then(|| Case {
             host: Host { arch, kernel: Kernel::usual_on(arch), ..case.host },
-            wide: false,
+            tier: Tier::Ci,
             ..case.clone()
         }),
     };
-    catalog.iter().filter_map(on_it).collect()
+    catalog.iter().filter(|case| !case.has_alarmist()).filter_map(on_it).collect()
 }
 
 impl fmt::Display for Case {
@@ -90,6 +111,9 @@ impl fmt::Display for Case {
         fn unusual<T: ValueEnum + Default + PartialEq>(label: &str, value: T) -> Option<String> {
             let name = value.to_possible_value().filter(|_| value != T::default())?;
             Some(format!("{label} {}", name.get_name()))
+        }
+        if self.has_alarmist() {
+            write!(out, "alarmist/")?;
         }
         let Host { arch, kernel, cgroups, docker, .. } = self.host;
         let traits = [
@@ -124,6 +148,24 @@ mod tests {
         assert_eq!(picked("docker", false), ["docker/proxy"]);
         assert_eq!(picked("proxy_slow", false), ["docker/proxy-slow"]);
         assert!(picked("ledger", false).is_empty());
+    }
+
+    #[test]
+    fn the_alarmist_runs_only_when_it_is_named() {
+        let catalog = [
+            "docker/ok-restart ci amd64 6.12 v2 systemd 26 none 300",
+            "docker/ok-restart alarmist amd64 6.12 v2 systemd 26 none 300",
+            "host/ok-nat alarmist amd64 6.12 v2 bare 26 none 300",
+        ]
+        .map(|line| parse(line).unwrap());
+        for wide in [false, true] {
+            let picked = |name| select(&catalog, name, wide).iter().map(Case::to_string).collect::<Vec<_>>();
+            assert_eq!(picked("ok-restart"), ["docker/ok-restart"]);
+            assert_eq!(picked("alarmist"), ["alarmist/docker/ok-restart", "alarmist/host/ok-nat"]);
+            assert_eq!(picked("alarmist/ok-nat"), ["alarmist/host/ok-nat"]);
+            assert_eq!(picked("alarmist/docker/ok-restart"), ["alarmist/docker/ok-restart"]);
+        }
+        assert!(select(&on_architecture(&catalog, Arch::Arm64), "alarmist", true).is_empty());
     }
 
     #[test]

@@ -47,7 +47,8 @@ fn install_and_prove(outside: &Path, name: &str, source: Source) -> Result<()> {
         .run_as_step(&format!("Installing from the {name}"))?;
     let mut cases = catalog::select(&catalog::read()?, PROOF, false);
     cases.truncate(1);
-    let binaries = pool::Binaries::from([(Arch::Amd64, root.join("bin/portleak"))]);
+    let binaries =
+        pool::Binaries { agents: [(Arch::Amd64, root.join("bin/portleak"))].into(), alarmist: None };
     let tally = pool::run(cases, &binaries, NonZero::<usize>::MIN, false)?;
     ensure!(tally.passed == 1, "the installed binary does not work");
     Ok(())

@@ -16,7 +16,7 @@ use anyhow::{Result, ensure};
 
 use self::catalog::Case;
 use self::schedule::Work::{self, Building, InGuest};
-use crate::agent::Binary;
+use crate::agent::{Alarmist, Binary};
 use crate::arch::Arch;
 use crate::guest::Kernel;
 use crate::kubernetes::Release;
@@ -49,10 +49,11 @@ const SUITES: [(&str, Work, Suite); 9] = [
 #[derive(clap::Args)]
 pub struct Args {
     /// Run only these: a case (docker-proxy-orphaned), a topic (docker-leaks), `guests`, `unit`, `schema`,
-    /// `install`, `plugin-builds`, `dist`, `kubernetes`, `kubernetes-1.17` or `compose`. Any other name picks unit tests.
+    /// `alarmist`, `alarmist/CASE`, `install`, `plugin-builds`, `dist`, `kubernetes`, `kubernetes-1.17` or `compose`.
+    /// Any other name picks unit tests.
     names: Vec<String>,
-    /// Run what CI leaves out: other kernels, engines and architectures, the slow cases, the released files,
-    /// Kubernetes and Compose
+    /// Run what CI leaves out: other kernels, engines and architectures, the slow cases, the alarmist, the
+    /// released files, Kubernetes and Compose
     #[arg(long)]
     wide: bool,
     /// Run the cases for this architecture. Any other case can be tried there by its name
@@ -72,6 +73,8 @@ pub struct Args {
     list: bool,
     #[command(flatten)]
     binary: Binary,
+    #[command(flatten)]
+    alarmist: Alarmist,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -109,7 +112,7 @@ pub fn run(args: Args) -> Result<()> {
     let names = match (&args.names[..], args.arch, args.wide) {
         ([], Some(_), _) => vec!["guests"],
         ([], None, false) => vec!["unit", "schema", "guests"],
-        ([], None, true) => vec!["guests", "dist", "install", "compose", "kubernetes"],
+        ([], None, true) => vec!["guests", "alarmist", "dist", "install", "compose", "kubernetes"],
         (names, ..) => names.iter().map(String::as_str).collect(),
     };
     let (mut catalog, mut wide) = (catalog::read()?, args.wide);

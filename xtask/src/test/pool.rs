@@ -19,8 +19,12 @@ const TIME_TO_BOOT: Duration = Duration::from_secs(300);
 /// The guest enforces a case's own limit, and has this long to say why it failed.
 const TIME_TO_REPORT: Duration = Duration::from_secs(60);
 
-/// portleak, for each architecture that the cases run on.
-pub type Binaries = BTreeMap<Arch, PathBuf>;
+pub struct Binaries {
+    /// portleak, for each architecture that the cases run on.
+    pub agents: BTreeMap<Arch, PathBuf>,
+    /// For amd64, if a case needs it.
+    pub alarmist: Option<PathBuf>,
+}
 
 pub fn run(mut cases: Vec<Case>, binaries: &Binaries, jobs: NonZero<usize>, verbose: bool) -> Result<Tally> {
     // The cases with real engines take longest, so they start first and the quick ones fill the gaps.
@@ -84,7 +88,10 @@ impl Worker<'_> {
     }
 
     fn boot(&self, host: Host) -> Result<Running> {
-        let job = Job::python("rig serve", &self.binaries[&host.arch])?;
+        let job = Job::python("rig serve", &self.binaries.agents[&host.arch])?;
+        if let Some(alarmist) = &self.binaries.alarmist {
+            job.add("overlay/usr/local/bin/portleak-alarmist", alarmist)?;
+        }
         job.add("deploy", paths::repo("deploy"))?;
         if let Some(programs) = host.docker.programs()? {
             job.add("overlay", programs)?;
@@ -107,7 +114,9 @@ impl Worker<'_> {
     /// Whether the case passed, if the guest lived to say so, and its log.
     fn run_case(&self, guest: &mut Running, case: &Case) -> Result<(Option<bool>, String)> {
         guest.allow(case.time_limit + TIME_TO_REPORT);
-        guest.send(&format!("{} {}", case.name, if self.verbose { "verbose" } else { "" }))?;
+        let verbose = if self.verbose { "verbose" } else { "" };
+        let alarmist = if case.has_alarmist() { "alarmist" } else { "" };
+        guest.send(&format!("{} {verbose} {alarmist}", case.name))?;
         let mut log = String::new();
         while let Some(line) = guest.next_line() {
             match line.as_str() {

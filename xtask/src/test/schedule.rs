@@ -1,6 +1,6 @@
 //! What runs beside what. A guest spends half its time waiting, and compilers get those moments.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::{panic, thread};
 
 use anyhow::Result;
@@ -22,7 +22,8 @@ pub enum Work {
 
 /// The usual cases go first, while all that the others need is built.
 pub fn run_cases(cases: Vec<Case>, args: &Args) -> Result<Tally> {
-    let is_usual = |case: &Case| case.host.arch == Arch::Amd64 && case.host.extra != Extra::Dist;
+    let is_usual =
+        |case: &Case| case.host.arch == Arch::Amd64 && case.host.extra != Extra::Dist && !case.has_alarmist();
     let (usual, others): (Vec<_>, Vec<_>) = cases.into_iter().partition(is_usual);
     let run = |cases: Vec<Case>, binaries: Binaries| match cases.is_empty() {
         true => Ok(Tally::default()),
@@ -34,7 +35,7 @@ pub fn run_cases(cases: Vec<Case>, args: &Args) -> Result<Tally> {
     tally += match for_others {
         Ok(binaries) => run(others, binaries)?,
         // The tests that need none of it still have something to say.
-        Err(error) => Tally::attempt("building for packages and other architectures", || Err(error)),
+        Err(error) => Tally::attempt("building the alarmist, packages or other architectures", || Err(error)),
     };
     Ok(tally)
 }
@@ -79,9 +80,10 @@ fn prepare(cases: &[Case], args: &Args) -> Result<Binaries> {
     let at_hand = args.arch.filter(|_| args.binary.is_named()).unwrap_or_default();
     let static_builds = Vec::from_iter(all.iter().copied().filter(|arch| *arch != at_hand));
     let programs = cross::agents(&static_builds, "release")?;
-    let mut binaries = Binaries::from_iter(static_builds.into_iter().zip(programs));
+    let mut agents = BTreeMap::from_iter(static_builds.into_iter().zip(programs));
     if all.contains(&at_hand) {
-        binaries.insert(at_hand, args.binary.path()?);
+        agents.insert(at_hand, args.binary.path()?);
     }
-    Ok(binaries)
+    let alarmist = cases.iter().any(Case::has_alarmist).then(|| args.alarmist.path()).transpose()?;
+    Ok(Binaries { agents, alarmist })
 }
