@@ -1,4 +1,4 @@
-"""Places in a container's start where it waits until the case lets it go on."""
+"""Places in a container's start or teardown where it waits until the case lets it go on."""
 
 import contextlib
 import fcntl
@@ -40,9 +40,9 @@ class Gate:
             assert command.running, f"it gave up: {command.output}"
         assert command.process.wait(120) == 0, command.output
 
-    def in_runtime(self) -> tuple[str, ...]:
-        """Flags for a container of a Docker `WITH_RUNTIME`. Its shim waits for `runc create`."""
-        _install(RUNTIME, f'case " $* " in *" create "*) {self._wait};; esac\nexec runc "$@"')
+    def in_runtime(self, verb: str = "create") -> tuple[str, ...]:
+        """Flags for a container of a Docker `WITH_RUNTIME`. Its shim waits for this verb of runc's."""
+        _install(RUNTIME, f'case " $* " in *" {verb} "*) {self._wait};; esac\nexec runc "$@"')
         return ("--runtime", "gated")
 
     def in_hook(self) -> tuple[str, ...]:
