@@ -20,7 +20,10 @@ pub struct Start {
     is_seen: bool,
     /// The engine whose last answer had it, and that engine's daemon.
     listed_by: Option<(Arc<str>, Option<ProcessKey>)>,
-    is_listed_running: bool,
+    /// When that engine was asked, if it has said that the container runs.
+    listed_running: Option<Time>,
+    /// A look has shown its init.
+    has_run: bool,
 }
 
 #[derive(Default)]
@@ -48,7 +51,12 @@ impl Starts {
     pub fn take_snapshot(&mut self, snapshot: &Snapshot) {
         self.0.retain(|id, start| {
             start.is_seen = snapshot.starts.contains_key(id);
-            start.listed_by.take_if(|(_, daemon)| daemon.is_some_and(|daemon| !snapshot.is_alive(daemon)));
+            let runs = snapshot.containers.get(id).is_some_and(|it| matches!(it.init, Init::Running(_)));
+            start.has_run |= runs;
+            // An engine that hangs from then on must not keep it from ending.
+            let is_over =
+                (start.has_run && !runs) || start.listed_running.is_some_and(|at| at < snapshot.started.time);
+            start.listed_by.take_if(|(_, daemon)| is_over || daemon.is_some_and(|it| !snapshot.is_alive(it)));
             start.is_seen || start.listed_by.is_some()
         });
         for seen in snapshot.starts.values() {
@@ -67,8 +75,8 @@ impl Starts {
             let is_running = listed.state == EngineState::Running;
             let is_under_way = match self.0.get(id) {
                 Some(start) if start.is_seen => true,
-                // It is kept for one more answer, by when a look has shown the container.
-                Some(start) if is_running => !start.is_listed_running,
+                // It is kept until the next look, which shows the container.
+                Some(_) if is_running => true,
                 _ => listed.state == EngineState::Starting && !listed.addresses.is_empty() && !is_stale(id),
             };
             let Some(start) =
@@ -81,7 +89,7 @@ impl Starts {
                 start.addresses.clone_from(&listed.addresses);
                 start.listed_by.clone_from(&listed_by);
             }
-            start.is_listed_running = is_running;
+            start.listed_running = is_running.then_some(report.asked);
             kept.push(id);
         }
         self.0.retain(|id, start| {

@@ -90,3 +90,17 @@ fn a_rule_that_names_a_container_waits_for_the_runtime_that_is_making_it() {
     node.pass(FORWARD_GRACE + 2);
     assert_eq!(node.states(), [State::Leaked]);
 }
+
+#[test]
+fn a_start_ends_with_its_container_though_the_engine_hangs() {
+    let mut node = Node::new();
+    let web = node.publish("web", 2, tcp(80));
+    node.kill("web");
+    pass_while_starting(&mut node, &web, 2);
+    node.docker_answers = false;
+    node.containers.insert("web".into(), web);
+    node.pass(2);
+    node.kill("web");
+    node.pass(FORWARD_GRACE + GRACE);
+    assert_eq!(node.leaks(), ["80 orphaned_proxy web"]);
+}
