@@ -22,7 +22,7 @@ impl Question {
         match self.query {
             // Nothing is done, and nothing is called well, on what is only remembered.
             Query::Plan { .. } | Query::Health => Depth::Full,
-            _ => Depth::SharedSockets,
+            _ => Depth::Holders,
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Carries plans out and checks the result, for the command and the automatic mode alike.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::Duration;
 
@@ -7,8 +8,8 @@ use anyhow::Result;
 
 use super::answers::mismatch;
 use crate::model::{
-    Answer, Done, Effect, Operation, Outcome, Plan, PortRange, PortReport, Query, Reclaimed, Sign, SignKind,
-    text,
+    Answer, ClaimReport, Done, Effect, Operation, Outcome, Plan, PortIndex, PortRange, PortReport, Query,
+    Reclaimed, Sign, SignKind, text,
 };
 use crate::outputs::control::Deed;
 use crate::outputs::state;
@@ -118,10 +119,10 @@ fn check(ask: Ask, query: &Query, report: &mut Reclaimed) -> Result<()> {
             (plan.leaked || (plan.broken && plan.refusal.is_none())) && report.port(plan).refusal.is_none()
         });
         let Answer::Ports(now) = ask(&Query::Ports)? else { return Err(mismatch()) };
+        let taken: PortIndex<usize> = now.ports.iter().map(ClaimReport::ports).zip(0..).collect();
         for port in &mut report.ports {
-            let ports = port.ports();
-            port.remaining =
-                now.ports.iter().filter(|claim| claim.ports().overlaps(ports)).cloned().collect();
+            let places = BTreeSet::from_iter(port.ports().each().flat_map(|one| taken.on(one)));
+            port.remaining = places.into_iter().map(|at| now.ports[*at].clone()).collect();
         }
         let is_reserved = report.ports.iter().any(PortReport::is_reserved);
         let limit = began + if is_reserved { TIME_FOR_ENGINE } else { TIME_TO_CLEAR };

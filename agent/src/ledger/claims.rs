@@ -50,7 +50,11 @@ impl Ledger {
         let mut departed = Vec::new();
         for (key, mut claim) in missing {
             let claim_type = claim.resource.claim_type();
-            let was_sought = claim_type != ClaimType::Conntrack || snapshot.flow_ports.covers(key.port);
+            let was_sought = match claim_type {
+                ClaimType::Conntrack => snapshot.flow_ports.covers(key.port),
+                ClaimType::Socket => !(claim.is_leaked() && self.look.unlisted_ports.covers(key.port)),
+                _ => true,
+            };
             if !(snapshot.complete.lists_all(&claim.resource) && was_sought) {
                 // Only what the last complete look had is kept unseen, and that bounds the table.
                 if claim.is_leaked()

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use std::sync::Arc;
+
 use super::{Ledger, Policy, Runs};
 use crate::model::*;
 use crate::profiles;
@@ -143,8 +145,17 @@ impl Ledger {
         self.health.get(source).is_some_and(|health| health.failure.is_some())
     }
 
-    pub fn is_silent(&self, engine: Runtime) -> bool {
-        profiles::of(engine).source().is_some_and(|source| self.is_down(source))
+    /// One daemon may answer while another does not. A run goes by the one that has listed it.
+    pub fn is_silent(&self, engine: Runtime, run: Option<&Run>) -> bool {
+        let health = profiles::of(engine).source().and_then(|source| self.health.get(source));
+        let is_its =
+            |name: &Arc<str>| run.is_none_or(|run| run.engines.is_empty() || run.engines.contains(name));
+        health.is_some_and(|health| health.failure.is_some() && !health.answering.iter().any(is_its))
+    }
+
+    /// The ports of the sockets that were left out, because their user or container has too many.
+    pub fn unlisted_ports(&self) -> &PortSet {
+        &self.look.unlisted_ports
     }
 
     /// Whether a whole class of claims, or a rule, is out of sight.

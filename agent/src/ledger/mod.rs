@@ -18,9 +18,11 @@ mod policy;
 mod reservations;
 mod saving;
 mod schedule;
+mod sharing;
 mod starts;
 mod verdict;
 
+use std::cell::OnceCell;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem::take;
 use std::net::IpAddr;
@@ -47,6 +49,7 @@ struct LastLook {
     started: Moment,
     depth: Depth,
     complete: Completeness,
+    unlisted_ports: PortSet,
     networks: Arc<[Network]>,
     targets: BTreeMap<IpAddr, Target>,
     leases: BTreeMap<IpAddr, Vec<String>>,
@@ -63,6 +66,8 @@ pub struct Ledger {
     claims: BTreeMap<ClaimKey, Claim>,
     /// The claims that take several ports.
     ranges: Vec<(PortRange, ClaimKey)>,
+    /// For each process, a claim of its that is not dead beyond doubt. Made when first needed after a round.
+    living_by_holder: OnceCell<BTreeMap<ProcessKey, ClaimKey>>,
     leaks: BTreeMap<PortRange, OpenLeak>,
     past_leaks: VecDeque<PastLeak>,
     faults: BTreeMap<FaultKey, Fault>,
@@ -152,6 +157,7 @@ impl Ledger {
             started: snapshot.started,
             depth: snapshot.depth,
             complete: snapshot.complete,
+            unlisted_ports: take(&mut snapshot.unlisted_ports),
             networks: take(&mut snapshot.networks),
             targets: take(&mut snapshot.targets),
             leases: take(&mut snapshot.leases),
@@ -209,7 +215,7 @@ impl Ledger {
             matches!(claim.resource, Resource::Socket(_) | Resource::Forward(_))
                 || claim.attribution.ownership.is_dead()
         });
-        self.claims = table;
+        (self.claims, self.living_by_holder) = (table, OnceCell::new());
         self.update_leaks(ended, changes);
         self.update_faults(now, changes);
         self.plan_next_looks();

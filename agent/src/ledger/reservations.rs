@@ -77,7 +77,7 @@ impl Ledger {
         in_memory.extend(snapshot.sockets.iter().filter_map(|socket| self.only_in_memory(socket)));
         let engines =
             self.claims.values().filter_map(Claim::reservation).chain(&in_memory).map(|it| it.engine);
-        let silent: HashSet<Runtime> = engines.filter(|engine| self.is_silent(*engine)).collect();
+        let silent: HashSet<Runtime> = engines.filter(|engine| self.is_silent(*engine, None)).collect();
         let departed = self.drop_reservations(|claim, known| {
             let is_unproven = silent.contains(&known.engine)
                 || (known.record.kept == Kept::InMemory && !in_memory.contains(known));
@@ -171,7 +171,7 @@ impl Ledger {
             return self.stores.get(&reservation.daemon).is_none_or(|seen| seen.asked < deadline);
         }
         let is_dockers =
-            claim.attribution.engine == Some(Runtime::Docker) && !self.is_silent(Runtime::Docker);
+            claim.attribution.engine == Some(Runtime::Docker) && !self.is_silent(Runtime::Docker, None);
         let may_be_for_a_start = is_dockers && claim.was_seen_to_appear && claim.history.owner.is_none();
         may_be_for_a_start && self.stores.values().any(|seen| seen.asked < deadline)
     }

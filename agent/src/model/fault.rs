@@ -21,10 +21,14 @@ pub struct Symptom {
     pub lacks_jump: bool,
     /// A look has shown the rule, so the engine need not say that there should be one.
     pub had_rule: bool,
+    /// No rule is called for, and the process that forwarded the port has gone.
+    pub lacks_forwarder: bool,
     /// It keeps the port for the container, and takes no traffic.
     pub idle_holder: Option<Arc<Process>>,
     /// The untranslated entries, by the address that they are sent to.
     pub flows: Vec<Flows>,
+    /// Those reach the container through its proxy, which hides who has sent them.
+    pub is_proxied: bool,
     /// One of those has had a packet since this time.
     pub refreshed_after: Option<Time>,
 }

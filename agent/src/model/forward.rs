@@ -66,6 +66,8 @@ pub struct Forward {
 pub enum Reach {
     /// Conntrack translates every new flow to the port.
     Everyone,
+    /// All but those that come from the engine's own bridges, or over loopback.
+    Outsiders,
     #[default]
     SomeSenders,
     /// Nothing leads a packet from another host to it.
@@ -80,4 +82,21 @@ pub struct Flows {
     pub entries: u32,
     /// The longest time that any of the entries has left. A packet resets it.
     pub seconds_left: u32,
+}
+
+/// A rule that takes a port and is in no engine's chain: an administrator's, kube-proxy's or Swarm's.
+/// Commands read these for themselves, so the ledger never judges one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ForeignRule {
+    /// What is not known of the target is unspecified.
+    pub mapping: Mapping,
+    pub place: String,
+    pub comment: Option<String>,
+    pub reach: Reach,
+    /// The one network that it takes packets from.
+    pub source: Option<String>,
+    /// The one interface that it takes packets from.
+    pub interface: Option<String>,
+    /// A packet meets it before any engine's rule for the port.
+    pub is_before_engines: bool,
 }

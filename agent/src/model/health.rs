@@ -3,6 +3,8 @@
 use std::fmt;
 use std::time::Duration;
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -48,6 +50,9 @@ pub struct Health {
     pub unreadable: Vec<String>,
     /// How it works, for `doctor`.
     pub detail: String,
+    /// Of the engines that share this source, those that answer.
+    #[serde(skip)]
+    pub answering: Vec<Arc<str>>,
 }
 
 impl Health {
@@ -56,7 +61,7 @@ impl Health {
             Ok(detail) => (detail, None),
             Err(failure) => (String::new(), Some(failure)),
         };
-        Self { source: source.to_owned(), failure, unreadable: Vec::new(), detail }
+        Self { source: source.to_owned(), failure, unreadable: Vec::new(), detail, answering: Vec::new() }
     }
 }
 

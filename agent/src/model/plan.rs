@@ -131,15 +131,24 @@ pub enum Operation {
     DeleteUntranslatedFlows(SocketAddr),
 }
 
+/// A rule keeps its identity when others' coming and going change its rank and its commands.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub enum OperationKey {
+    Rule(Mapping, String, String),
+    Process(ProcessKey),
+    Flows(Mapping),
+    UntranslatedFlows(SocketAddr),
+}
+
 impl Operation {
-    /// A rule keeps its identity when others' coming and going change its rank and its commands.
-    pub fn same_as(&self, other: &Self) -> bool {
-        match (self, other) {
-            (Self::DeleteRule(a), Self::DeleteRule(b)) => {
-                (a.mapping, &a.rule.place, &a.rule.text) == (b.mapping, &b.rule.place, &b.rule.text)
+    pub fn key(&self) -> OperationKey {
+        match self {
+            Self::DeleteRule(it) => {
+                OperationKey::Rule(it.mapping, it.rule.place.clone(), it.rule.text.clone())
             }
-            (Self::EndProcess { key: a, .. }, Self::EndProcess { key: b, .. }) => a == b,
-            _ => self == other,
+            Self::EndProcess { key, .. } => OperationKey::Process(*key),
+            Self::DeleteFlows(mapping) => OperationKey::Flows(*mapping),
+            Self::DeleteUntranslatedFlows(host) => OperationKey::UntranslatedFlows(*host),
         }
     }
 }

@@ -122,6 +122,11 @@ impl PortSet {
         self.0[..after].last().is_some_and(|own| own.covers(ports))
     }
 
+    pub fn overlaps(&self, ports: PortRange) -> bool {
+        let after = self.0.partition_point(|own| (own.protocol, own.first) <= (ports.protocol, ports.last()));
+        self.0[..after].last().is_some_and(|own| own.overlaps(ports))
+    }
+
     pub fn is_subset(&self, other: &Self) -> bool {
         self.0.iter().all(|range| other.covers(*range))
     }
@@ -208,6 +213,7 @@ mod tests {
             prop_assert_eq!(set.count(), every.len());
             for range in asked {
                 prop_assert_eq!(set.covers(range), range.each().all(|port| every.contains(&port)));
+                prop_assert_eq!(set.overlaps(range), range.each().any(|port| every.contains(&port)));
                 prop_assert_eq!(index.has_within(range, |()| true), range.each().any(|port| every.contains(&port)));
             }
         }

@@ -1,5 +1,7 @@
 //! What a `reclaim` came to.
 
+use std::collections::BTreeMap;
+
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -26,6 +28,9 @@ pub struct Reclaimed {
     /// The rules that were deleted, each with its copy.
     #[serde(skip)]
     pub deleted: Vec<(Forward, Backup)>,
+    /// Where each port and each range is in `ports`.
+    #[serde(skip)]
+    places: BTreeMap<PortRange, usize>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -99,26 +104,25 @@ impl Reclaimed {
     pub fn new(node: String, plans: &[Plan]) -> Self {
         let is_refused = plans.is_empty() || plans.iter().any(|plan| plan.refusal.is_some());
         let outcome = if is_refused { Outcome::Refused } else { Outcome::Planned };
-        Self {
-            schema: SCHEMA,
-            node,
-            outcome,
-            refusal: None,
-            ports: plans.iter().map(PortReport::new).collect(),
-            deleted: Vec::new(),
+        let (ports, deleted, places) = Default::default();
+        let mut report = Self { schema: SCHEMA, node, outcome, refusal: None, ports, deleted, places };
+        for plan in plans {
+            report.add(plan);
         }
+        report
+    }
+
+    fn add(&mut self, plan: &Plan) -> usize {
+        for ports in [plan.port.into(), plan.ports] {
+            self.places.entry(ports).or_insert(self.ports.len());
+        }
+        self.ports.push(PortReport::new(plan));
+        self.ports.len() - 1
     }
 
     pub fn port(&mut self, plan: &Plan) -> &mut PortReport {
-        let is_its = |report: &PortReport| {
-            (report.port, report.protocol) == (plan.port.number, plan.port.protocol)
-                || report.ports() == plan.ports
-        };
-        let known = self.ports.iter().position(is_its);
-        let index = known.unwrap_or_else(|| {
-            self.ports.push(PortReport::new(plan));
-            self.ports.len() - 1
-        });
+        let known = [plan.port.into(), plan.ports].iter().filter_map(|it| self.places.get(it)).min().copied();
+        let index = known.unwrap_or_else(|| self.add(plan));
         &mut self.ports[index]
     }
 }

@@ -16,9 +16,9 @@ use super::{
 pub enum Depth {
     /// What the kernel shows to have changed.
     Changes,
-    /// The holders of sockets that have several, since nothing shows when one of them lets go.
-    SharedSockets,
-    /// The list of containers, and every socket's holders.
+    /// Every socket's holders, since nothing shows when one of them closes its descriptor.
+    Holders,
+    /// The list of containers.
     Containers,
     /// Nothing is taken from an earlier look. Only such a look can start a leak.
     #[default]
@@ -43,6 +43,8 @@ pub struct Snapshot {
     pub depth: Depth,
     pub complete: Completeness,
     pub sockets: Arc<[Socket]>,
+    /// The ports of the sockets that are left out, because their user or container has too many.
+    pub unlisted_ports: PortSet,
     pub forwards: Arc<[Forward]>,
     pub flows: Vec<Flows>,
     /// The UDP ports that `flows` covers.

@@ -43,6 +43,7 @@ pub const PROFILE: Profile = Profile {
     },
     mac_for,
     stop_command: Some("docker stop"),
+    restart_command: Some("docker restart"),
     after_reclaim,
     release,
     republish,

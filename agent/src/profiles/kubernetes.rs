@@ -42,3 +42,8 @@ pub fn republish(owner: &Owner) -> Option<Fix> {
     let summary = "Delete the pod, so that its controller makes it again with new rules";
     Some(Fix::new(summary, &[&delete_command(owner)?], Some(owner.to_string())))
 }
+
+/// Whether kube-proxy sends the packets that enter this chain to a Service's pods.
+pub fn is_service_chain(chain: &str) -> bool {
+    ["KUBE-EXT-", "KUBE-SVC-", "KUBE-XLB-", "KUBE-FW-"].iter().any(|prefix| chain.starts_with(prefix))
+}

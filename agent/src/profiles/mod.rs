@@ -87,5 +87,10 @@ pub fn may_lead_to_a_port(table: &str, name: &str) -> bool {
     chain(table, name).map_or(!name.starts_with("KUBE-"), |known| known.role != ChainRole::Marks)
 }
 
+/// For the search for rules that are no engine's. A Service's own chains only choose one of its pods.
+pub fn may_take_a_port(table: &str, name: &str) -> bool {
+    may_lead_to_a_port(table, name) || ["KUBE-SERVICES", "KUBE-NODEPORTS"].contains(&name)
+}
+
 #[cfg(test)]
 mod tests;

@@ -37,6 +37,7 @@ pub const PROFILE: Profile = Profile {
     }),
     is_containers_network: |_, name| is_containers_network(name),
     stop_command: Some("podman stop"),
+    restart_command: Some("podman restart"),
     after_reclaim: |aftermath| {
         Some(format!(
             "If Podman still lists the container, have it drop its own record: podman rm -f {}",

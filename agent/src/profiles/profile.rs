@@ -45,6 +45,8 @@ pub struct Profile {
 
     /// The command that stops a container, without the id.
     pub stop_command: Option<&'static str>,
+    /// Likewise. Only an engine that has one is held to keeping a socket or a rule on each port that it lists.
+    pub restart_command: Option<&'static str>,
     /// What it still wants done once a leaked port has been freed.
     pub after_reclaim: fn(&Aftermath) -> Option<String>,
     /// The one thing that makes it drop a port from its own records, given how many containers it runs.
@@ -76,6 +78,7 @@ impl Profile {
         mac_for: |_| None,
         lease_directories: &[],
         stop_command: None,
+        restart_command: None,
         after_reclaim: |_| None,
         release: |_, _| None,
         republish: |_| None,

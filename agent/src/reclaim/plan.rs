@@ -7,7 +7,9 @@ use crate::ledger::{ConfirmedBypass, ConfirmedLeak, Ledger};
 use crate::model::*;
 
 /// `reclaim` asks again after each step, and so gets to the rest.
-const MAX_PLANS: usize = 100;
+pub const MAX_PLANS: usize = 100;
+/// Those that only delete rules are carried out together.
+const MAX_PLANS_FOR_RULES: usize = 20_000;
 
 /// What `reclaim` is asked for.
 pub struct Request<'a> {
@@ -19,18 +21,20 @@ pub struct Request<'a> {
 /// One decision for each leaked port or range; if there is none, one for each port that is taken.
 pub fn decide<'a>(ledger: &'a Ledger, request: &Request, fresh_since: Time) -> Vec<Decision<'a>> {
     let mut decisions: Vec<Decision> = Vec::new();
+    let (mut known, mut others) = (BTreeSet::new(), 0);
     for subject in single_subjects(ledger, request.subject) {
-        if decisions.len() >= MAX_PLANS {
+        if others >= MAX_PLANS || decisions.len() >= MAX_PLANS_FOR_RULES {
             break;
         }
-        let mut new = decide_single(ledger, &subject, request.begun, fresh_since);
-        let is_known = |new: &Decision| {
-            decisions
-                .iter()
-                .any(|old| old.ports == new.ports && new.leaked.iter().all(|it| old.leaked.contains(it)))
-        };
-        new.retain(|decision| !is_known(decision));
-        decisions.extend(new);
+        for decision in decide_single(ledger, &subject, request.begun, fresh_since) {
+            let claims = decision.leaked.iter().map(|claim| Some(claim.resource.key())).chain([None]);
+            if claims.filter(|claim| known.insert((decision.ports, claim.clone()))).count() > 0 {
+                let is_for_rules =
+                    decision.outcome.is_ok() && !decision.leaked.iter().any(|it| it.is_socket());
+                others += usize::from(!is_for_rules);
+                decisions.push(decision);
+            }
+        }
     }
     for decision in decisions.iter_mut().filter(|decision| decision.outcome.is_ok()) {
         if let Some(Err(obstacle)) =
@@ -122,7 +126,7 @@ fn decide_port<'a>(
         }
         None => operations(ledger, &leaked, fresh_since),
     };
-    let other_ports = safety::going_with(ledger, &leaked).map(|claim| claim.resource.ports());
+    let other_ports = ledger.going_with(&leaked).into_iter().map(|claim| claim.resource.ports());
     let other_ports = other_ports.filter(|other| !ports.covers(*other)).collect();
     Decision { port, ports, leaked, broken, outcome, other_ports }
 }
@@ -210,11 +214,6 @@ fn operations_for(ledger: &Ledger, leak: &ConfirmedLeak) -> Vec<Operation> {
         comm: holder.comm.clone(),
         is_stopped: holder.stopped,
     });
-    let mut operations: Vec<Operation> = Vec::new();
-    for operation in rules.chain(flows).chain(holders) {
-        if !operations.iter().any(|known| known.same_as(&operation)) {
-            operations.push(operation);
-        }
-    }
-    operations
+    let mut known = BTreeSet::new();
+    rules.chain(flows).chain(holders).filter(|operation| known.insert(operation.key())).collect()
 }

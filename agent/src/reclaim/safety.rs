@@ -1,8 +1,5 @@
 //! What the ledger's own facts rule out, even for a confirmed leak. The veto checks again without them.
 
-use std::collections::BTreeSet;
-use std::sync::Arc;
-
 use crate::ledger::{ConfirmedLeak, Ledger};
 use crate::model::*;
 
@@ -26,14 +23,7 @@ pub fn check<'a>(ledger: &'a Ledger, leak: &ConfirmedLeak<'a>) -> Result<(), Obs
             }
         }
     }
-    let is_dead_beyond_doubt = |claim: &Claim| {
-        matches!(claim.state, State::Leaked | State::Releasing)
-            && claim.attribution.doubt.is_none()
-            && !claim.attribution.lacks_witness
-    };
-    going_with(ledger, leak.claims())
-        .find(|claim| !is_dead_beyond_doubt(claim))
-        .map_or(Ok(()), |other| Err(Obstacle::AlsoServes(other)))
+    ledger.living_beside(leak.claims()).map_or(Ok(()), |other| Err(Obstacle::AlsoServes(other)))
 }
 
 /// With nobody there to read the plan, an address that nothing has is not enough.
@@ -83,18 +73,4 @@ fn is_same_user(ledger: &Ledger, claim: &Claim, holder: &Process) -> bool {
         }
         _ => false,
     }
-}
-
-/// The claims that share a holder or a rule with these.
-pub fn going_with<'a>(ledger: &'a Ledger, leaked: &[&Claim]) -> impl Iterator<Item = &'a Claim> + use<'a> {
-    let holders: BTreeSet<_> =
-        leaked.iter().flat_map(|claim| claim.resource.holders()).map(|holder| holder.key).collect();
-    let rule_of = |claim: &Claim| {
-        if let Resource::Forward(forward) = &claim.resource { Some(Arc::as_ptr(&forward.rule)) } else { None }
-    };
-    let rules: Vec<_> = leaked.iter().filter_map(|claim| rule_of(claim)).collect();
-    ledger.claims().filter(move |other| {
-        other.resource.holders().iter().any(|holder| holders.contains(&holder.key))
-            || rule_of(other).is_some_and(|rule| rules.contains(&rule))
-    })
 }

@@ -24,10 +24,12 @@ impl Reporter<'_> {
             steps: Vec::new(),
             refusal: None,
             notes: Vec::new(),
-            is_engine_unheard: leaked
-                .iter()
-                .filter_map(|claim| claim.attribution.engine)
-                .any(|it| self.ledger.is_silent(it)),
+            is_engine_unheard: leaked.iter().any(|claim| {
+                claim
+                    .attribution
+                    .engine
+                    .is_some_and(|it| self.ledger.is_silent(it, self.ledger.run_of(claim)))
+            }),
         };
         let operations = match outcome {
             Ok(operations) => operations,
@@ -121,7 +123,7 @@ impl Reporter<'_> {
         (profile.after_reclaim)(&Aftermath {
             id: gone.map(|run| shell_word(run.owner.short_id()).into_owned()),
             is_listed_running: run.is_some_and(|run| run.listed_running),
-            is_engine_down: profile.runtime.is_some_and(|engine| self.ledger.is_silent(engine)),
+            is_engine_down: profile.runtime.is_some_and(|engine| self.ledger.is_silent(engine, run)),
         })
     }
 

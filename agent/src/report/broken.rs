@@ -2,7 +2,7 @@
 
 use super::Reporter;
 use super::advice::untranslated_flows_command;
-use crate::model::text::count;
+use crate::model::text::{count, shell_word};
 use crate::model::*;
 use crate::profiles::profile::{Fix, LostRule};
 use crate::profiles::{self, kubernetes};
@@ -64,8 +64,14 @@ impl<'a> Reporter<'a> {
         let owner = self.label(Some(*run));
         if *kind == Breakage::BypassingFlow {
             let flows = count(symptom.flows.iter().map(|flows| flows.entries as usize).sum(), "UDP flow");
+            let fate = match symptom.is_proxied {
+                true => format!("reach {owner} only through its proxy, so the sender's address is lost"),
+                false => format!("end on the host and never reach {owner}"),
+            };
+            return format!("conntrack has {flows} from before the rule, whose packets {fate}");
+        } else if symptom.lacks_forwarder {
             return format!(
-                "conntrack has {flows} from before the rule, whose packets end on the host and never reach {owner}"
+                "its engine publishes it for {owner}, but the process that forwarded it has gone"
             );
         }
         let cause = match (symptom.lacks_jump, symptom.had_rule) {
@@ -93,6 +99,21 @@ impl<'a> Reporter<'a> {
             would_stop: Some(self.label(Some(fault.run))),
         };
         let Some(owner) = self.owner_at_fault(fault) else { return anew };
+        if fault.symptom.lacks_forwarder {
+            let user = self.ledger.runs().get(fault.run).and_then(|run| run.user);
+            let restart = owner.runtime.and_then(|engine| profiles::of(engine).restart_command);
+            return Fix {
+                summary: format!(
+                    "Have its engine start a new forwarder, by restarting it{}",
+                    user.map(|uid| format!(" as user {uid}")).unwrap_or_default()
+                ),
+                commands: restart
+                    .map(|it| format!("{it} {}", shell_word(owner.short_id())))
+                    .into_iter()
+                    .collect(),
+                ..anew
+            };
+        }
         let is_reachable_rule = |claim: &Claim| matches!(&claim.resource, Resource::Forward(it) if it.rule.maker == owner.runtime && it.reach != Reach::HostOnly && it.mapping.host.is_ipv4());
         let of_engine = |engine: Runtime| {
             let (has_other_rules, running) =

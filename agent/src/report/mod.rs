@@ -3,6 +3,7 @@
 pub mod advice;
 mod broken;
 mod evidence;
+pub mod foreign;
 mod inventory;
 mod notes;
 mod refusals;
@@ -49,7 +50,7 @@ impl<'a> Reporter<'a> {
             node: self.ledger.node().to_owned(),
             leaks: self.ledger.leaks().keys().filter_map(|ports| self.leak_on(*ports)).collect(),
             broken: self.broken_ports().collect(),
-            blind: self.ledger.is_blind() || !unknown.is_empty(),
+            blind: self.ledger.is_blind() || !unknown.is_empty() || !self.ledger.unlisted_ports().is_empty(),
             unknown,
             releasing: list(|claim| claim.state == State::Releasing),
             ignored: list(|claim| claim.ignored_by.is_some()),

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::Reporter;
 use super::evidence::stray_holder;
 use super::refusals::end_holders;
+use super::why::is_in_the_way;
 use crate::model::text::shell_word;
 use crate::model::*;
 use crate::profiles;
@@ -102,6 +103,13 @@ impl Reporter<'_> {
             }
             (Some(_), _) if !has(|it| it.is_ipv4()) => {
                 format!("The socket on [::] takes only IPv6, so 0.0.0.0:{port} can still be bound.")
+            }
+            (_, Some(asked))
+                if has(|it| it.is_unspecified())
+                    && !claims.iter().any(|it| is_in_the_way(it, &pattern, facts)) =>
+            {
+                let family = if asked.is_ipv4() { "IPv6" } else { "IPv4" };
+                format!("The port is taken on every {family} address, which does not include {asked}.")
             }
             (_, Some(asked)) if has(|it| it.is_unspecified()) => {
                 format!("The port is taken on every address, and that includes {asked}.")

@@ -25,12 +25,9 @@ impl Reporter<'_> {
         let claims = ports.ranges().iter().flat_map(|ports| self.ledger.claims_in(*ports));
         let claims: BTreeMap<ClaimKey, &Claim> = claims.map(|claim| (claim.resource.key(), claim)).collect();
         let mut claims: Vec<&Claim> = claims.into_values().collect();
-        let is_in_the_way = |claim: &Claim, pattern: &PortPattern| {
-            pattern.is_taken_by(claim.resource.ports(), claim.resource.address())
-        };
         let patterns = subject.patterns();
         claims.retain(|claim| {
-            patterns.is_empty() || patterns.iter().any(|pattern| is_in_the_way(claim, pattern))
+            patterns.is_empty() || patterns.iter().any(|pattern| is_in_the_way(claim, pattern, facts))
         });
         claims.sort_by_key(|claim| (port_asked(subject, claim), claim.resource.precedence()));
         let is_about = |ports: PortRange, owner: Option<&Owner>| subject.is_about(ports, owner);
@@ -50,11 +47,16 @@ impl Reporter<'_> {
         let worst = claims.iter().copied().rev().max_by_key(|claim| claim.gravity());
         let faults = || self.ledger.faults().filter(|fault| self.ledger.is_about(fault, subject));
         let broken: Vec<BrokenPort> = faults().filter_map(|fault| self.broken_port(fault)).collect();
+        let is_unlisted = ports.ranges().iter().any(|ports| self.ledger.unlisted_ports().overlaps(*ports));
         let verdict = match self.verdict(worst, &connections) {
             Verdict::Free if faults().next().is_some() => Verdict::InUse,
+            Verdict::Free if is_unlisted => Verdict::Unknown,
             verdict => verdict,
         };
         let summary = match (subject, leaks.first(), worst) {
+            (.., None) if is_unlisted => {
+                format!("A socket takes {subject}, and cannot be judged: its user or container has too many.")
+            }
             (Subject::Ports(_) | Subject::AllLeaks, ..) => {
                 self.summarise_ports(subject, &claims, &connections, verdict)
             }
@@ -263,6 +265,19 @@ impl Reporter<'_> {
     }
 }
 
+/// What takes only IPv6 is not in the way of an IPv4 address, not even of 0.0.0.0.
+pub(super) fn is_in_the_way(claim: &Claim, pattern: &PortPattern, facts: &PortFacts) -> bool {
+    let (ports, address) = (claim.resource.ports(), claim.resource.address().to_canonical());
+    let is_ipv6_only = match &claim.resource {
+        Resource::Socket(_) if address.is_unspecified() => {
+            facts.dual_stack.contains(&(ports.first_port(), false))
+        }
+        resource => resource.claim_type() != ClaimType::Reservation,
+    };
+    let asks_for_ipv4 = pattern.address.is_some_and(|asked| asked.to_canonical().is_ipv4());
+    pattern.is_taken_by(ports, address) && !(asks_for_ipv4 && address.is_ipv6() && is_ipv6_only)
+}
+
 /// Of a claim's ports, the one that the question is about, or else the first.
 fn port_asked(subject: &Subject, claim: &Claim) -> Port {
     let first = claim.resource.ports().first_port();
@@ -281,8 +296,11 @@ fn summarise_leak(leak: &Leak) -> String {
 
 fn summarise_broken(broken: &BrokenPort) -> String {
     let (it_is, kind, owner) = (broken.ports().is_or_are(), broken.kind.name(), &broken.owner);
-    let traffic = if broken.kind == Breakage::BypassingFlow { "some traffic" } else { "traffic" };
-    format!("{it_is} broken ({kind}): {owner} is alive, but {traffic} does not reach it. This is no leak.")
+    let harm = match broken.kind {
+        Breakage::BypassingFlow => "some traffic passes its rule by",
+        Breakage::LostForward => "traffic does not reach it",
+    };
+    format!("{it_is} broken ({kind}): {owner} is alive, but {harm}. This is no leak.")
 }
 
 fn summarise_connections(connections: &[Connection]) -> Option<String> {

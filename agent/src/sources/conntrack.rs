@@ -55,21 +55,27 @@ pub fn udp_flows(ports: &PortSet) -> anyhow::Result<Vec<Flows>> {
     tally(Wanted::Translated, ports, &[libc::AF_INET, libc::AF_INET6], |_| true)
 }
 
-/// The flows to these ports of the host's own addresses that no rule has translated.
-pub fn untranslated_flows(ports: &PortSet, family: i32) -> anyhow::Result<Vec<Flows>> {
+/// The flows to these ports of the host's own addresses that no rule has translated. `counts` gets each with its sender.
+pub fn untranslated_flows(
+    ports: &PortSet,
+    family: i32,
+    mut counts: impl FnMut(&Mapping, IpAddr) -> bool,
+) -> anyhow::Result<Vec<Flows>> {
     if ports.is_empty() {
         return Ok(Vec::new());
     }
     let own = Routing::open().and_then(|mut routing| routing.own_addresses(family));
     let own: HashSet<IpAddr> = own.context("cannot list the host's addresses")?.into_iter().collect();
-    tally(Wanted::Untranslated, ports, &[family], |address| address.is_loopback() || own.contains(&address))
+    tally(Wanted::Untranslated, ports, &[family], |Entry { mapping, sender, .. }| {
+        (mapping.host.ip().is_loopback() || own.contains(&mapping.host.ip())) && counts(mapping, *sender)
+    })
 }
 
 fn tally(
     wanted: Wanted,
     ports: &PortSet,
     families: &[i32],
-    is_hosts: impl Fn(IpAddr) -> bool,
+    mut counts: impl FnMut(&Entry) -> bool,
 ) -> anyhow::Result<Vec<Flows>> {
     if ports.is_empty() || !in_use() {
         return Ok(Vec::new());
@@ -77,7 +83,7 @@ fn tally(
     let mut tally = Tally::default();
     for family in families {
         dump(wanted, *family as u8, only_port(ports.ranges()), |entry, _| {
-            if ports.covers(entry.mapping.first_port()) && is_hosts(entry.mapping.host.ip()) {
+            if ports.covers(entry.mapping.first_port()) && counts(&entry) {
                 tally.add(entry);
             }
         })
@@ -221,6 +227,7 @@ fn deletion(family: u8, fields: &[u8]) -> Vec<u8> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Entry {
     mapping: Mapping,
+    sender: IpAddr,
     seconds_left: u32,
 }
 
@@ -239,7 +246,11 @@ impl Entry {
         };
         is_wanted.then_some(())?;
         let mapping = Mapping::new(Protocol::Udp, host, target);
-        Some(Self { mapping, seconds_left: number(TIMEOUT).unwrap_or(0) })
+        Some(Self {
+            mapping,
+            sender: udp_end(original, SOURCE_PORT)?.ip(),
+            seconds_left: number(TIMEOUT).unwrap_or(0),
+        })
     }
 }
 
@@ -262,7 +273,7 @@ struct Tally {
 }
 
 impl Tally {
-    fn add(&mut self, Entry { mapping, seconds_left }: Entry) {
+    fn add(&mut self, Entry { mapping, seconds_left, .. }: Entry) {
         if self.flows.len() == MAX_MAPPINGS && !self.flows.contains_key(&mapping) {
             self.overflowed = true;
             return;

@@ -7,7 +7,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use tokio::net::TcpStream;
+use tokio::net::TcpSocket;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
@@ -17,8 +17,8 @@ use crate::model::{Mapping, Protocol, Reply};
 
 /// The kernel repeats a neighbour probe after a second.
 const PATIENCE: Duration = Duration::from_millis(1500);
-const MAX_ADDRESSES: usize = 64;
-const MAX_PORTS_OF_AN_ADDRESS: usize = 8;
+/// Each takes a socket, and an entry in the kernel's table of neighbours.
+pub const MAX_TARGETS: usize = 256;
 
 /// For each address that has answered, the reply that shows the most.
 pub async fn knock(mappings: &[Mapping]) -> Result<BTreeMap<IpAddr, Reply>> {
@@ -26,7 +26,7 @@ pub async fn knock(mappings: &[Mapping]) -> Result<BTreeMap<IpAddr, Reply>> {
     for mapping in mappings {
         ports.entry(mapping.target.ip()).or_default().insert(mapping.target.port());
     }
-    ensure!(ports.len() <= MAX_ADDRESSES, "the port leads to over {MAX_ADDRESSES} addresses");
+    ensure!(ports.len() <= MAX_TARGETS, "the port leads to over {MAX_TARGETS} addresses");
     let mut routing = Routing::open()?;
     let mut on_link = BTreeMap::new();
     for address in ports.keys().copied() {
@@ -38,11 +38,19 @@ pub async fn knock(mappings: &[Mapping]) -> Result<BTreeMap<IpAddr, Reply>> {
 
     let deadline = Instant::now() + PATIENCE;
     let mut calls = JoinSet::new();
-    for (address, ports) in ports {
-        for port in ports.into_iter().take(MAX_PORTS_OF_AN_ADDRESS) {
-            let call = timeout_at(deadline, TcpStream::connect(SocketAddr::new(address, port)));
-            calls.spawn(async move { (address, call.await.map(|stream| stream.map(drop))) });
-        }
+    // A range may have more targets than can be tested. Each address gets its turn first.
+    let mut targets =
+        Vec::from_iter(ports.iter().flat_map(|(address, ports)| {
+            ports.iter().enumerate().map(|(turn, port)| (turn, *address, *port))
+        }));
+    targets.sort_unstable();
+    for (_, address, port) in targets.into_iter().take(MAX_TARGETS) {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() };
+        let call = timeout_at(
+            deadline,
+            socket.context("cannot test a target")?.connect(SocketAddr::new(address, port)),
+        );
+        calls.spawn(async move { (address, call.await.map(|stream| stream.map(drop))) });
     }
     let mut replies = Vec::new();
     for (address, outcome) in calls.join_all().await {

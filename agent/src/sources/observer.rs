@@ -10,7 +10,7 @@ use tokio::sync::mpsc::{Receiver, channel};
 use super::census::{Census, Look};
 use super::clock;
 use super::engines::{Engines, Wanted};
-use crate::model::{Api, Extras, Health, Observation, Problem, Runtime, Snapshot, Time, source};
+use crate::model::{Api, Extras, Health, Observation, Problem, Snapshot, Time, source};
 
 /// A look that takes longer is stuck, perhaps on a process that is stuck itself.
 pub const STUCK: Duration = Duration::from_secs(30);
@@ -118,12 +118,7 @@ impl Observer {
         (self.looking_since, self.has_said_stuck) = (None, false);
         self.last_look_took = clock::now().since(snapshot.started.time);
         if let Some(engines) = engines {
-            let expects_docker = snapshot.containers.values().any(|container| {
-                container.owner.runtime == Some(Runtime::Docker)
-                    && container.supervisor.is_some()
-                    && container.user.is_none()
-            });
-            self.has_new_engine |= self.engines.update(engines, expects_docker);
+            self.has_new_engine |= self.engines.update(engines, &snapshot);
         }
         self.engines.health().into_iter().chain([Observation::Snapshot(Box::new(snapshot))]).collect()
     }

@@ -45,6 +45,7 @@ pub struct Neighbour {
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Link {
     pub index: u32,
+    pub name: String,
     pub kind: LinkKind,
     pub mac: Option<Mac>,
     /// The namespace of a veth's other end.
@@ -264,6 +265,7 @@ fn read_tunnel(reply: &[u8]) -> Option<TunnelLink> {
 
 fn read_link(reply: &[u8]) -> Option<Link> {
     const MAC: u16 = 1;
+    const NAME: u16 = 3;
     const BY_FAMILY: u16 = 26;
     const PEER_NAMESPACE: u16 = 37;
     let (flags, attributes) = (i32::from_ne_bytes(array(reply, 8)?), reply.get(LINK_HEADER..)?);
@@ -274,6 +276,9 @@ fn read_link(reply: &[u8]) -> Option<Link> {
     };
     Some(Link {
         index: u32::from_ne_bytes(array(reply, 4)?),
+        name: String::from_utf8_lossy(attribute(attributes, NAME).unwrap_or_default())
+            .trim_end_matches('\0')
+            .to_owned(),
         kind: match attribute(attributes, INFO).and_then(|info| attribute(info, KIND)) {
             Some(b"bridge\0") => LinkKind::Bridge,
             Some(b"tun\0") if array(reply, 2) == Some(libc::ARPHRD_ETHER.to_ne_bytes()) => LinkKind::Tap,

@@ -84,10 +84,30 @@ fn an_untranslated_flow_is_a_fault_only_while_someone_sends_on_it() {
 }
 
 #[test]
-fn a_flow_that_the_proxy_takes_is_no_fault() {
+fn a_flow_that_the_proxy_takes_loses_its_sender_if_the_rule_would_take_it() {
+    for (reach, is_broken) in [(Reach::Everyone, true), (Reach::Outsiders, true), (Reach::SomeSenders, false)]
+    {
+        let mut node = Node::new();
+        node.publish("statsd", 2, udp(514));
+        node.forwards[0].reach = reach;
+        node.leave_untranslated(udp(514));
+        node.pass(2 * FORWARD_GRACE);
+        let said =
+            Vec::from_iter(node.scan().broken.into_iter().map(|it| it.evidence.contains("address is lost")));
+        assert_eq!(said, Vec::from_iter(is_broken.then_some(true)));
+    }
+}
+
+#[test]
+fn a_port_that_only_a_forwarder_served_is_lost_with_it() {
     let mut node = Node::new();
-    node.publish("statsd", 2, udp(514));
-    node.leave_untranslated(udp(514));
+    node.publish("feed", 2, tcp(80));
+    node.forwards.clear();
     node.pass(2 * FORWARD_GRACE);
     assert_eq!(node.broken(), NONE);
+    node.close(tcp(80));
+    node.restart_agent();
+    node.pass(FORWARD_GRACE + 2);
+    assert_eq!(node.broken(), ["80 lost_forward feed"]);
+    assert!(node.scan().broken[0].remedy.commands[0].starts_with("docker restart "));
 }

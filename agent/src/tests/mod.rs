@@ -9,6 +9,7 @@ pub mod fuzz;
 mod golden;
 mod grace;
 mod living;
+mod many;
 pub mod node;
 pub mod nodes;
 mod plans;

@@ -316,6 +316,7 @@ impl Node {
                 .copied()
                 .collect(),
             flow_ports,
+            unlisted_ports: PortSet::default(),
             untranslated_flows: Some(self.untranslated_flows.clone()),
             containers: Arc::new(
                 containers().map(|container| (container.id(), sighting(container))).collect(),

@@ -18,6 +18,7 @@ use crate::model::{
     Subject,
 };
 use crate::outputs::control::Request;
+use crate::reclaim::plan::MAX_PLANS;
 use crate::reclaim::veto::Veto;
 use crate::settings::Settings;
 use crate::sources::clock;
@@ -68,6 +69,9 @@ fn reclaim(settings: &Settings, args: &Reclaim, subject: &Subject) -> Result<Rec
     let (node, mut plans) = plans(ask, &query(Vec::new()))?;
     let may_be_nothing = args.all || args.if_leaked;
     plans.retain(|plan| !may_be_nothing || plan.leaked || plan.refusal.is_none());
+    let any_is_open = plans.iter().any(|plan| plan.refusal.is_none());
+    // With --yes it goes on to the rest.
+    plans.truncate(MAX_PLANS);
     let will_act = args.yes && settings.may_reclaim;
     let veto = Veto { engines: settings.engines.clone(), is_automatic: false, will_act };
     // What is to be carried out meets the veto before each of its steps.
@@ -89,7 +93,7 @@ fn reclaim(settings: &Settings, args: &Reclaim, subject: &Subject) -> Result<Rec
         report.show_plans(&mut screen, subject, args.yes);
         screen.flush()?;
     }
-    if args.yes && plans.iter().any(|plan| plan.refusal.is_none()) {
+    if will_act && any_is_open {
         let begun = plans.iter().filter(|plan| plan.refusal.is_none()).map(|plan| plan.ports).collect();
         let mut tell = |deed, news: News| {
             let request = if let News::Vetoed(sign) = news {

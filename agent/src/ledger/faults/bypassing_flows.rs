@@ -36,9 +36,10 @@ impl Ledger {
     pub(super) fn bypassing_flows(&self) -> Vec<Fault> {
         let mut symptoms: BTreeMap<(Port, RunKey), Symptom> = BTreeMap::new();
         for (flows, timer) in self.untranslated.found.values() {
-            let Some(key) = self.bypassed_container(&flows.mapping) else { continue };
+            let Some((key, is_proxied)) = self.bypassed_container(&flows.mapping) else { continue };
             let symptom = symptoms.entry((flows.mapping.first_port(), key)).or_default();
             symptom.flows.push(*flows);
+            symptom.is_proxied |= is_proxied;
             symptom.refreshed_after = symptom.refreshed_after.max(timer.refreshed_after);
         }
         let fault = |((port, key), symptom): ((Port, RunKey), Symptom)| {
@@ -47,12 +48,10 @@ impl Ledger {
         symptoms.into_iter().map(fault).collect()
     }
 
-    /// The live container that these flows would reach if they began now, unless a socket takes them.
-    fn bypassed_container(&self, flow: &Mapping) -> Option<RunKey> {
+    /// The live container that these flows would reach if they began now, and whether its proxy takes them
+    /// meanwhile. Any other socket that takes them may want them.
+    fn bypassed_container(&self, flow: &Mapping) -> Option<(RunKey, bool)> {
         let (address, claims) = (flow.host.ip(), || self.claims_on(flow.first_port()));
-        let receives = |claim: &Claim| {
-            claim.is_socket() && socket_covers(claim.resource.address(), address) && !is_placeholder(claim)
-        };
         let rules = claims().filter_map(|claim| match &claim.resource {
             Resource::Forward(rule) if addresses_overlap(rule.mapping.host.ip(), address) => {
                 Some((rule, claim))
@@ -61,8 +60,17 @@ impl Ledger {
         });
         let (rule, claim) = rules.min_by_key(|(rule, _)| rule.rank)?;
         let Ownership::Live(key) = claim.attribution.ownership else { return None };
-        // The kernel forwards nothing that was sent to ::1.
-        let can_be_forwarded = address.is_ipv4() || !address.is_loopback();
-        (rule.reach == Reach::Everyone && can_be_forwarded && !claims().any(receives)).then_some(key)
+        // The kernel forwards nothing that was sent to ::1. The search has left out the senders that the rule spares.
+        let would_take_them = match rule.reach {
+            Reach::Everyone => address.is_ipv4() || !address.is_loopback(),
+            Reach::Outsiders => !address.is_loopback(),
+            Reach::SomeSenders | Reach::HostOnly => false,
+        };
+        let receivers = Vec::from_iter(claims().filter(|claim| {
+            claim.is_socket() && socket_covers(claim.resource.address(), address) && !is_placeholder(claim)
+        }));
+        let is_its_proxy =
+            |it: &&Claim| it.attribution.ownership == Ownership::Live(key) && it.attribution.target.is_some();
+        (would_take_them && receivers.iter().all(is_its_proxy)).then_some((key, !receivers.is_empty()))
     }
 }

@@ -1,4 +1,4 @@
-//! Published ports whose rule has gone, or has lost the jump that leads to it.
+//! Published ports whose rule or forwarder has gone, or whose rule has lost the jump that leads to it.
 
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
@@ -10,6 +10,7 @@ use super::{is_placeholder, suspect};
 use crate::ledger::Ledger;
 use crate::ledger::leaks::FEWEST_RULES_IN_A_RANGE;
 use crate::model::*;
+use crate::profiles;
 
 impl Ledger {
     pub(super) fn lost_forwards(&self) -> Vec<Fault> {
@@ -42,7 +43,35 @@ impl Ledger {
                 mapping.each().for_each(|one| check(key, run, one, true));
             }
         }
+        for (key, run) in self.runs.iter() {
+            for port in self.without_forwarder(run) {
+                let symptom = Symptom { lacks_forwarder: true, ..Symptom::default() };
+                lost.entry((key, port.protocol, port.number)).or_insert(symptom);
+            }
+        }
         in_ranges(lost.into_iter().collect())
+    }
+
+    /// The ports that its engine lists, and that nothing at all takes on their address.
+    fn without_forwarder(&self, run: &Run) -> impl Iterator<Item = Port> {
+        let is_expected = run.is_alive()
+            && !run.nested
+            && !run.in_other_network
+            && self.starts.get(&run.owner.id).is_none()
+            && run.owner.runtime.is_some_and(|engine| profiles::of(engine).restart_command.is_some());
+        let is_lost = move |listed: &&Published| {
+            let takes_it = |claim: &Claim| match &claim.resource {
+                Resource::Socket(socket) => {
+                    socket_covers(socket.address.ip(), listed.host.ip()) || run.user.is_some()
+                }
+                Resource::Forward(rule) => addresses_overlap(rule.mapping.host.ip(), listed.host.ip()),
+                _ => false,
+            };
+            is_expected
+                && !self.unlisted_ports().covers(listed.port())
+                && !self.claims_on(listed.port()).any(takes_it)
+        };
+        run.listed_ports().filter(is_lost).map(|listed| listed.port())
     }
 
     pub(super) fn forget_rules_that_are_back(&mut self) {

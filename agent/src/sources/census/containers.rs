@@ -7,7 +7,7 @@ use foldhash::HashMap;
 
 use super::supervisors::Supervised;
 use super::tasks::{MAX_ANCESTORS, Task, Tasks};
-use crate::model::{ContainerId, Init, Owner, Sighting};
+use crate::model::{ContainerId, Init, Owner, Runtime, Sighting};
 
 pub const MAX_CONTAINERS: usize = 8192;
 
@@ -168,7 +168,8 @@ impl Containers {
         let sighting = self.sightings().entry(id.clone()).or_default();
         sighting.owner = Owner { id: id.clone(), ..one.owner.clone() };
         (sighting.init, sighting.supervisor, sighting.user) = (one.init, one.supervisor, one.user);
-        sighting.in_other_network = one.in_other_network && one.user.is_none();
+        sighting.in_other_network =
+            one.in_other_network && (one.user.is_none() || one.owner.runtime == Some(Runtime::Podman));
         sighting.engine_home.clone_from(&one.engine_home);
         if let Some(init) = init {
             sighting.netns = init.netns.filter(|netns| Some(*netns) != own_netns);

@@ -9,7 +9,7 @@ use foldhash::HashSet;
 use super::population::Population;
 use super::sock_diag;
 use super::tasks::{Difference, Task, Tasks};
-use crate::model::{ContainerId, Depth, Origin, Process, Protocol, Socket, Time};
+use crate::model::{ContainerId, Origin, Process, Protocol, Socket, Time};
 use crate::sources::host::proc::Proc;
 
 /// A descriptor costs ten times as much through `/proc` as in the walk.
@@ -40,11 +40,8 @@ impl KnownSockets {
 
     /// The probes do not see a socket that is bound by its first packet, starts to listen, connects or is
     /// shut down, so the kernel's list must agree too.
-    pub fn are_all_there_is(&self, changes: Option<u64>, depth: Depth) -> bool {
-        let is_shared = |socket: &Socket| socket.holders.len() > 1;
-        if changes != Some(self.changes)
-            || (depth >= Depth::SharedSockets && self.sockets.iter().any(is_shared))
-        {
+    pub fn are_all_there_is(&self, changes: Option<u64>) -> bool {
+        if changes != Some(self.changes) {
             return false;
         }
         let is_in_state = |socket: &Socket, state| {

@@ -12,6 +12,7 @@ mod known_sockets;
 mod networks;
 mod origins;
 mod population;
+mod quota;
 mod roles;
 mod sock_diag;
 mod sockets;
@@ -38,10 +39,11 @@ use self::daemons::Daemons;
 use self::engine_load::EngineLoad;
 use self::flow_search::FlowSearch;
 use self::known_sockets::KnownSockets;
-use self::origins::Origins;
+use self::origins::{MadeIn, Origins};
 use self::population::Population;
+use self::quota::Quota;
 use self::roles::Describer;
-use self::sockets::{MadeIn, Sockets};
+use self::sockets::{MAX_SOCKETS, Sockets};
 use self::tasks::Difference;
 use self::tunnels::Tunnels;
 use super::endpoint::Endpoint;
@@ -58,6 +60,8 @@ pub struct Census {
     flow_search: FlowSearch,
     population: Population,
     known_sockets: Option<KnownSockets>,
+    /// The last look found too many sockets to list them all.
+    is_crowded: bool,
     daemons: Daemons,
     unheld: HashMap<u64, MadeIn>,
     kernels_sockets: HashSet<u64>,
@@ -78,6 +82,7 @@ struct SocketsRead {
     sockets: Arc<[Socket]>,
     failure: Option<Problem>,
     iterated: Result<(), Problem>,
+    quota: Option<Quota>,
 }
 
 /// Who has this pid now.
@@ -94,6 +99,7 @@ impl Census {
             flow_search: FlowSearch::default(),
             population: Population::default(),
             known_sockets: None,
+            is_crowded: false,
             daemons: Daemons::default(),
             unheld: HashMap::default(),
             kernels_sockets: HashSet::default(),
@@ -136,7 +142,12 @@ impl Census {
         let engines = self.add_population(&mut proc, &mut snapshot);
 
         let how_many = text::count(snapshot.sockets.len(), "socket");
-        snapshot.health.push(Health::new(source::SOCKETS, read.failure.map_or(Ok(how_many), Err)));
+        let mut health = Health::new(source::SOCKETS, read.failure.map_or(Ok(how_many), Err));
+        if let Some(quota) = read.quota {
+            snapshot.unlisted_ports = quota.ports_left_out();
+            health.unreadable = quota.excess(&self.population.containers);
+        }
+        snapshot.health.push(health);
         let effect = || Some("/proc is read, which does not name a removed container".to_owned());
         let iterated = (read.iterated.map(|()| "BPF iterator task_file".to_owned()))
             .map_err(|problem| Problem { effect: effect(), ..problem });
@@ -165,7 +176,7 @@ impl Census {
             unreadable: rules.unreadable,
             ..Health::new(source::NAT, rules.failure.map_or(Ok(detail), Err))
         });
-        self.flow_search.note_rules(rules.may_have_changed);
+        self.flow_search.note_rules(rules.may_have_changed, rules.spared);
 
         let Some(read) = (!view::has_left_the_host()).then(cilium::host_ports).flatten() else { return };
         snapshot.complete.lacks_cilium = read.is_err();
@@ -196,8 +207,8 @@ impl Census {
 
     /// The sockets of the look before, if they and their holders are as they were.
     fn unchanged_sockets(&mut self, proc: &mut Proc, depth: Depth) -> Option<SocketsRead> {
-        let mut known = self.known_sockets.take().filter(|_| depth < Depth::Containers)?;
-        known.are_all_there_is(self.changes().and_then(Changes::sockets), depth).then_some(())?;
+        let mut known = self.known_sockets.take().filter(|_| depth < Depth::Holders)?;
+        known.are_all_there_is(self.changes().and_then(Changes::sockets)).then_some(())?;
         let difference = self.read_processes(proc)?;
         known.keep_their_holders(proc, &self.population.tasks, &difference).then_some(())?;
         if !self.population.is_current {
@@ -208,17 +219,38 @@ impl Census {
             (has_plain_cgroups && known.are_described_as(|pid| describer.holder(pid))).then_some(())?;
         }
         let sockets = self.known_sockets.insert(known).sockets.clone();
-        Some(SocketsRead { sockets, failure: None, iterated: Ok(()) })
+        Some(SocketsRead { sockets, failure: None, iterated: Ok(()), quota: None })
     }
 
     fn read_sockets(&mut self, proc: &mut Proc) -> SocketsRead {
+        let was_crowded = self.is_crowded;
+        let read = self.read_sockets_once(proc);
+        if self.is_crowded == was_crowded {
+            return read;
+        }
+        drop(read);
+        self.read_sockets_once(proc)
+    }
+
+    fn quota(&self) -> Option<Quota> {
+        let Population { containers, is_nested_node, .. } = &self.population;
+        let mut origins = Origins::new(containers, self.layout == "v2", *is_nested_node);
+        self.is_crowded.then(|| Quota::allot(containers, &mut origins, MAX_SOCKETS).ok())?
+    }
+
+    fn read_sockets_once(&mut self, proc: &mut Proc) -> SocketsRead {
         let (began, changes) = (clock::now(), self.changes().and_then(Changes::sockets));
-        let mut sockets = Sockets::default();
+        if self.is_crowded && self.population.tasks.by_pid.is_empty() {
+            // The shares go by the containers.
+            self.read_processes(proc);
+            self.population.work_out(proc);
+        }
+        let mut sockets = Sockets::within(self.quota());
         let iterated = match &mut self.iterators {
             Ok(iterators) => sockets.add_held(iterators),
             Err(failure) => Err(failure.clone()),
         };
-        sockets.add_hashed();
+        sockets.add_hashed(|_| true);
         if let (Ok(iterators), Ok(())) = (&mut self.iterators, &iterated) {
             sockets.trace_unheld(iterators, &mut self.unheld);
         }
@@ -229,17 +261,18 @@ impl Census {
         if iterated.is_err() {
             sockets.add_holders(proc, &self.population.tasks);
         }
+        self.is_crowded = sockets.is_crowded();
         sockets.find_kernels(proc, &self.population.tasks, &mut self.kernels_sockets);
         let is_nested_node = self.population.is_nested_node;
         let describer = Describer::new(proc, &mut self.population);
         let mut origins = Origins::new(describer.containers, self.layout == "v2", is_nested_node);
         self.tunnels.update(&sockets, &mut origins);
         let described = describe_sockets(&mut sockets, describer, origins, &self.tunnels);
-        let is_sound = sockets.failure.is_none() && iterated.is_ok();
+        let is_sound = sockets.failure.is_none() && sockets.quota.is_none() && iterated.is_ok();
         self.known_sockets = changes
             .filter(|_| is_sound)
             .map(|changes| KnownSockets::new(described.clone(), changes, &self.population.tasks, began));
-        SocketsRead { sockets: described, failure: sockets.failure, iterated }
+        SocketsRead { sockets: described, failure: sockets.failure, iterated, quota: sockets.quota }
     }
 
     /// Returns the engines that are running, if the processes could be seen.

@@ -7,11 +7,21 @@ use foldhash::HashMap;
 use rustix::fs::OFlags;
 
 use super::containers::Containers;
-use super::sockets::MadeIn;
 use crate::model::Origin;
 use crate::sources::cgroup;
 use crate::sources::host::{self, HOST};
 use crate::sources::probes;
+
+/// What the kernel has said of where a socket was made.
+#[derive(Clone, Debug, Default)]
+pub enum MadeIn {
+    #[default]
+    Unknown,
+    /// With what is known of who had the kernel make it.
+    ByKernel(Box<Self>),
+    Trail(Vec<u8>),
+    Cgroup(u64),
+}
 
 pub struct Origins<'a> {
     containers: &'a Containers,

@@ -5,25 +5,16 @@ use std::net::SocketAddr;
 
 use foldhash::{HashMap, HashSet};
 
+use super::origins::MadeIn;
+use super::quota::Quota;
 use super::sock_diag::{self, LISTEN};
 use super::tasks::{Task, Tasks, has_exited};
 use crate::model::{Problem, Protocol};
 use crate::sources::host::proc::{Proc, is_gone};
 use crate::sources::probes::{Iterators, Listed};
 
-const MAX_SOCKETS: usize = 65_536;
+pub const MAX_SOCKETS: usize = 65_536;
 const MAX_HOLDINGS: usize = 1 << 20;
-
-/// What the kernel has said of where a socket was made.
-#[derive(Clone, Debug, Default)]
-pub enum MadeIn {
-    #[default]
-    Unknown,
-    /// With what is known of who had the kernel make it.
-    ByKernel(Box<Self>),
-    Trail(Vec<u8>),
-    Cgroup(u64),
-}
 
 pub struct Found {
     pub protocol: Protocol,
@@ -46,6 +37,8 @@ impl Found {
 pub struct Sockets {
     pub by_inode: BTreeMap<u64, Found>,
     pub failure: Option<Problem>,
+    /// Set where there are too many to list them all.
+    pub quota: Option<Quota>,
     holdings: usize,
 }
 
@@ -55,6 +48,17 @@ fn made(listed: &Listed) -> MadeIn {
 }
 
 impl Sockets {
+    pub fn within(quota: Option<Quota>) -> Self {
+        Self { quota, ..Self::default() }
+    }
+
+    /// Whether the node has too many to list them all.
+    pub fn is_crowded(&self) -> bool {
+        let (sockets, holdings) =
+            self.quota.as_ref().map_or((self.by_inode.len(), self.holdings), Quota::totals);
+        sockets >= MAX_SOCKETS || holdings >= MAX_HOLDINGS
+    }
+
     fn add(&mut self, inode: u64, new: impl FnOnce() -> Found) -> Option<&mut Found> {
         if (self.by_inode.len() >= MAX_SOCKETS && !self.by_inode.contains_key(&inode))
             || self.holdings >= MAX_HOLDINGS
@@ -69,6 +73,9 @@ impl Sockets {
 
     pub fn add_held(&mut self, iterators: &mut Iterators) -> Result<(), Problem> {
         iterators.held_sockets(|listed| {
+            if self.quota.as_mut().is_some_and(|quota| !quota.admits_held(&listed)) {
+                return;
+            }
             let Listed { protocol, address, listening, .. } = listed;
             let new =
                 || Found { protocol, address, listening, made: made(&listed), pids: Vec::new(), uid: None };
@@ -80,13 +87,15 @@ impl Sockets {
         })
     }
 
-    pub fn add_hashed(&mut self) {
+    pub fn add_hashed(&mut self, is_wanted: impl Fn(u64) -> bool) {
         let dumped = sock_diag::claims(|entry| {
             let made = entry.cgroup.map_or(MadeIn::Unknown, MadeIn::Cgroup);
             let (protocol, address, listening) = (entry.protocol, entry.local, entry.state == LISTEN);
             // A socket that is being torn down has lost its inode.
             let new = || Found { protocol, address, listening, made, pids: Vec::new(), uid: None };
             if entry.inode != 0
+                && is_wanted(entry.inode)
+                && self.quota.as_ref().is_none_or(|quota| quota.admits(entry.inode))
                 && let Some(found) = self.add(entry.inode, new)
             {
                 found.uid = Some(entry.uid);
@@ -109,7 +118,8 @@ impl Sockets {
                         else {
                             continue;
                         };
-                        if found.pids.last() != Some(&pid) {
+                        let has_room = self.quota.as_mut().is_none_or(|quota| quota.admits_descriptor(inode));
+                        if has_room && found.pids.last() != Some(&pid) {
                             found.pids.push(pid);
                             self.holdings += 1;
                         }

@@ -52,11 +52,6 @@ impl Survey {
 
     /// Leaves out those that have gone.
     pub fn inspect(&mut self, pids: BTreeSet<u32>) -> Result<BTreeMap<u32, Inspected>, Problem> {
-        let mut sockets = Sockets::default();
-        if !pids.is_empty() {
-            sockets.add_hashed();
-        }
-        sockets.failure.take().map_or(Ok(()), Err)?;
         let mut held = Vec::new();
         for task in pids.into_iter().filter_map(|pid| self.population.tasks.get(pid)).filter(|it| it.is_alive)
         {
@@ -66,6 +61,14 @@ impl Survey {
                 Err(error) => return Err(cannot_inspect(task.key().pid, &error)),
             }
         }
+        let inodes = BTreeSet::from_iter(
+            held.iter().flat_map(|(.., descriptors)| descriptors).map(|(_, inode)| *inode),
+        );
+        let mut sockets = Sockets::default();
+        if !inodes.is_empty() {
+            sockets.add_hashed(|inode| inodes.contains(&inode));
+        }
+        sockets.failure.take().map_or(Ok(()), Err)?;
         let is_nested_node = self.population.is_nested_node;
         let mut describer = Describer::new(&mut self.proc, &mut self.population);
         let mut origins = Origins::new(describer.containers, cgroup::layout() == "v2", is_nested_node);

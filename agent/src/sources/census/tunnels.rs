@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::origins::Origins;
-use super::sockets::{Found, MadeIn, Sockets};
+use super::origins::{MadeIn, Origins};
+use super::sockets::{Found, Sockets};
 use crate::model::{Origin, Owner, Protocol, Tunnel, TunnelDevice};
 use crate::sources::routing::{Routing, TunnelLink};
 

@@ -9,6 +9,7 @@ mod docker_starts;
 mod docker_store;
 mod files;
 mod podman;
+mod sqlite;
 mod transport;
 
 use std::collections::BTreeMap;
@@ -20,10 +21,12 @@ use tokio::task::JoinSet;
 
 use super::clock;
 use super::endpoint::Endpoint;
+use super::host::HOST;
 use crate::model::{
     Api, ContainerId, EngineReport, EngineStore, Health, ListedContainer, Observation, Problem, RefusedStart,
-    Runtime, Time, text,
+    Role, Runtime, Snapshot, Time, text,
 };
+use crate::profiles;
 
 pub const TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_ENGINES: usize = 128;
@@ -56,6 +59,7 @@ pub struct Wanted {
 struct Known {
     containerd: containerd::Known,
     docker: docker::Known,
+    podman: podman::Known,
 }
 
 #[derive(Default)]
@@ -104,8 +108,12 @@ impl Engines {
     }
 
     /// Takes the engines that a look has found, and returns whether one is new or has restarted.
-    pub fn update(&mut self, found: Vec<Endpoint>, expects_docker: bool) -> bool {
-        self.expects_docker = expects_docker;
+    pub fn update(&mut self, found: Vec<Endpoint>, snapshot: &Snapshot) -> bool {
+        self.expects_docker = snapshot.containers.values().any(|container| {
+            container.owner.runtime == Some(Runtime::Docker)
+                && container.supervisor.is_some()
+                && container.user.is_none()
+        });
         let mut running: BTreeMap<Arc<str>, Endpoint> =
             self.named.iter().cloned().chain(found).map(|endpoint| (endpoint.name(), endpoint)).collect();
         let mut has_news = false;
@@ -121,17 +129,22 @@ impl Engines {
                 }
                 slot.endpoint = endpoint;
             }
-            // Root's engine is missed when it stops. A user's goes with the user.
+            // Root's engine may be missed when it stops. A user's goes with the user.
             slot.is_running
                 || (slot.endpoint.user.is_none()
                     && slot.endpoint.api != Api::Podman
                     && !matches!(slot.status, Status::Absent))
         });
+        let others = self
+            .slots
+            .values()
+            .filter(|slot| slot.is_running)
+            .map(|slot| &slot.endpoint)
+            .chain(running.values());
+        let others =
+            Vec::from_iter(others.filter(|it| it.user.is_none()).map(|it| (it.api, it.home.clone())));
+        self.slots.retain(|_, slot| slot.is_running || is_missed(&slot.endpoint, &others, snapshot));
         for (name, endpoint) in running {
-            // An engine that has moved to another socket is not missing.
-            self.slots.retain(|_, slot| {
-                slot.is_running || slot.endpoint.api != endpoint.api || endpoint.user.is_some()
-            });
             if self.slots.len() < MAX_ENGINES {
                 has_news = true;
                 let known = Some(Known::default());
@@ -215,6 +228,7 @@ impl Engines {
 
     fn health_of(&self, api: Api) -> Option<Health> {
         let (mut failures, mut details, mut all_unreadable) = (Vec::new(), Vec::new(), Vec::new());
+        let mut answering = Vec::new();
         let slots = || self.slots.values().filter(|slot| slot.endpoint.api == api);
         for slot in slots() {
             let path = text::name(slot.endpoint.path.as_bytes());
@@ -227,6 +241,7 @@ impl Engines {
                     .push(Problem::new(format!("{failure} ({place})"), "see whether its daemon is well")),
                 Status::Answers { containers, unreadable } => {
                     details.push(format!("{} from {place}", text::count(*containers, "container")));
+                    answering.extend(slot.endpoint.user.is_none().then(|| slot.endpoint.identity()));
                     all_unreadable.extend(unreadable.iter().cloned());
                 }
                 Status::NotAskedYet | Status::Absent => {}
@@ -240,8 +255,26 @@ impl Engines {
         }
         let outcome =
             failures.into_iter().next().map(Err).or((!details.is_empty()).then(|| Ok(details.join(", "))))?;
-        Some(Health { unreadable: all_unreadable, ..Health::new(api.source(), outcome) })
+        Some(Health { unreadable: all_unreadable, answering, ..Health::new(api.source(), outcome) })
     }
+}
+
+/// Whether an engine that has stopped has left something. `others` are the APIs and homes of root's that run.
+fn is_missed(stopped: &Endpoint, others: &[(Api, Option<Arc<str>>)], snapshot: &Snapshot) -> bool {
+    let mut homes = others.iter().filter(|(api, _)| *api == stopped.api).map(|(_, home)| home).peekable();
+    let mut containers = snapshot.containers.values().filter(|it| it.user.is_none());
+    if homes.peek().is_some() {
+        // It may only have moved to another socket.
+        return !homes.any(|home| *home == stopped.home)
+            && containers.any(|it| it.engine_home.is_some() && it.engine_home == stopped.home);
+    }
+    let is_its = |runtime: Runtime| profiles::of(runtime).source() == Some(stopped.api.source());
+    let mut holders = snapshot.sockets.iter().flat_map(|socket| &socket.holders);
+    // A daemon that is stopped in good order takes its socket along, unless systemd is to start it again.
+    HOST.has(&stopped.path)
+        || containers.any(|it| it.owner.runtime.is_some_and(is_its) || stopped.api == Api::Cri)
+        || snapshot.forwards.iter().any(|forward| forward.rule.maker.is_some_and(is_its))
+        || holders.any(|holder| matches!(&holder.role, Role::Proxy(proxy) if is_its(proxy.runtime)))
 }
 
 fn put_question(questions: &mut JoinSet<Reply>, slot: &mut Slot) {
@@ -276,7 +309,11 @@ async fn list(mut endpoint: Endpoint, wanted: Wanted, known: &mut Known) -> Resu
         Api::Containerd => Some(containerd::list(&endpoint, &wanted.ids, &mut known.containerd).await?),
         Api::Cri => cri::list(&endpoint).await?,
         Api::Podman => {
-            Some(files::on_thread(&endpoint, move |endpoint| podman::list(endpoint.user, &wanted.ids)).await?)
+            let mut own = known.podman.clone();
+            let read = move |endpoint: &Endpoint| (podman::list(endpoint.user, &wanted.ids, &mut own), own);
+            let listing;
+            (listing, known.podman) = files::on_thread(&endpoint, read).await?;
+            Some(listing)
         }
     };
     let Some(mut listing) = listing else { return Ok(None) };
@@ -298,7 +335,7 @@ pub async fn ask_once(
 ) -> Vec<EngineReport> {
     let mut engines = Engines::new(named);
     let mut reports = Vec::new();
-    engines.update(found, false);
+    engines.update(found, &Snapshot::default());
     for known in engines.slots.values_mut().filter_map(|slot| slot.known.as_mut()) {
         known.docker.asks_all_starts = true;
     }
@@ -323,7 +360,7 @@ mod tests {
     #[tokio::test]
     async fn a_question_that_panics_is_a_failure_and_the_engine_can_be_asked_again() {
         let mut engines = Engines::new(&[(Api::Docker, "/nowhere".to_owned())]);
-        engines.update(Vec::new(), false);
+        engines.update(Vec::new(), &Snapshot::default());
         let slot = engines.slots.values_mut().next().unwrap();
         slot.known = None;
         spawn_question(&mut engines.questions, slot.endpoint.clone(), async { panic!("a bug") });

@@ -1,13 +1,13 @@
 //! Podman has no daemon to ask, and asking its socket would start one. Its files give names and
 //! ports, and never say whether a container runs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::Listing;
+use super::{Listing, sqlite};
 use crate::model::text;
 use crate::model::{ContainerId, ListedContainer, Owner, Protocol, Published, Runtime, is_hex_id};
 use crate::profiles::kubernetes;
@@ -16,6 +16,9 @@ use crate::sources::host::HOST;
 
 const DRIVER: &str = "/run/containers/networks/firewall/firewall-driver";
 const MAX_FILE_BYTES: u64 = 8 << 20;
+const USERS_STORE: &str = ".local/share/containers/storage";
+const MAX_DATABASE_BYTES: u64 = 16 << 20;
+const MAX_ROOTLESS: usize = 1024;
 const MAX_PORTS: usize = 65_536;
 
 /// What netavark keeps for each container and network, to restore its rules after a firewall reload.
@@ -53,9 +56,57 @@ struct Metadata {
     image: String,
 }
 
-pub fn list(user: Option<u32>, wanted: &[ContainerId]) -> Listing {
+/// A container's settings in Podman's database.
+#[derive(Deserialize)]
+struct Settings {
+    id: String,
+    #[serde(rename = "createNetNS", default)]
+    has_own_network: bool,
+    #[serde(rename = "newPortMappings")]
+    port_mappings: Option<Vec<PortMapping>>,
+}
+
+/// The ports of a user's running containers, which never change.
+#[derive(Clone, Default)]
+pub struct Known(BTreeMap<String, Vec<Published>>);
+
+impl Known {
+    /// A rootless container's ports are nowhere but in the database and in the process that forwards them.
+    fn update(&mut self, uid: u32) {
+        let states =
+            ["crun", "runc"].into_iter().flat_map(|runtime| HOST.list(&format!("/run/user/{uid}/{runtime}")));
+        let running = BTreeSet::from_iter(states.filter(|id| is_hex_id(id)).take(MAX_ROOTLESS));
+        self.0.retain(|id, _| running.contains(id));
+        if running.len() == self.0.len() {
+            return;
+        }
+        let path = home_of(uid).map(|home| format!("{home}/{USERS_STORE}/db.sql"));
+        let file = path.and_then(|path| HOST.read(&path, MAX_DATABASE_BYTES).ok()).unwrap_or_default();
+        let mut room = MAX_PORTS.saturating_sub(self.0.values().map(Vec::len).sum());
+        for settings in sqlite::rows(&file).into_iter().flatten().filter_map(|row| settings_in(&row)) {
+            if running.contains(&settings.id) && !self.0.contains_key(&settings.id) {
+                let mappings = settings.port_mappings.filter(|_| settings.has_own_network);
+                let ports = Vec::from_iter(published(&mappings.unwrap_or_default()).take(room));
+                room -= ports.len();
+                self.0.insert(settings.id, ports);
+            }
+        }
+        for id in running {
+            self.0.entry(id).or_default();
+        }
+    }
+}
+
+fn settings_in(row: &[u8]) -> Option<Settings> {
+    const START: &[u8] = br#"{"spec":"#;
+    let json = &row[row.windows(START.len()).take(1024).position(|bytes| bytes == START)?..];
+    serde_json::Deserializer::from_slice(json).into_iter().next()?.ok()
+}
+
+pub fn list(user: Option<u32>, wanted: &[ContainerId], known: &mut Known) -> Listing {
     let mut unreadable = Vec::new();
     let mut found: BTreeMap<String, ListedContainer> = BTreeMap::new();
+    user.into_iter().for_each(|uid| known.update(uid));
     let names = if user.is_none() { HOST.try_list(FORWARDS) } else { Ok(Vec::new()) };
     unreadable.extend(names.as_ref().err().map(|error| format!("cannot list {FORWARDS}: {error}")));
     for name in names.unwrap_or_default() {
@@ -82,6 +133,9 @@ pub fn list(user: Option<u32>, wanted: &[ContainerId]) -> Listing {
             }
         }
     }
+    for (id, ports) in known.0.iter().filter(|(_, ports)| !ports.is_empty()) {
+        entry(&mut found, id).published = Some(ports.clone());
+    }
     Listing { containers: found.into_values().collect(), unreadable, ..Listing::default() }
 }
 
@@ -99,7 +153,12 @@ fn add_forwards(found: &mut BTreeMap<String, ListedContainer>, forwards: Forward
     let described = entry(found, &forwards.container_id);
     described.has_rules |= !forwards.internal;
     described.addresses.extend([forwards.container_ip_v4, forwards.container_ip_v6].into_iter().flatten());
-    let published = forwards.port_mappings.iter().flatten().flat_map(|mapping| {
+    described.published =
+        Some(published(&forwards.port_mappings.unwrap_or_default()).take(MAX_PORTS).collect());
+}
+
+fn published(mappings: &[PortMapping]) -> impl Iterator<Item = Published> {
+    mappings.iter().flat_map(|mapping| {
         let address = mapping.host_ip.parse().unwrap_or(IpAddr::V4(Ipv4Addr::UNSPECIFIED));
         let protocols = mapping.protocol.split(',').filter_map(Protocol::from_name);
         protocols.flat_map(move |protocol| {
@@ -108,17 +167,14 @@ fn add_forwards(found: &mut BTreeMap<String, ListedContainer>, forwards: Forward
                 Some(Published { protocol, host, container_port: mapping.container_port.checked_add(step)? })
             })
         })
-    });
-    described.published = Some(published.take(MAX_PORTS).collect());
+    })
 }
 
 /// The files in which the default store lists its containers.
 fn stores(user: Option<u32>) -> Vec<String> {
     let roots = match user {
         None => vec!["/var/lib/containers/storage".to_owned(), "/run/containers/storage".to_owned()],
-        Some(uid) => {
-            home_of(uid).map(|home| format!("{home}/.local/share/containers/storage")).into_iter().collect()
-        }
+        Some(uid) => home_of(uid).map(|home| format!("{home}/{USERS_STORE}")).into_iter().collect(),
     };
     let mut paths = Vec::new();
     for root in roots {

@@ -167,6 +167,11 @@ pub enum Action {
         family: Family,
         keyed_by_address: bool,
     },
+    /// It changes the destination in a way that no engine does, as REDIRECT does to a port of the host's.
+    Divert {
+        name: String,
+        to_own_port: Option<u16>,
+    },
     /// With its name, for the message.
     Unknown(String),
 }
@@ -211,6 +216,14 @@ impl Entry {
     pub fn unknown_clause(&self) -> Option<&str> {
         self.clauses.iter().find_map(|clause| match clause {
             Clause::Unknown(name) => Some(name.as_str()),
+            _ => None,
+        })
+    }
+
+    /// The one interface whose packets it matches.
+    pub fn only_interface(&self) -> Option<&str> {
+        self.clauses.iter().find_map(|clause| match clause {
+            Clause::Interface { name, wildcard: false, negated: false } => Some(name.as_str()),
             _ => None,
         })
     }

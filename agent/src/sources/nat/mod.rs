@@ -5,6 +5,7 @@
 
 mod entry;
 mod family;
+mod foreign;
 mod leaf;
 mod legacy;
 mod modules;
@@ -29,8 +30,10 @@ use self::legacy::Legacy;
 use self::nftables::kernel::{Kernel, Nftables, Query};
 use self::ranking::Summary;
 pub use self::removal::{put_back, remove};
-use self::table::Backend;
-use crate::model::{Forward, Problem};
+use self::table::{Backend, Table};
+use super::routing::Routing;
+use crate::model::{ForeignRule, Forward, Problem};
+use crate::profiles;
 
 const ATTEMPTS: u32 = 8;
 
@@ -43,6 +46,8 @@ pub struct NatRules {
     pub failure: Option<Problem>,
     /// Rules in a recognised chain that could not be understood, one line each.
     pub unreadable: Vec<String>,
+    /// The interfaces whose packets pass some rule by, which are the engines' own bridges.
+    pub spared: Arc<[String]>,
     /// Those in use: `nf_tables`, `iptables-legacy`.
     pub backends: Vec<&'static str>,
     /// Some rule may have gone and come back since the last read.
@@ -152,6 +157,28 @@ impl NatReader {
 pub fn forwards() -> Result<Arc<[Forward]>, Problem> {
     let rules = NatReader::default().read(None, true);
     rules.failure.map_or(Ok(rules.forwards), Err)
+}
+
+/// The rules that take a port and are no engine's, in the order in which a packet meets them.
+pub fn foreign_rules() -> Result<Vec<ForeignRule>, Problem> {
+    let read = || {
+        let mut tables = match Nftables::open()? {
+            Some(mut kernel) => kernel.consistently(nftables::foreign::tables)?,
+            None => Vec::new(),
+        };
+        for family in Family::ALL {
+            let Some(kernel) = Legacy::open(family)? else { continue };
+            let table = kernel.read()?.table_with(profiles::may_take_a_port)?;
+            let serial = if modules::legacy_nat_is_newer() { u64::MAX } else { 0 };
+            tables.push((table.id.name.to_owned(), Table { serial, ..table }));
+        }
+        let mut own = Vec::new();
+        for family in [libc::AF_INET, libc::AF_INET6].into_iter().filter(|_| !tables.is_empty()) {
+            own.extend(Routing::open()?.own_addresses(family)?);
+        }
+        foreign::find(&tables, &own)
+    };
+    retrying(read).map_err(|error| explain("read the rules that are no engine's", &error))
 }
 
 /// Whether the calling thread's network namespace has any table in nf_tables.

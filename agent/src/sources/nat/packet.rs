@@ -1,8 +1,11 @@
 //! Whether a rule matches the packets that are sent to a published port.
 
+use std::net::IpAddr;
+
 use super::entry::{Clause, Entry, Network};
 use super::family::Family;
-use crate::model::Mapping;
+use super::table::Stage;
+use crate::model::{Mapping, Reach};
 
 /// How many of the packets. A rule that tests the sender, for one, matches some.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -24,6 +27,37 @@ pub fn share(entry: &Entry, mapping: &Mapping) -> Share {
         return Share::None;
     }
     entry.clauses.iter().map(|clause| clause_share(clause, mapping)).min().unwrap_or(Share::All)
+}
+
+/// Whose packets come down `path`, past the paths to the rules that turn some away. A range is judged by its first port.
+pub fn reach<'a>(
+    stage: Stage,
+    path: &[&Entry],
+    barriers: impl Iterator<Item = &'a [&'a Entry]>,
+    mapping: &Mapping,
+) -> Reach {
+    let is_local_only = |network: &Network| match network.address {
+        IpAddr::V4(address) => address.is_loopback(),
+        IpAddr::V6(address) => address.is_loopback() || address.is_unicast_link_local(),
+    };
+    let spares_insiders = |clause: &Clause| match clause {
+        Clause::Interface { wildcard, negated, .. } => *negated && !wildcard,
+        Clause::Source { network, negated } | Clause::Destination { network, negated } => {
+            *negated && is_local_only(network)
+        }
+        _ => false,
+    };
+    let clauses = path.iter().flat_map(|entry| &entry.clauses);
+    let mut limits = clauses.filter(|clause| clause_share(clause, mapping) != Share::All).peekable();
+    let mut barriers =
+        barriers.filter(|path| path.iter().all(|entry| share(entry, mapping) != Share::None)).peekable();
+    let is_for_a_bridge = |path: &[&Entry]| path.last().is_some_and(|it| it.only_interface().is_some());
+    match stage {
+        Stage::Output => Reach::HostOnly,
+        _ if limits.peek().is_none() && barriers.peek().is_none() => Reach::Everyone,
+        _ if limits.all(spares_insiders) && barriers.all(is_for_a_bridge) => Reach::Outsiders,
+        _ => Reach::SomeSenders,
+    }
 }
 
 fn clause_share(clause: &Clause, mapping: &Mapping) -> Share {

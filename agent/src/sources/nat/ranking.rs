@@ -18,6 +18,7 @@ pub struct Summary {
     /// In the table's own order, each with the stage and priority of the hook that leads to it.
     forwards: Vec<(Stage, i32, Forward)>,
     unreadable: Vec<String>,
+    spared: Vec<String>,
 }
 
 impl Summary {
@@ -35,6 +36,7 @@ impl Summary {
             serial: table.serial,
             forwards: forwards.collect(),
             unreadable: findings.unreadable.into_iter().take(MAX_UNREADABLE + 1).collect(),
+            spared: findings.spared.into_iter().map(str::to_owned).collect(),
         })
     }
 }
@@ -70,6 +72,7 @@ pub fn merge(tables: &[&Summary]) -> NatRules {
         forwards: ranked.map(|((_, forward), rank)| Forward { rank, ..forward.clone() }).collect(),
         failure,
         unreadable,
+        spared: tables.iter().flat_map(|table| table.spared.iter().cloned()).collect(),
         backends: in_use.map(Backend::name).collect(),
         may_have_changed: true,
     }

@@ -6,7 +6,6 @@ use std::net::{IpAddr, SocketAddr};
 
 use super::entry::{Action, Entry};
 use super::family::Family;
-use crate::profiles;
 pub use crate::profiles::dialect::IPTABLES_TABLE;
 
 /// Over all the chains that are read from one table.
@@ -30,12 +29,18 @@ impl Backend {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct TableId {
+pub struct TableName<'a> {
     pub backend: Backend,
     /// `None` is nf_tables' `inet`, which sees both.
     pub family: Option<Family>,
-    pub name: &'static str,
+    pub name: &'a str,
 }
+
+/// That of a table which the profiles know.
+pub type TableId = TableName<'static>;
+
+/// Whether a chain of a table is worth reading.
+pub type Follows = fn(&str, &str) -> bool;
 
 /// Packets from other hosts meet the first, and the host's own packets the second.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -45,9 +50,9 @@ pub enum Stage {
 }
 
 /// A chain that the kernel hands packets to.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Hook {
-    pub chain: &'static str,
+    pub chain: String,
     pub stage: Stage,
     pub priority: i32,
 }
@@ -81,9 +86,10 @@ impl Table {
     pub fn load(
         id: TableId,
         hooks: Vec<Hook>,
+        follows: Follows,
         mut fetch: impl FnMut(&str) -> io::Result<Vec<Entry>>,
     ) -> io::Result<Self> {
-        let mut wanted: Vec<String> = hooks.iter().map(|hook| hook.chain.to_owned()).collect();
+        let mut wanted: Vec<String> = hooks.iter().map(|hook| hook.chain.clone()).collect();
         let mut chains = BTreeMap::new();
         let mut total = 0;
         while let Some(name) = wanted.pop() {
@@ -97,7 +103,7 @@ impl Table {
             }
             for entry in &entries {
                 if let Action::Jump(next) | Action::Goto(next) = &entry.action
-                    && profiles::may_lead_to_a_port(id.name, next)
+                    && follows(id.name, next)
                 {
                     wanted.push(next.clone());
                 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::entry::{Action, Clause, Entry, Span};
 use super::leaf::{self, Leaf};
-use super::packet::{Share, share};
+use super::packet::{Share, reach, share};
 use super::syntax::Syntax;
 use super::table::{Element, Stage, Table};
 use crate::model::text;
@@ -38,10 +38,12 @@ pub struct Route<'a> {
 pub struct Findings<'a> {
     pub routes: Vec<Route<'a>>,
     pub unreadable: BTreeSet<String>,
+    /// The interfaces whose packets pass some rule by.
+    pub spared: BTreeSet<&'a str>,
 }
 
 pub fn walk(table: &Table) -> io::Result<Findings<'_>> {
-    let mut hooks = table.hooks.clone();
+    let mut hooks = Vec::from_iter(&table.hooks);
     hooks.sort_by_key(|hook| (hook.stage, hook.priority));
     let mut walk = Walk {
         table,
@@ -56,7 +58,7 @@ pub fn walk(table: &Table) -> io::Result<Findings<'_>> {
     for hook in hooks {
         walk.hook = (hook.stage, hook.priority);
         walk.barriers.clear();
-        walk.chain(hook.chain, Span::ALL)?;
+        walk.chain(&hook.chain, Span::ALL)?;
     }
     Ok(walk.findings)
 }
@@ -140,7 +142,7 @@ impl<'a> Walk<'a> {
             }
             (Action::Return | Action::Stop, _) => self.bar(entry),
             (Action::Continue, _) | (_, None) => {}
-            (Action::Unknown(name), _) => self.complain(&at, name),
+            (Action::Unknown(name) | Action::Divert { name, .. }, _) => self.complain(&at, name),
             (Action::Dnat(_), Some(known @ KnownChain { role: ChainRole::Publishes, .. })) => {
                 self.leaf(at, 0, known)?
             }
@@ -160,6 +162,7 @@ impl<'a> Walk<'a> {
     }
 
     fn bar(&mut self, entry: &'a Entry) {
+        self.findings.spared.extend(entry.only_interface());
         let entries = self.path.iter().copied().chain([entry]).collect();
         self.barriers.push(Barrier { entries, ends_the_table: entry.action == Action::Stop });
     }
@@ -231,17 +234,16 @@ impl<'a> Walk<'a> {
             && !self.barriers.iter().any(takes_all)
     }
 
-    /// A range is judged by its first port.
-    fn reach(&self, leaf: &Entry, mapping: &Mapping) -> Reach {
-        let takes_some =
-            |barrier: &Barrier<'_>| barrier.entries.iter().all(|entry| share(entry, mapping) != Share::None);
-        let is_open =
-            self.path.iter().copied().chain([leaf]).all(|entry| share(entry, mapping) == Share::All);
-        match self.hook {
-            (Stage::Output, _) => Reach::HostOnly,
-            _ if is_open && !self.barriers.iter().any(takes_some) => Reach::Everyone,
-            _ => Reach::SomeSenders,
-        }
+    fn reach(&mut self, leaf: &'a Entry, mapping: &Mapping) -> Reach {
+        self.path.push(leaf);
+        let reach = reach(self.hook.0, &self.path, self.barriers.iter().map(|it| &it.entries[..]), mapping);
+        let clauses = self.path.iter().flat_map(|entry| &entry.clauses);
+        self.findings.spared.extend(clauses.filter_map(|clause| match clause {
+            Clause::Interface { name, negated: true, .. } => Some(name.as_str()),
+            _ => None,
+        }));
+        self.path.pop();
+        reach
     }
 
     fn complain(&mut self, at: &Leaf<'_>, what: &str) {

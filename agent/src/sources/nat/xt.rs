@@ -32,7 +32,20 @@ pub fn action(name: &[u8], revision: u32, payload: &[u8], family: Option<Family>
         b"LOG" | b"NFLOG" | b"MARK" | b"CONNMARK" => Some(Action::Continue),
         _ => None,
     };
-    known.unwrap_or_else(|| Action::Unknown(format!("this use of the {} target", text::name(name))))
+    known.unwrap_or_else(|| {
+        let what = format!("this use of the {} target", text::name(name));
+        match name {
+            b"REDIRECT" => Action::Divert { name: what, to_own_port: redirect_port(payload, family) },
+            b"DNAT" | b"NETMAP" => Action::Divert { name: what, to_own_port: None },
+            _ => Action::Unknown(what),
+        }
+    })
+}
+
+/// The payload is that of DNAT's first revision in each family.
+fn redirect_port(payload: &[u8], family: Option<Family>) -> Option<u16> {
+    let offset = if family? == Family::V4 { 16 } else { 36 };
+    array(payload, offset).map(u16::from_be_bytes).filter(|port| *port != 0)
 }
 
 fn native_u16(payload: &[u8], offset: usize) -> Option<u16> {

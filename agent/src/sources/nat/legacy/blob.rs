@@ -1,14 +1,15 @@
 //! The layout of a legacy table: entries end to end, with jumps given as offsets. A chain of the
 //! user's starts with an ERROR entry that holds its name, and every chain ends with its policy.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
 use super::decode::{self, Layout, Raw};
 use crate::model::KernelRule;
+use crate::profiles;
 use crate::sources::nat::entry::{Entry, until_nul};
 use crate::sources::nat::family::Family;
-use crate::sources::nat::table::{self, Backend, DNAT_PRIORITY, Hook, Stage, Table, TableId};
+use crate::sources::nat::table::{self, Backend, DNAT_PRIORITY, Follows, Hook, Stage, Table, TableId};
 use crate::sources::netlink::array;
 
 const HOOKS: usize = 5;
@@ -69,6 +70,10 @@ impl Blob {
 
     /// Only the chains that `Table::load` asks for are decoded.
     pub fn table(&self) -> io::Result<Table> {
+        self.table_with(profiles::may_lead_to_a_port)
+    }
+
+    pub fn table_with(&self, follows: Follows) -> io::Result<Table> {
         let mut hooks = Vec::new();
         let mut names: Vec<(usize, &[u8])> = Vec::new();
         for entry in self.entries(0) {
@@ -79,11 +84,11 @@ impl Blob {
         }
         let mut starts = BTreeMap::new();
         for (hook, chain, stage) in DNAT_HOOKS.into_iter().filter(|(hook, ..)| self.info.has(*hook)) {
-            hooks.push(Hook { chain, stage, priority: DNAT_PRIORITY });
+            hooks.push(Hook { chain: chain.to_owned(), stage, priority: DNAT_PRIORITY });
             starts.insert(chain.to_owned(), self.info.starts[hook] as usize);
         }
         let id = TableId { backend: Backend::Legacy, family: Some(self.family), name: table::IPTABLES_TABLE };
-        Table::load(id, hooks, |chain| {
+        Table::load(id, hooks, follows, |chain| {
             let start = *starts.get(chain).ok_or_else(malformed)?;
             self.chain(start, |offset| {
                 let index = names.binary_search_by_key(&offset, |(start, _)| *start).ok()?;
@@ -156,15 +161,21 @@ impl Blob {
 
     fn edited(&self, deleted: &[u64], additions: &[Addition]) -> io::Result<Edited> {
         let entries = self.entries(0).collect::<io::Result<Vec<_>>>()?;
+        let deleted = BTreeSet::from_iter(deleted);
         let is_kept = |entry: &Raw<'_>| !deleted.contains(&(entry.offset as u64));
-        let gone: Vec<_> = entries.iter().filter(|entry| !is_kept(entry)).collect();
+        // By the offset of each deleted entry, the bytes that have gone up to its end.
+        let (mut gone, mut total) = (BTreeMap::new(), 0);
+        for entry in entries.iter().filter(|entry| !is_kept(entry)) {
+            total += entry.bytes.len() as u32;
+            gone.insert(entry.offset, total);
+        }
         // An offset that was a deleted entry's becomes that of the entry after it. One that was a policy's
         // becomes that of the first rule that is added before it.
         let moved = |offset: u32| {
-            let less = gone.iter().filter(|entry| entry.offset < offset as usize);
+            let less = gone.range(..offset as usize).next_back().map_or(0, |(_, bytes)| *bytes);
             let more = additions.iter().filter(|addition| addition.before < offset as usize);
             let more: u32 = more.map(|addition| addition.entry.bytes.len() as u32).sum();
-            (offset + more).saturating_sub(less.map(|entry| entry.bytes.len() as u32).sum())
+            (offset + more).saturating_sub(less)
         };
         let mut buffer = Vec::with_capacity(self.bytes().len());
         let mut write = |entry: &Raw<'_>, destination: Option<u32>| {

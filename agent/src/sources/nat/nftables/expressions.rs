@@ -29,6 +29,19 @@ pub struct Decoded {
     by_iptables: bool,
     /// The index of a clause, and the set that it gets its ports from.
     port_sets: Vec<(usize, String)>,
+    pub lookup: Option<PortLookup>,
+}
+
+/// A set or map of any sort that is searched for the packet's port.
+#[derive(Clone)]
+pub struct PortLookup {
+    pub set: String,
+    /// The index of the clause that stands for it.
+    pub clause: usize,
+    /// The key is the protocol and then the port.
+    pub has_protocol: bool,
+    /// It gives a target or a verdict.
+    pub is_map: bool,
 }
 
 impl Decoded {
@@ -53,12 +66,13 @@ pub fn rule(rule: &[u8], family: Option<Family>) -> Decoded {
         action: Action::Continue,
         by_iptables: false,
         port_sets: Vec::new(),
+        lookup: None,
     };
     let mut machine = Machine { family, registers: Registers::default(), rule: decoded };
     for (_, expression) in attributes(attribute(rule, RULE_EXPRESSIONS).unwrap_or_default()) {
         let name = text_attribute(expression, 1).unwrap_or_default();
         if machine.run(name, attribute(expression, 2).unwrap_or_default()).is_none() {
-            machine.give_up_on(name);
+            machine.give_up_on(name, attribute(expression, 2).unwrap_or_default());
         }
     }
     if let Some(comment) = attribute(rule, RULE_USER_DATA).and_then(user_comment) {
@@ -116,8 +130,16 @@ impl<'a> Machine<'a> {
     }
 
     /// It may have written any register. Unless it only tests or notes, it may also be the action.
-    fn give_up_on(&mut self, name: &str) {
+    fn give_up_on(&mut self, name: &str, fields: &[u8]) {
         let what = format!("this use of the {} expression", text::name(name.as_bytes()));
+        if matches!(name, "nat" | "redir") {
+            let to_own_port = match self.source(fields, 1) {
+                Some(Value::Constant(bytes)) if name == "redir" => port(bytes),
+                _ => None,
+            };
+            self.rule.action = Action::Divert { name: what, to_own_port };
+            return;
+        }
         self.registers = Registers::default();
         let is_passive =
             matches!(name, "meta" | "payload" | "fib" | "bitwise" | "cmp" | "range" | "ct" | "log" | "limit");
@@ -253,6 +275,12 @@ impl<'a> Machine<'a> {
     fn lookup(&mut self, fields: &'a [u8]) -> Option<()> {
         let (set, key) = (text_attribute(fields, 1)?, slot(fields, 2)?);
         let is_inverted = be_u32(fields, 5).is_some_and(|flags| flags != 0);
+        let is_port = |slot: Slot| self.registers.get(slot) == Some(Value::DestinationPort);
+        let has_protocol = self.registers.get(key) == Some(Value::Protocol) && is_port(key.after(1));
+        if (has_protocol || is_port(key)) && !is_inverted {
+            let (clause, is_map) = (self.rule.clauses.len(), attribute(fields, 3).is_some());
+            self.rule.lookup = Some(PortLookup { set: set.to_owned(), clause, has_protocol, is_map });
+        }
         if attribute(fields, 3).is_none() {
             // A named set can change without a transaction, which the reader would not notice.
             if self.registers.get(key) == Some(Value::DestinationPort)

@@ -9,7 +9,7 @@ use crate::model::KernelRule;
 use crate::sources::nat::entry::until_nul;
 use crate::sources::nat::family::Family;
 use crate::sources::nat::modules;
-use crate::sources::nat::table::TableId;
+use crate::sources::nat::table::{TableId, TableName};
 use crate::sources::netlink::{self, Netlink, attribute, put_attribute, put_nested};
 
 pub const INET: u8 = 1;
@@ -46,9 +46,11 @@ const DATA_VALUE: u16 = 1;
 #[derive(Clone, Copy, Debug)]
 pub enum Query<'a> {
     Tables,
-    Chain(TableId, &'a str),
-    Rules(TableId, &'a str),
-    Elements(TableId, &'a str),
+    /// Of all tables.
+    Chains,
+    Chain(TableName<'a>, &'a str),
+    Rules(TableName<'a>, &'a str),
+    Elements(TableName<'a>, &'a str),
 }
 
 /// The seam at which tests replay what a real kernel said.
@@ -194,6 +196,7 @@ impl Kernel for Nftables {
     fn ask(&mut self, query: Query<'_>, visit: &mut dyn FnMut(u8, &[u8])) -> io::Result<()> {
         let (kind, flags, payload) = match query {
             Query::Tables => (GET_TABLE, netlink::DUMP, vec![0; 4]),
+            Query::Chains => (GET_CHAIN, netlink::DUMP, vec![0; 4]),
             Query::Chain(table, chain) => (GET_CHAIN, 0, naming(table, CHAIN_NAME, chain)),
             Query::Rules(table, chain) => (GET_RULE, netlink::DUMP, naming(table, RULE_CHAIN, chain)),
             Query::Elements(table, set) => (GET_ELEMENTS, netlink::DUMP, naming(table, LIST_SET, set)),
@@ -219,7 +222,7 @@ fn message(kind: u8) -> u16 {
 }
 
 /// The start of a request about one named thing in a table.
-fn naming(table: TableId, kind: u16, name: &str) -> Vec<u8> {
+fn naming(table: TableName, kind: u16, name: &str) -> Vec<u8> {
     let mut payload = vec![table.family.map_or(INET, Family::number), 0, 0, 0];
     put_attribute(&mut payload, TABLE, &[table.name.as_bytes(), &[0]].concat());
     put_attribute(&mut payload, kind, &[name.as_bytes(), &[0]].concat());

@@ -2,16 +2,18 @@
 //! ruleset never matters.
 
 mod expressions;
+pub mod foreign;
 pub mod kernel;
 mod registers;
 mod sets;
 
 use std::io::{self, ErrorKind};
 
+use self::expressions::Decoded;
 use self::kernel::{Kernel, Query, be_u32, be_u64, text_attribute};
 use super::entry::{Action, Entry, until_nul};
 use super::family::Family;
-use super::table::{self, Backend, Hook, Stage, Table, TableId};
+use super::table::{self, Backend, Hook, Stage, Table, TableId, TableName};
 use crate::profiles;
 use crate::profiles::dialect::{ChainRole, Home};
 use crate::sources::netlink::attribute;
@@ -53,7 +55,7 @@ fn load(kernel: &mut impl Kernel, id: TableId, home: Home) -> io::Result<Table> 
             other => other?,
         }
     }
-    let mut table = Table::load(id, hooks, |chain| entries(kernel, id, chain))?;
+    let mut table = Table::load(id, hooks, profiles::may_lead_to_a_port, |chain| entries(kernel, id, chain))?;
     for (chain, entries) in &table.chains {
         let publishes =
             profiles::chain(id.name, chain).is_some_and(|known| known.role == ChainRole::Publishes);
@@ -68,17 +70,25 @@ fn load(kernel: &mut impl Kernel, id: TableId, home: Home) -> io::Result<Table> 
     Ok(table)
 }
 
-fn hook(chain: &'static str, attributes: &[u8]) -> Option<Hook> {
+fn hook(chain: &str, attributes: &[u8]) -> Option<Hook> {
     let hook = attribute(attributes, CHAIN_HOOK)?;
     let stage = match be_u32(hook, HOOK_NUMBER)? {
         0 => Stage::Prerouting,
         3 => Stage::Output,
         _ => return None,
     };
-    Some(Hook { chain, stage, priority: be_u32(hook, HOOK_PRIORITY)?.cast_signed() })
+    Some(Hook { chain: chain.to_owned(), stage, priority: be_u32(hook, HOOK_PRIORITY)?.cast_signed() })
 }
 
 fn entries(kernel: &mut impl Kernel, id: TableId, chain: &str) -> io::Result<Vec<Entry>> {
+    // One socket serves one dump at a time, so sets are fetched afterwards.
+    rules(kernel, id, chain)?
+        .into_iter()
+        .map(|rule| rule.finish(|set| sets::ports(kernel, id, set)))
+        .collect()
+}
+
+fn rules(kernel: &mut impl Kernel, id: TableName, chain: &str) -> io::Result<Vec<Decoded>> {
     let mut decoded = Vec::new();
     kernel.ask(Query::Rules(id, chain), &mut |_, attributes| {
         if decoded.len() <= table::MAX_ENTRIES
@@ -87,6 +97,5 @@ fn entries(kernel: &mut impl Kernel, id: TableId, chain: &str) -> io::Result<Vec
             decoded.push(expressions::rule(attributes, id.family));
         }
     })?;
-    // One socket serves one dump at a time, so sets are fetched afterwards.
-    decoded.into_iter().map(|rule| rule.finish(|set| sets::ports(kernel, id, set))).collect()
+    Ok(decoded)
 }

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use super::kernel::{ELEMENT_KEY, Kernel, LIST_ELEMENTS, Query, be_u32, data, user_comment};
 use crate::sources::nat::entry::Span;
 use crate::sources::nat::family::Family;
-use crate::sources::nat::table::{self, Element, TableId};
+use crate::sources::nat::table::{self, Element, TableId, TableName};
 use crate::sources::netlink::{array, attribute, attributes};
 
 const ELEMENT_DATA: u16 = 2;
@@ -32,13 +32,23 @@ fn fetch<T>(
     Ok(parsed)
 }
 
-pub fn ports(kernel: &mut impl Kernel, table: TableId, set: &str) -> io::Result<Option<Vec<Span>>> {
+pub fn ports(kernel: &mut impl Kernel, table: TableName, set: &str) -> io::Result<Option<Vec<Span>>> {
     let keys = fetch(kernel, Query::Elements(table, set), MAX_PORT_KEYS, |element| {
         let is_start = be_u32(element, ELEMENT_FLAGS).unwrap_or(0) & INTERVAL_END == 0;
         Some((u16::from_be_bytes(data(element, ELEMENT_KEY)?.try_into().ok()?), is_start))
     })?;
     let keys: Option<Vec<_>> = keys.into_iter().collect();
     Ok(keys.filter(|keys| keys.len() <= MAX_PORT_KEYS).map(spans))
+}
+
+/// The keys of a set or map that are a protocol and a port, or a range of ports.
+pub fn services(kernel: &mut impl Kernel, table: TableName, set: &str) -> io::Result<Vec<(u8, Span)>> {
+    let keys = fetch(kernel, Query::Elements(table, set), table::MAX_ENTRIES, |element| {
+        let key: [u8; 8] = data(element, ELEMENT_KEY)?.try_into().ok()?;
+        let end = data(element, ELEMENT_KEY_END).unwrap_or(&key);
+        Some((key[0], Span::new(u16::from_be_bytes(array(&key, 4)?), u16::from_be_bytes(array(end, 4)?))?))
+    })?;
+    Ok(keys.into_iter().flatten().collect())
 }
 
 /// In a set of intervals each start is followed by the first port that is outside again, unless the

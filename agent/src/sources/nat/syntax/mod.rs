@@ -6,7 +6,7 @@ mod nft;
 use super::entry::{Action, Entry};
 use super::family::Family;
 use super::leaf::Leaf;
-use super::table::{Backend, IPTABLES_TABLE, TableId};
+use super::table::{Backend, IPTABLES_TABLE, TableId, TableName};
 use crate::model::Protocol;
 
 #[derive(Clone, Copy)]
@@ -37,11 +37,8 @@ impl Syntax {
 
     pub fn place(self, chain: &str) -> String {
         match self {
-            Self::Iptables(table) if table.backend == Backend::Legacy => {
-                format!("{}-legacy {} {chain}", tool(table), table.name)
-            }
-            Self::Iptables(table) => format!("{} {} {chain}", tool(table), table.name),
-            Self::Nft(table) => format!("nft {} {chain}", nft::table(table)),
+            Self::Iptables(table) => place(table, true, chain),
+            Self::Nft(table) => place(table, false, chain),
         }
     }
 
@@ -96,7 +93,15 @@ impl Syntax {
     }
 }
 
-fn tool(table: TableId) -> &'static str {
+pub fn place(table: TableName, by_iptables: bool, chain: &str) -> String {
+    match table.backend {
+        Backend::Legacy => format!("{}-legacy {} {chain}", tool(table), table.name),
+        Backend::Nftables if by_iptables => format!("{} {} {chain}", tool(table), table.name),
+        Backend::Nftables => format!("nft {} {chain}", nft::table(table)),
+    }
+}
+
+fn tool(table: TableName) -> &'static str {
     if table.family == Some(Family::V6) { "ip6tables" } else { "iptables" }
 }
 

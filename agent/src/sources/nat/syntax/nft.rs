@@ -5,13 +5,13 @@ use super::protocol_name;
 use crate::model::text::{plain, shell_word};
 use crate::sources::nat::entry::{Action, Clause, Entry, Network};
 use crate::sources::nat::family::Family;
-use crate::sources::nat::table::{Element, TableId};
+use crate::sources::nat::table::{Element, TableId, TableName};
 
 pub fn command(statement: &str) -> String {
     format!("nft {}", shell_word(statement))
 }
 
-pub fn table(table: TableId) -> String {
+pub fn table(table: TableName) -> String {
     format!("{} {}", table.family.map_or("inet", keyword), table.name)
 }
 

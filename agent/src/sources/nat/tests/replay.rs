@@ -5,7 +5,7 @@ use std::io;
 use crate::sources::nat::family::Family;
 use crate::sources::nat::legacy::blob::{Blob, Info};
 use crate::sources::nat::nftables::kernel::{self, Kernel, Query, text_attribute};
-use crate::sources::nat::table::TableId;
+use crate::sources::nat::table::TableName;
 use crate::sources::netlink::array;
 
 pub struct Replay {
@@ -29,6 +29,7 @@ impl Kernel for Replay {
     fn ask(&mut self, query: Query<'_>, visit: &mut dyn FnMut(u8, &[u8])) -> io::Result<()> {
         let (wanted, filter) = match query {
             Query::Tables => (0, None),
+            Query::Chains => (3, None),
             Query::Chain(table, chain) => (3, Some((table, kernel::CHAIN_NAME, chain))),
             Query::Rules(table, chain) => {
                 self.dumped_chains.push(chain.to_owned());
@@ -37,7 +38,7 @@ impl Kernel for Replay {
             Query::Elements(table, set) => (12, Some((table, kernel::LIST_SET, set))),
         };
         for (_, family, attributes) in self.messages.iter().filter(|(kind, ..)| *kind == wanted) {
-            let passes = |(table, kind, name): (TableId, u16, &str)| {
+            let passes = |(table, kind, name): (TableName, u16, &str)| {
                 Family::from_number(*family) == table.family
                     && text_attribute(attributes, 1) == Some(table.name)
                     && text_attribute(attributes, kind) == Some(name)

@@ -15,12 +15,12 @@ pub fn table(name: &'static str, rules: &str) -> Table {
     let entries: Vec<_> =
         lines.zip(1..).map(|(line, handle)| entry(line, handle, name == IPTABLES_TABLE)).collect();
     let hooks = [("PREROUTING", Stage::Prerouting), ("OUTPUT", Stage::Output)];
-    let hooks = hooks.map(|(chain, stage)| Hook { chain, stage, priority: DNAT_PRIORITY });
+    let hooks = hooks.map(|(chain, stage)| Hook { chain: chain.into(), stage, priority: DNAT_PRIORITY });
     let id = TableId { backend: Backend::Nftables, family: Some(Family::V4), name };
     let fetch = |wanted: &str| {
         Ok(entries.iter().filter(|(chain, _)| *chain == wanted).map(|(_, entry)| entry.clone()).collect())
     };
-    Table::load(id, hooks.into(), fetch).unwrap()
+    Table::load(id, hooks.into(), crate::profiles::may_lead_to_a_port, fetch).unwrap()
 }
 
 fn entry(line: &str, handle: u64, by_iptables: bool) -> (&str, Entry) {
