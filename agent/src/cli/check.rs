@@ -1,5 +1,7 @@
 //! `portleak run --check`
 
+use std::path::Path;
+
 use anyhow::{Result, anyhow, ensure};
 
 use super::{Exit, screen};
@@ -8,7 +10,9 @@ use crate::settings::Settings;
 use crate::sources::systemd::{UNIT, Unit};
 
 pub fn run(settings: &Settings) -> Result<Exit> {
-    settings.headers_file.as_deref().map(headers::read).transpose().map_err(|problem| anyhow!(problem))?;
+    if let Some(file) = &settings.headers_file {
+        check_headers(settings, file)?;
+    }
     let history = settings.history.iter().map(|history| ("history_dir", &history.directory));
     for (key, directory) in history
         .chain([("state_dir", &settings.state_dir)])
@@ -21,4 +25,21 @@ pub fn run(settings: &Settings) -> Result<Exit> {
         );
     }
     screen::print(&settings.describe()).map(|()| Exit::Fine)
+}
+
+/// A section for no webhook is no error, since nodes with different webhooks may share the file.
+fn check_headers(settings: &Settings, file: &Path) -> Result<()> {
+    let headers = headers::read(file).map_err(|problem| anyhow!(problem))?;
+    let mut sections = Vec::from_iter(headers.into_iter().filter_map(|(section, ..)| section));
+    sections.dedup();
+    for section in sections {
+        if !settings.webhooks.iter().chain(&settings.broken_webhooks).any(|url| section.is_for(&url.uri)) {
+            screen::remark(&format!(
+                "warning: line {} of {} names the host of no webhook, so its headers are never sent",
+                section.line,
+                file.display()
+            ));
+        }
+    }
+    Ok(())
 }

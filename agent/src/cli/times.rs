@@ -4,9 +4,12 @@ use std::ops::RangeInclusive;
 
 use chrono::{DateTime, Days, NaiveDate, NaiveDateTime, NaiveTime, TimeZone};
 
+use crate::settings::values::refuse_capital_m;
+
 /// In milliseconds since 1970. `03:12` is all of that minute, and the last such one.
 pub fn parse<Zone: TimeZone>(text: &str, now: &DateTime<Zone>) -> Result<RangeInclusive<u64>, String> {
     let text = text.trim();
+    refuse_capital_m(text)?;
     let local =
         |time: NaiveDateTime| Some(now.timezone().from_local_datetime(&time).earliest()?.timestamp_millis());
     let on_the_clock = |format: &str| {
@@ -53,6 +56,6 @@ mod tests {
             let start = DateTime::parse_from_rfc3339(start).unwrap().timestamp_millis() as u64;
             assert_eq!(parse(text, &now), Ok(start..=start + seconds * 1000 - 1), "{text}");
         }
-        assert!(["", "25:00", "yesterday", "9999999999999y"].iter().all(|text| parse(text, &now).is_err()));
+        assert!(["", "25:00", "yesterday", "90M", "9999999999999y"].iter().all(|text| parse(text, &now).is_err()));
     }
 }

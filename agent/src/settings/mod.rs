@@ -3,7 +3,7 @@
 mod file;
 #[cfg(test)]
 mod tests;
-mod values;
+pub mod values;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
@@ -138,9 +138,7 @@ impl Settings {
         for (key, default) in KEYS {
             let name = format!("PORTLEAK_{}", key.to_uppercase());
             if let Some(value) = variables.get(&name).filter(|value| !value.trim().is_empty()) {
-                let values =
-                    if matches!(default, Default::List) { split(key, value) } else { vec![value.clone()] };
-                given.insert(key, Given { values, origin: name, line: None });
+                given.insert(key, Given { values: vec![value.clone()], origin: name, line: None });
             } else if !given.contains_key(key) {
                 let values =
                     if let Default::One(value) = default { vec![value.to_owned()] } else { Vec::new() };
@@ -160,6 +158,11 @@ impl Settings {
             KEYS.map(|(key, _)| (key, flags(key))).into_iter().filter(|(_, values)| !values.is_empty())
         {
             given.insert(key, Given { values, origin: format!("--{}", key.replace('_', "-")), line: None });
+        }
+        for (key, _) in KEYS.iter().filter(|(_, default)| matches!(default, Default::List)) {
+            if let Some(list) = given.get_mut(key) {
+                list.values = list.values.iter().flat_map(|value| split(key, value)).collect();
+            }
         }
 
         let given = Layers(given);
@@ -188,7 +191,7 @@ impl Settings {
                 ignore: Ignore {
                     ports: given.list("ignore_port", values::port_range)?,
                     containers: given.list("ignore_container", values::pattern)?,
-                    namespaces: given.list("ignore_namespace", values::pattern)?,
+                    namespaces: given.list("ignore_namespace", values::namespace)?,
                 },
             },
             interval: given.one("interval", values::interval)?,
@@ -258,18 +261,20 @@ impl Settings {
     }
 }
 
-/// A URL may have commas of its own, so a list of them is split only where the next one begins.
+/// A URL or a path may have commas of its own, so a list of them is split only where the next one begins.
 fn split(key: &str, list: &str) -> Vec<String> {
+    let begins_value = |part: &str| match key {
+        "webhook" | "broken_webhook" => values::begins_webhook(part),
+        "engine" => part.contains('=') || part.trim().starts_with('/'),
+        _ => true,
+    };
+    if list.trim().is_empty() {
+        return vec![String::new()];
+    }
     let mut values: Vec<String> = Vec::new();
     for part in list.split(',').filter(|part| !part.trim().is_empty()) {
         match values.last_mut() {
-            Some(url)
-                if key.ends_with("webhook")
-                    && !part.contains("://")
-                    && !part.trim().starts_with("pagerduty=") =>
-            {
-                *url = format!("{url},{part}")
-            }
+            Some(value) if !begins_value(part) => *value = format!("{value},{part}"),
             _ => values.push(part.to_owned()),
         }
     }

@@ -144,3 +144,51 @@ fn a_switch_is_never_taken_for_the_historys_directory() {
     assert!(["off", "False", "disabled"].into_iter().all(|value| history(value).unwrap().is_none()));
     assert!(history("true").err().unwrap().to_string().contains("give a path"));
 }
+
+#[test]
+fn commas_separate_a_lists_values_wherever_it_is_given() {
+    for (key, list, expected) in [
+        ("ignore_container", "ci-*, web", r#"["ci-*", "web"]"#),
+        ("ignore_namespace", "kube-*,shop,", r#"["kube-*", "shop"]"#),
+        ("ignore_port", "80,53/udp", r#"["80", "53/udp"]"#),
+        ("engine", "docker=/a,b,cri=/c", r#"["docker=/a,b", "cri=/c"]"#),
+        ("webhook", "http://a/x,y,http://b/secret", r#"["http://a/...", "http://b/..."]"#),
+        ("broken_webhook", "http://a/,PagerDuty=k", r#"["http://a/", "pagerduty=https://events."#),
+    ] {
+        let flag = |own: &str| Vec::from_iter((own == key).then(|| list.to_owned()));
+        for settings in [
+            from_file(format!("{key} = '{list}'").as_bytes()),
+            from_file(format!("{key} = ['{list}']").as_bytes()),
+            from_variable(&format!("PORTLEAK_{}", key.to_uppercase()), list),
+            Settings::resolve(BTreeMap::new(), &BTreeMap::new(), flag),
+        ] {
+            let described = settings.unwrap().describe();
+            assert!(described.contains(&format!("\n{key} = {expected}")), "{described}");
+        }
+    }
+    let ignore = from_file(b"ignore_container = 'ci-*,web'").unwrap().policy.ignore;
+    assert_eq!(ignore.containers, ["ci-*", "web"]);
+}
+
+#[test]
+fn what_would_be_misread_is_refused_with_the_cause() {
+    for (line, cause) in [
+        ("history_age = '90M'", "could be minutes or months"),
+        ("ignore_container = 'ci-* web'", "commas separate names"),
+        ("ignore_container = 'ci-*;web'", "take out ';'"),
+        ("ignore_container = 'web-[0-9]'", "only * is a wildcard"),
+        ("ignore_container = 'shop/web-0'", "name alone"),
+        ("ignore_container = ['']", "a name is empty"),
+        ("ignore_namespace = 'Shop'", "lower case"),
+        ("webhook = 'http://a/x;http://b/secret'", "put a comma"),
+        ("webhook = 'pagerduty=secret,secret2'", "more than one PagerDuty key"),
+        ("engine = 'docker=/a cri=/b'", "a comma before the next"),
+        ("history_dir = 'none'", "give a path, or off"),
+        ("auto_reclaim_pause_file = '~/paused'", "give the full path"),
+    ] {
+        let error = from_file(line.as_bytes()).unwrap_err().to_string();
+        assert!(error.contains(cause) && error.contains("line 1") && !error.contains("secret"), "{error}");
+    }
+    let age = |value| from_variable("PORTLEAK_HISTORY_AGE", value).unwrap().history.unwrap().age.as_secs();
+    assert_eq!(["90min", "30D", "1 Month"].map(age), [5400, 2_592_000, 2_630_016]);
+}

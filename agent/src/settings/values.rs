@@ -69,7 +69,16 @@ pub fn interval(value: &str) -> Result<Duration, String> {
     duration(value, Duration::from_millis(100))
 }
 
+/// For a span that may be long, where `M` could be minutes or months.
+pub fn refuse_capital_m(value: &str) -> Result<(), String> {
+    match value.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M") {
+        true => Err(format!("M in {} could be minutes or months; write min or months", quote(value))),
+        false => Ok(()),
+    }
+}
+
 pub fn age(value: &str) -> Result<Duration, String> {
+    refuse_capital_m(value)?;
     let age = humantime::parse_duration(&value.to_lowercase())
         .ok()
         .filter(|age| (DAY / 24..=DAY * 3660).contains(age));
@@ -120,7 +129,7 @@ pub fn modes(given: &[(Option<Kind>, Mode)]) -> BTreeMap<Kind, Mode> {
 }
 
 pub fn optional_file(value: &str) -> Result<Option<PathBuf>, String> {
-    Ok((!value.is_empty()).then(|| value.into()))
+    (!value.is_empty()).then(|| directory(value)).transpose()
 }
 
 pub fn spell_duration(duration: Duration) -> String {
@@ -133,16 +142,19 @@ pub fn spell_duration(duration: Duration) -> String {
 pub fn directory(value: &str) -> Result<PathBuf, String> {
     if value.is_empty() {
         Err("it is empty; give a path, such as /run/portleak".to_owned())
+    } else if value.starts_with('~') {
+        Err(format!("only a shell knows the ~ in {}; give the full path", quote(value)))
     } else {
         Ok(value.into())
     }
 }
 
 pub fn directory_or_off(value: &str) -> Result<Option<PathBuf>, String> {
+    let is_answer = ["yes", "no", "none", "null", "0", "1"].contains(&value.to_lowercase().as_str());
     match switch(value) {
-        Ok(true) => Err(format!("{} is no directory; give a path, or off", quote(value))),
         Ok(false) => Ok(None),
-        Err(_) => directory(value).map(Some),
+        Err(_) if !is_answer => directory(value).map(Some),
+        _ => Err(format!("{} is no directory; give a path, or off", quote(value))),
     }
 }
 
@@ -169,12 +181,30 @@ pub fn port_range(value: &str) -> Result<(RangeInclusive<u16>, Option<Protocol>)
     })
 }
 
+/// One that can match no name would leave unprotected what it was meant to protect.
 pub fn pattern(value: &str) -> Result<String, String> {
-    if value.is_empty() {
-        Err("a name is empty; give one, or a pattern such as ci-*".to_owned())
-    } else {
-        Ok(value.to_owned())
+    let next = match value.chars().find(|c| !c.is_alphanumeric() && !"*-_.:@+".contains(*c)) {
+        None if value.is_empty() => {
+            return Err("a name is empty; give one, or a pattern such as ci-*".to_owned());
+        }
+        None => return Ok(value.to_owned()),
+        Some('/') => "give the container's or the pod's name alone, without a /".to_owned(),
+        Some(odd) => format!("take out {odd:?}: commas separate names, and only * is a wildcard"),
+    };
+    Err(format!("{} matches no name; {next}", quote(value)))
+}
+
+pub fn namespace(value: &str) -> Result<String, String> {
+    match value.contains(char::is_uppercase) {
+        true => Err(format!("{} matches no namespace; write it in lower case", quote(value))),
+        false => pattern(value),
     }
+}
+
+/// Whether what follows a separator is another webhook, and not more of a URL.
+pub fn begins_webhook(text: &str) -> bool {
+    let text = text.trim().to_lowercase();
+    text.contains("://") || text.starts_with("pagerduty=")
 }
 
 /// `URL` or `FORMAT=URL`, and for PagerDuty also `pagerduty=KEY`.
@@ -197,7 +227,13 @@ pub fn webhook(value: &str) -> Result<WebhookUrl, String> {
             }
             None => (Format::Json, value),
         };
+    if value.split([';', '|']).skip(1).any(begins_webhook) {
+        return Err("two webhooks are joined by ; or |; put a comma between them".to_owned());
+    }
     let is_bare_key = format == Format::PagerDuty && !value.contains(['/', '@']);
+    if is_bare_key && value.contains([',', ';', ' ']) {
+        return Err("that is more than one PagerDuty key; write pagerduty=KEY for each".to_owned());
+    }
     let url = WebhookUrl {
         uri: url(&if is_bare_key {
             format!("https://{value}@events.pagerduty.com/v2/enqueue")
@@ -236,11 +272,12 @@ pub fn engine(value: &str) -> Result<(Api, String), String> {
             .into_iter()
             .find(|api| api.source().eq_ignore_ascii_case(kind.trim()))?;
         let path = path.trim().trim_start_matches("unix://");
-        path.starts_with('/').then(|| (api, path.to_owned()))
+        let has_another = path.contains('=') && path.contains([' ', ';']);
+        (path.starts_with('/') && !has_another).then(|| (api, path.to_owned()))
     };
     parse().ok_or_else(|| {
         format!(
-            "{} names no engine; write docker=, containerd= or cri= and then the socket's absolute path",
+            "{} names no engine; write docker=, containerd= or cri= and then the socket's absolute path, with a comma before the next",
             quote(value)
         )
     })

@@ -71,10 +71,9 @@ impl Sink for Webhook {
         };
         let mut request = client(&self.url, self.read_host_file).post(uri).content_type("application/json");
         let headers = self.headers_file.as_deref().map(headers::read).transpose().map_err(failure)?;
-        for (host, name, value) in headers.into_iter().flatten() {
+        for (section, name, value) in headers.into_iter().flatten() {
             // A token for one's own receiver is not for a chat service to see.
-            let own = self.url.uri.host().unwrap_or_default();
-            if host.map_or(self.url.format == Format::Json, |host| host.eq_ignore_ascii_case(own)) {
+            if section.map_or(self.url.format == Format::Json, |section| section.is_for(&self.url.uri)) {
                 request = request.header(name, value);
             }
         }
