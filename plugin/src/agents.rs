@@ -14,7 +14,7 @@ use crate::args::Options;
 use crate::kubectl::Kubectl;
 use crate::output::remark;
 use crate::pod::{List, Metadata, Pod};
-use crate::sealed::{Key, Printed, QUESTION, Question, ROUTE};
+use crate::sealed::{Key, Printed, QUESTION, Question, ROUTE, seconds_now};
 
 pub struct Agents<'a> {
     kubectl: &'a Kubectl,
@@ -74,7 +74,8 @@ impl<'a> Agents<'a> {
         let (key, port) =
             (pod.read_key_secret().and_then(|secret| self.keys.get(secret)).zip(pod.metrics_port()))
                 .context("its agent takes no questions; upgrade the chart, with plugin.enabled")?;
-        let question = Question { node: node.to_owned(), arguments: arguments.to_vec() };
+        let question =
+            Question { node: node.to_owned(), arguments: arguments.to_vec(), asked: seconds_now() };
         let sealed = key.seal(QUESTION, &question).context("the question cannot be sealed")?;
         let Metadata { name, namespace, .. } = &pod.metadata;
         let path = format!(

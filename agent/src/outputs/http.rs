@@ -62,9 +62,9 @@ pub async fn serve(listener: TcpListener, agent: mpsc::Sender<PageRequest>, remo
             Ok((stream, _)) => {
                 let (agent, remote, has_key) = (agent.clone(), remote.clone(), Arc::<AtomicBool>::default());
                 let timeout = time_out_unless(has_key.clone());
-                let service = service_fn(move |request| {
-                    respond(request, agent.clone(), remote.clone(), has_key.clone())
-                });
+                let shown = has_key.clone();
+                let service =
+                    service_fn(move |request| respond(request, agent.clone(), remote.clone(), shown.clone()));
                 let mut server = http1::Builder::new();
                 let connection = server
                     .keep_alive(false)
@@ -77,7 +77,7 @@ pub async fn serve(listener: TcpListener, agent: mpsc::Sender<PageRequest>, remo
                         () = timeout => {}
                     }
                 };
-                limit.admit(PATIENCE_WITH_A_COMMAND, served).await;
+                limit.admit_sparing(has_key, PATIENCE_WITH_A_COMMAND, served).await;
             }
             Err(error) => ConnectionLimit::pause_after(&error).await,
         }
@@ -110,7 +110,7 @@ async fn respond(
 ) -> Result<Response<Full<Bytes>>, Infallible> {
     if let Some((remote, question)) = remote.zip(request.uri().path().strip_prefix(remote::ROUTE)) {
         let answer = async {
-            let accepted = remote.accept(question)?;
+            let accepted = remote.accept(question).await?;
             has_key.store(true, Ordering::Relaxed);
             remote.answer(accepted).await
         };

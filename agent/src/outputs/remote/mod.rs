@@ -1,21 +1,30 @@
 //! Answers `kubectl portleak`. It runs the command that is asked for, if that only reads, so the
 //! agent itself keeps nothing for it.
 
+mod replays;
 mod sealed;
 
-use std::path::PathBuf;
+use std::fs::OpenOptions;
+use std::io::Read;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use hyper::StatusCode;
 use tokio::io::{AsyncRead, AsyncReadExt};
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use self::replays::Replays;
 pub use self::sealed::ROUTE;
-use self::sealed::{Key, Printed, QUESTION, Question};
+use self::sealed::{Key, Printed, QUESTION, Question, seconds_now};
 
 const MAX_AT_ONCE: usize = 2;
+/// With those that wait. It leaves half of the port's connections to others.
+const MAX_ACCEPTED: usize = 32;
+const MAX_KEY_BYTES: u64 = 1 << 20;
 const MAX_OUTPUT_BYTES: u64 = 16 << 20;
 const COMMANDS: [&str; 6] = ["scan", "why", "ports", "history", "reclaim", "doctor"];
 /// None of these acts, names a file, or shows a command line.
@@ -40,6 +49,10 @@ pub struct Remote {
     /// It leads a command to this agent.
     state_dir: PathBuf,
     places: Semaphore,
+    accepted: Arc<Semaphore>,
+    /// So that a file that hangs takes one thread, and no more.
+    key_reader: Arc<Semaphore>,
+    replays: Mutex<Replays>,
 }
 
 /// A question that has opened with the key.
@@ -47,6 +60,7 @@ pub struct Accepted {
     key: Key,
     sealed: Vec<u8>,
     arguments: Vec<String>,
+    _seat: OwnedSemaphorePermit,
 }
 
 type Refusal = (StatusCode, &'static str);
@@ -62,13 +76,40 @@ fn only_reads(arguments: &[String]) -> bool {
         && arguments.iter().all(is_allowed)
 }
 
+/// A Secret's file is a symbolic link, so those are followed.
+fn read_key(path: &Path) -> Option<Key> {
+    let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok()?;
+    let mut secret = Vec::new();
+    file.metadata().ok().filter(|it| it.is_file())?;
+    file.take(MAX_KEY_BYTES).read_to_end(&mut secret).ok()?;
+    Key::new(&secret)
+}
+
 impl Remote {
     pub fn new(node: String, key_file: PathBuf, state_dir: PathBuf) -> Self {
-        Self { node, key_file, state_dir, places: Semaphore::new(MAX_AT_ONCE) }
+        Self {
+            node,
+            key_file,
+            state_dir,
+            places: Semaphore::new(MAX_AT_ONCE),
+            accepted: Arc::new(Semaphore::new(MAX_ACCEPTED)),
+            key_reader: Arc::new(Semaphore::new(1)),
+            replays: Mutex::default(),
+        }
     }
 
-    pub fn accept(&self, encoded: &str) -> Result<Accepted, Refusal> {
-        let key = std::fs::read(&self.key_file).ok().and_then(|secret| Key::new(&secret));
+    async fn key(&self) -> Option<Key> {
+        let turn = self.key_reader.clone().acquire_owned().await.ok()?;
+        let path = self.key_file.clone();
+        let read = move || {
+            let _turn = turn;
+            read_key(&path)
+        };
+        tokio::task::spawn_blocking(read).await.ok()?
+    }
+
+    pub async fn accept(&self, encoded: &str) -> Result<Accepted, Refusal> {
+        let key = self.key().await;
         let key =
             key.ok_or((StatusCode::FORBIDDEN, "the agent has no read key of 32 characters or more yet"))?;
         let sealed = BASE64_URL_SAFE_NO_PAD.decode(encoded).unwrap_or_default();
@@ -76,8 +117,12 @@ impl Remote {
             Some(Question { node, .. }) if node != self.node => {
                 Err((StatusCode::FORBIDDEN, "the question is for another node"))
             }
-            Some(Question { arguments, .. }) if only_reads(&arguments) => {
-                Ok(Accepted { key, sealed, arguments })
+            Some(Question { arguments, asked, .. }) if only_reads(&arguments) => {
+                let mut replays = self.replays.lock().unwrap_or_else(PoisonError::into_inner);
+                replays.admit(encoded, asked, seconds_now()).map_err(|why| (StatusCode::FORBIDDEN, why))?;
+                let busy = (StatusCode::SERVICE_UNAVAILABLE, "too many questions wait; ask again");
+                let seat = self.accepted.clone().try_acquire_owned().map_err(|_| busy)?;
+                Ok(Accepted { key, sealed, arguments, _seat: seat })
             }
             Some(_) => Err((StatusCode::FORBIDDEN, "the agent does not run that command for a reader")),
             None => Err((
@@ -87,7 +132,10 @@ impl Remote {
         }
     }
 
-    pub async fn answer(&self, Accepted { key, sealed, arguments }: Accepted) -> Result<Vec<u8>, Refusal> {
+    pub async fn answer(
+        &self,
+        Accepted { key, sealed, arguments, _seat }: Accepted,
+    ) -> Result<Vec<u8>, Refusal> {
         let _place = self.places.acquire().await;
         let printed = self.run(&arguments).await.unwrap_or_else(|error| Printed {
             status: 2,
@@ -128,14 +176,79 @@ mod tests {
 
     const SECRET: &str = "0123456789abcdef0123456789abcdef";
 
-    fn accepts(agents_secret: &str, secret: &str, node: &str, command: &str) -> Result<(), &'static str> {
+    fn remote(secret: &str) -> (Remote, tempfile::NamedTempFile) {
         let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, agents_secret).unwrap();
-        let question =
-            Question { node: node.into(), arguments: command.split(' ').map(Into::into).collect() };
-        let sealed = Key::new(secret.as_bytes()).unwrap().seal(QUESTION, &question).unwrap();
-        let remote = Remote::new("worker-3".into(), file.path().into(), PathBuf::new());
-        remote.accept(&BASE64_URL_SAFE_NO_PAD.encode(sealed)).map(drop).map_err(|(_, why)| why)
+        std::fs::write(&file, secret).unwrap();
+        (Remote::new("worker-3".into(), file.path().into(), PathBuf::new()), file)
+    }
+
+    fn question(secret: &str, node: &str, command: &str, asked: u64) -> String {
+        let arguments = command.split(' ').map(Into::into).collect();
+        let question = Question { node: node.into(), arguments, asked };
+        BASE64_URL_SAFE_NO_PAD.encode(Key::new(secret.as_bytes()).unwrap().seal(QUESTION, &question).unwrap())
+    }
+
+    fn runtime() -> tokio::runtime::Runtime {
+        tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
+    }
+
+    fn put(remote: &Remote, question: &str) -> Result<(), &'static str> {
+        runtime().block_on(remote.accept(question)).map(drop).map_err(|(_, why)| why)
+    }
+
+    fn accepts(agents_secret: &str, secret: &str, node: &str, command: &str) -> Result<(), &'static str> {
+        put(&remote(agents_secret).0, &question(secret, node, command, seconds_now()))
+    }
+
+    #[test]
+    fn a_question_is_answered_once_and_only_while_it_is_fresh() {
+        let (remote, _file) = remote(SECRET);
+        let at = |asked| question(SECRET, "worker-3", "scan", asked);
+        let recorded = at(seconds_now() - 200);
+        assert_eq!(put(&remote, &recorded), Ok(()));
+        assert!(put(&remote, &recorded).unwrap_err().contains("put before"));
+        assert!(put(&remote, &format!("{recorded}=")).is_err());
+        assert!(put(&remote, &at(seconds_now() - 400)).unwrap_err().contains("5 minutes"));
+        assert!(put(&remote, &at(seconds_now() + 400)).unwrap_err().contains("5 minutes"));
+        assert!(put(&remote, &at(0)).unwrap_err().contains("upgrade"));
+    }
+
+    #[test]
+    fn a_key_file_that_would_block_is_no_key() {
+        let directory = tempfile::tempdir().unwrap();
+        let pipe = directory.path().join("key");
+        rustix::fs::mkfifoat(rustix::fs::CWD, &pipe, rustix::fs::Mode::RUSR).unwrap();
+        let remote = Remote::new("worker-3".into(), pipe, PathBuf::new());
+        assert!(put(&remote, "").unwrap_err().contains("no read key"));
+    }
+
+    #[test]
+    fn idle_connections_do_not_displace_a_question() {
+        use tokio::io::AsyncWriteExt;
+        use tokio::net::TcpStream;
+
+        let (remote, _file) = remote(SECRET);
+        let remote = Arc::new(remote);
+        // With no place free, the question waits and no command is run.
+        remote.places.forget_permits(MAX_AT_ONCE);
+        runtime().block_on(async {
+            let listener = crate::outputs::http::bind(([127, 0, 0, 1], 0).into()).unwrap();
+            let address = listener.local_addr().unwrap();
+            let (pages, _requests) = tokio::sync::mpsc::channel(1);
+            tokio::spawn(crate::outputs::http::serve(listener, pages, Some(remote.clone())));
+            let mut asker = TcpStream::connect(address).await.unwrap();
+            let question = question(SECRET, "worker-3", "scan", seconds_now());
+            asker.write_all(format!("GET {ROUTE}{question} HTTP/1.1\r\n\r\n").as_bytes()).await.unwrap();
+            while remote.accepted.available_permits() == MAX_ACCEPTED {
+                tokio::task::yield_now().await;
+            }
+            let mut idle = Vec::new();
+            for _ in 0..100 {
+                idle.push(TcpStream::connect(address).await.unwrap());
+            }
+            assert_eq!(idle[30].read(&mut [0]).await.unwrap(), 0);
+            assert_eq!(remote.accepted.available_permits(), MAX_ACCEPTED - 1);
+        });
     }
 
     #[test]

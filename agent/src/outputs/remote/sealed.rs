@@ -18,6 +18,13 @@ pub struct Question {
     /// So that it cannot be put to another one.
     pub node: String,
     pub arguments: Vec<String>,
+    /// In seconds since 1970, so that it cannot be put again later.
+    #[serde(default)]
+    pub asked: u64,
+}
+
+pub fn seconds_now() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }
 
 /// What the command printed, and its exit status.
