@@ -234,6 +234,10 @@ fn describe(row: &[&TimelineEntry]) -> (Tone, &'static str, String) {
                 format!("{} came too fast to be recorded", count(events as usize, "socket event")),
             )
         }
+        HistoryEvent::Gap if let Some(left_out) = times => {
+            let holdings = count(*left_out as usize, "holding");
+            (Tone::Warning, "gap", format!("no room to record up to {holdings}, mostly of {detail}"))
+        }
         HistoryEvent::Gap if detail.is_empty() => (Tone::Warning, "gap", "nothing was recorded".to_owned()),
         HistoryEvent::Gap => {
             (Tone::Warning, "gap", "nothing was recorded, and the machine was rebooted".to_owned())

@@ -56,6 +56,8 @@ mod tests {
             let start = DateTime::parse_from_rfc3339(start).unwrap().timestamp_millis() as u64;
             assert_eq!(parse(text, &now), Ok(start..=start + seconds * 1000 - 1), "{text}");
         }
-        assert!(["", "25:00", "yesterday", "90M", "9999999999999y"].iter().all(|text| parse(text, &now).is_err()));
+        assert!(
+            ["", "25:00", "yesterday", "90M", "9999999999999y"].iter().all(|text| parse(text, &now).is_err())
+        );
     }
 }

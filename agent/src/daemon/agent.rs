@@ -1,11 +1,12 @@
 //! Carries observations to the ledger, and its changes and answers to the outputs.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use tokio::io::unix::AsyncFd;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{Notify, mpsc, oneshot};
 
 use super::automatic::AutoReclaimer;
 use super::cluster::{self, Cluster};
@@ -19,6 +20,7 @@ use crate::ledger::Ledger;
 use crate::model::*;
 use crate::outputs::alerts::Alerts;
 use crate::outputs::alerts::announcer::Announcer;
+use crate::outputs::alerts::incidents::Unfinished;
 use crate::outputs::alerts::messages::Messenger;
 use crate::outputs::alerts::sink::Bulletin;
 use crate::outputs::control::{Command, Deed, VERSION};
@@ -26,7 +28,7 @@ use crate::outputs::counters::Counters;
 use crate::outputs::http::{Page, PageRequest};
 use crate::outputs::logging::{self, HealthLog};
 use crate::outputs::metrics::Scrape;
-use crate::outputs::state::{State, StateDirectory, StateWriter};
+use crate::outputs::state::{AlertsFile, State, StateDirectory, StateWriter};
 use crate::outputs::watch::Watchers;
 use crate::settings::Settings;
 use crate::sources::engines::Wanted;
@@ -50,9 +52,9 @@ pub struct Agent {
     pub cluster: Option<Cluster>,
     pub reclaimer: AutoReclaimer,
     pub has_more_events: bool,
-    /// Or why there is none.
-    history: Result<History, Health>,
+    history: Option<History>,
     messenger: Messenger,
+    boot_id: String,
     settings: Settings,
     ledger: Ledger,
     pacing: LookPacing,
@@ -80,7 +82,12 @@ impl Agent {
         probe_health: Vec<Health>,
         own_commands: mpsc::Sender<Command>,
     ) -> Result<Self> {
-        let state = directory.read_or_set_aside(clock::now()).unwrap_or_default();
+        let lasting = settings.history.as_ref().map_or(&settings.state_dir, |history| &history.directory);
+        let alerts_file = AlertsFile::at(lasting, &settings.state_dir);
+        let mut earlier = alerts_file.read_or_set_aside();
+        // Both files have the calls that wait, and the state file is never the older.
+        let without_state = State { outbox: std::mem::take(&mut earlier.outbox), ..State::default() };
+        let state = directory.read_or_set_aside(clock::now()).unwrap_or(without_state);
         let mut ledger = Ledger::new(settings.node_name.clone(), settings.policy.clone());
         ledger.restore(state.ledger);
         let misses_deaths = probe_health.iter().any(|health| {
@@ -96,24 +103,32 @@ impl Agent {
         for health in probe_health {
             ledger.observe(Observation::Health(health), clock::now());
         }
-        let mut alerts = Alerts::start(sinks(&settings), state.outbox)?;
-        alerts.send();
         let (node, reporter) = (&settings.node_name, answers::reporter(&ledger));
+        let boot_id = clock::boot_id();
+        let mut messenger = Messenger::new(
+            node.clone(),
+            &Vec::from_iter(reporter.open_leaks()),
+            &Vec::from_iter(reporter.broken_ports()),
+        );
+        let mut alerts = Alerts::start(sinks(&settings), state.outbox)?;
+        alerts.enqueue(&earlier.settle(&mut messenger, &boot_id, clock::now()));
+        alerts.send();
+        let mut saving = Saving::new(StateWriter::start(directory, alerts_file)?);
+        if !earlier.is_empty() {
+            saving.save_by(clock::now());
+        }
         let reclaimer = AutoReclaimer::new(&settings, state.automatic, own_commands);
         Ok(Self {
             cluster: settings.has_events.then(|| Cluster::new(node.clone(), settings.has_node_condition)),
-            history: History::start(&settings),
-            messenger: Messenger::new(
-                node.clone(),
-                &Vec::from_iter(reporter.open_leaks()),
-                &Vec::from_iter(reporter.broken_ports()),
-            ),
+            history: settings.history.clone().map(History::start).transpose()?,
+            messenger,
+            boot_id,
             counters: Counters::new(&reclaimer.automatic.kinds(Mode::DryRun)),
             reclaimer,
             observer,
             probes,
             alerts,
-            saving: Saving::new(StateWriter::start(directory)?),
+            saving,
             has_more_events: false,
             settings,
             ledger,
@@ -178,14 +193,14 @@ impl Agent {
                 answers::answer(&self.ledger, &question.query, observer::fresh_since(question.asked));
             if let Answer::Health { sources, .. } = &mut answer {
                 sources.push(self.saving.writer.health());
-                sources.push(self.history.as_ref().map_or_else(Health::clone, History::health));
+                sources.push(History::health(self.history.as_ref()));
                 sources.extend(
                     self.reclaimer.health().into_iter().chain(self.cluster.iter().flat_map(Cluster::health)),
                 );
                 sources.extend(self.alerts.health());
             }
             match (&mut self.history, answer) {
-                (Ok(history), Answer::History(_)) => {
+                (Some(history), Answer::History(_)) if history.writer.has_begun() => {
                     let answer = Answer::History(Some(history.directory.clone()));
                     history.write(&self.ledger, Some(Box::new(move || drop(question.reply.send(answer)))));
                 }
@@ -195,10 +210,15 @@ impl Agent {
         }
     }
 
+    /// It rings when the history's writer has something for [`Self::do_what_is_due`].
+    pub fn history_alarm(&self) -> Arc<Notify> {
+        self.history.as_ref().map(|history| history.writer.alarm()).unwrap_or_default()
+    }
+
     /// A chapter begins with what the first look has shown.
     fn write_history_if_due(&mut self, now: Time) -> Option<Time> {
-        let history = self.history.as_mut().ok().filter(|_| self.pacing.has_looked())?;
-        if history.recorder.next_due() <= now {
+        let history = self.history.as_mut().filter(|_| self.pacing.has_looked())?;
+        if history.recorder.next_due() <= now || history.writer.needs_chapter() {
             history.write(&self.ledger, None);
             self.trim_at.get_or_insert(now + TRIM_DELAY);
         }
@@ -219,7 +239,7 @@ impl Agent {
         for event in events {
             self.watchers.tell_event(&event, answers::reporter(&self.ledger), now);
             self.counters.count_event(&event);
-            if let Ok(history) = &mut self.history
+            if let Some(history) = &mut self.history
                 && history.recorder.take_event(&event, now)
             {
                 history.expect_change();
@@ -275,7 +295,7 @@ impl Agent {
     fn follow_look(&mut self, digest_of_ports: u64, is_new_look: bool) {
         let probes = self.probes.as_mut().filter(|_| is_new_look);
         let over_quota = probes.and_then(|probes| probes.get_mut().renew_quota());
-        if let Ok(history) = &mut self.history {
+        if let Some(history) = &mut self.history {
             history.follow(&self.ledger, digest_of_ports);
             over_quota.into_iter().for_each(|total| history.note_over_quota(total));
         }
@@ -324,12 +344,15 @@ impl Agent {
         for change in changes {
             self.counters.count(change);
             self.watchers.tell_change(change);
-            self.history.iter_mut().for_each(|history| history.recorder.take_change(change, now));
+            self.history
+                .iter_mut()
+                .for_each(|history| history.recorder.take_change(change, self.ledger.now(), now));
         }
         self.cluster.iter_mut().for_each(|cluster| cluster.take_changes(changes, &self.ledger));
         let announcements = self.announcer.announce(&self.settings.node_name, changes, now.time);
         if !announcements.is_empty() {
             let messages = self.messenger.messages(changes);
+            self.messenger.keep_calls(&announcements);
             self.alerts.enqueue(&Bulletin {
                 announcements,
                 chat: self.messenger.folded(&messages, now.time),
@@ -359,8 +382,14 @@ impl Agent {
     fn save_if_due(&mut self, now: Time) {
         self.saving.do_what_is_due(now, || {
             let (outbox, automatic) = (self.alerts.outbox(), self.reclaimer.automatic.memory.clone());
+            let unfinished = Unfinished {
+                boot_id: self.boot_id.clone(),
+                node: self.settings.node_name.clone(),
+                open: self.messenger.open().take_while(|_| self.alerts.has_sinks()).cloned().collect(),
+                outbox: outbox.clone(),
+            };
             let state = State { ledger: answers::reporter(&self.ledger).saved(), outbox, automatic };
-            (state, self.ledger.digests())
+            (state, unfinished, self.ledger.digests())
         });
     }
 
@@ -371,7 +400,7 @@ impl Agent {
             self.save_if_due(now);
             self.saving.writer.written().await;
         }
-        if let Ok(history) = &mut self.history
+        if let Some(history) = &mut self.history
             && self.pacing.has_looked()
         {
             let (tell, written) = oneshot::channel::<()>();
@@ -387,6 +416,9 @@ impl Agent {
                 if query == Query::Health {
                     self.saving.save_by(clock::now());
                     self.cluster.iter_mut().for_each(Cluster::check);
+                    if let Some(history) = self.history.as_mut().filter(|_| self.pacing.has_looked()) {
+                        history.write(&self.ledger, None);
+                    }
                 }
                 self.questions.add(query, reply, clock::now());
             }
@@ -396,7 +428,7 @@ impl Agent {
                 let _ = subscribed.send(());
             }
             Command::Reclaimed(Deed { ports, owner, what }) => {
-                if let Ok(history) = &mut self.history {
+                if let Some(history) = &mut self.history {
                     history.recorder.note_reclaim(ports, owner, what, clock::moment());
                 }
             }
@@ -426,11 +458,7 @@ impl Agent {
                 webhooks: self.alerts.tally,
                 kubernetes: self.cluster.as_ref().map(Cluster::tally),
                 auto_reclaim: self.reclaimer.is_on().then(|| self.reclaimer.stop()),
-                is_history_written: self
-                    .history
-                    .as_ref()
-                    .ok()
-                    .map(|history| history.writer.failure().is_none()),
+                is_history_written: self.history.as_ref().map(|history| history.writer.failure().is_none()),
                 last_look_took: self.observer.last_look_took,
                 usage: usage::now(self.started.as_of(clock::moment())),
                 is_state_saved: self.saving.writer.is_saved(),

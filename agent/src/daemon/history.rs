@@ -1,9 +1,10 @@
 //! Keeps the history, where the agent has a directory for it.
 
+use anyhow::{Context, Result};
+
 use crate::ledger::Ledger;
-use crate::model::{Health, Problem, Time};
-use crate::outputs::history::{Recorder, Then, Writer};
-use crate::settings::Settings;
+use crate::model::{Health, Time};
+use crate::outputs::history::{Recorder, Retention, Then, Writer};
 use crate::sources::clock;
 
 use super::answers::reporter;
@@ -18,34 +19,22 @@ pub struct History {
 }
 
 impl History {
-    /// Without one, the error is what `doctor` says. A default that cannot be used is no fault, since
-    /// deployments from before the history have no place for it.
-    #[expect(clippy::result_large_err, reason = "it is called once")]
-    pub fn start(settings: &Settings) -> Result<Self, Health> {
-        let retention = settings
-            .history
-            .clone()
-            .ok_or_else(|| Health::new("history", Ok("it is switched off".to_owned())))?;
-        let (recorder, directory) =
-            (Recorder::new(clock::boot_id(), &retention), retention.directory.display().to_string());
-        match Writer::start(retention) {
-            Ok(writer) => Ok(Self { recorder, writer, directory, digest: None, binds_over_quota: 0 }),
-            Err(error) => {
-                let problem = Problem::new(
-                    format!("no history is kept, because {directory} cannot be used: {error}"),
-                    "let the agent write there, or choose another --history-dir",
-                );
-                log::warn!("{problem}");
-                Err(Health::new(
-                    "history",
-                    if settings.is_default("history_dir") { Ok(problem.to_string()) } else { Err(problem) },
-                ))
-            }
-        }
+    pub fn start(retention: Retention) -> Result<Self> {
+        Ok(Self {
+            recorder: Recorder::new(clock::boot_id(), &retention),
+            directory: retention.directory.display().to_string(),
+            writer: Writer::start(retention).context("cannot start a thread")?,
+            digest: None,
+            binds_over_quota: 0,
+        })
     }
 
-    pub fn health(&self) -> Health {
-        Health::new("history", self.writer.failure().map_or(Ok(format!("kept in {}", self.directory)), Err))
+    pub fn health(history: Option<&Self>) -> Health {
+        let outcome = match history {
+            Some(it) => it.writer.failure().map_or(Ok(format!("kept in {}", it.directory)), Err),
+            None => Ok("it is switched off".to_owned()),
+        };
+        Health::new("history", outcome)
     }
 
     /// After an event, the next look is compared even if it shows nothing new.
@@ -68,7 +57,10 @@ impl History {
     }
 
     pub fn write(&mut self, ledger: &Ledger, then: Option<Then>) {
-        let batch = self.recorder.batch(reporter(ledger), ledger.now().time, clock::moment());
+        if self.writer.take_need_for_chapter() {
+            self.recorder.end_chapter();
+        }
+        let batch = self.recorder.batch(reporter(ledger), ledger.now(), clock::moment());
         if !self.writer.write(batch, then) {
             self.recorder.note_loss();
         }

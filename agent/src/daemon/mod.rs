@@ -60,9 +60,10 @@ async fn serve(settings: Settings) -> Result<()> {
     let mut directory = StateDirectory::at(&settings.state_dir, clock::boot_id());
     directory.lock()?;
     let http_listener = http::bind(settings.listen)?;
-    let attached = probes::attach(&settings.disabled_hooks);
+    // Before the probes, which take seconds: a command then waits, and does not think that no agent runs.
     let socket_path = control::socket_path(&settings.state_dir);
     let control_listener = control::bind(&socket_path)?;
+    let attached = probes::attach(&settings.disabled_hooks);
     log::info!(
         "portleak {} watches {}, with metrics on {}",
         control::VERSION,
@@ -81,6 +82,7 @@ async fn serve(settings: Settings) -> Result<()> {
     tokio::spawn(http::serve(http_listener, page_sender, remote));
     tokio::spawn(control::serve(control_listener, command_sender));
 
+    let history_alarm = agent.history_alarm();
     loop {
         let idle = agent.do_what_is_due().since(clock::now());
         tokio::select! {
@@ -93,6 +95,7 @@ async fn serve(settings: Settings) -> Result<()> {
             has_worked = agent.saving.writer.written() => agent.note_write(has_worked),
             Some(outcome) = Cluster::outcome(&mut agent.cluster) => agent.note_api_call(outcome),
             Some((leak, act)) = agent.reclaimer.ended() => agent.note_reclaim(leak, act),
+            () = history_alarm.notified() => {}
             Some(request) = pages.recv() => agent.serve_page(request),
             Some(command) = commands.recv() => agent.take_command(command),
             () = tokio::time::sleep(idle) => {}

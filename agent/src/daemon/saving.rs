@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use crate::ledger::Digests;
 use crate::model::Time;
+use crate::outputs::alerts::incidents::Unfinished;
 use crate::outputs::state::{State, StateWriter};
 
 const AFTER_PORTS_CHANGE: Duration = Duration::from_millis(500);
@@ -45,14 +46,14 @@ impl Saving {
         if self.writer.is_writing() { self.hung_at } else { self.due }
     }
 
-    pub fn do_what_is_due(&mut self, now: Time, state: impl FnOnce() -> (State, Digests)) {
+    pub fn do_what_is_due(&mut self, now: Time, state: impl FnOnce() -> (State, Unfinished, Digests)) {
         if self.hung_at.take_if(|at| *at <= now).is_some() {
             self.writer.note_hang();
         }
         if !self.writer.is_writing() && self.due.take_if(|due| *due <= now).is_some() {
-            let (state, digests) = state();
+            let (state, unfinished, digests) = state();
             (self.saved, self.hung_at) = (digests, Some(now + HUNG));
-            self.writer.write(state);
+            self.writer.write(state, unfinished);
         }
     }
 

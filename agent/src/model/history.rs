@@ -37,7 +37,8 @@ pub struct Timeline {
 
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct TimelineEntry {
-    /// A `storm` sums up binds that were too many to record. In a `gap` nothing was recorded.
+    /// A `storm` sums up binds that were too many to record. In a `gap` nothing was recorded, or
+    /// if it has a `count`, so many holdings were not.
     pub event: HistoryEvent,
     pub since: String,
     /// Null while it lasts.

@@ -1,10 +1,10 @@
 //! Turns the start and the end of leaks and broken ports into announcements, without flooding anyone.
 
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::model::text;
-use crate::model::{Act, Blocked, BrokenPort, Change, Harm, Leak, PortRange, SCHEMA, Time};
+use crate::model::{Act, Blocked, BrokenPort, Change, Harm, Leak, PortRange, Remedy, SCHEMA, Time};
 
 /// So many get an announcement each before the rest are folded, and then one more every few seconds.
 pub(super) type Allowance = crate::outputs::allowance::Allowance<50, 2>;
@@ -37,12 +37,21 @@ pub struct Announcement<'a> {
     pub test: bool,
 }
 
-#[derive(Debug, Serialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum About {
     Leak(Box<Leak>),
     /// Only for a receiver that has asked for these.
     Broken(Box<BrokenPort>),
+}
+
+impl About {
+    pub(super) fn ports(&self) -> PortRange {
+        match self {
+            Self::Leak(leak) => leak.ports(),
+            Self::Broken(broken) => broken.ports(),
+        }
+    }
 }
 
 /// Those that get an announcement, each with the number of other ports that it stands for.
@@ -74,10 +83,7 @@ fn announcement<'a>(
     about: About,
     folded: usize,
 ) -> Announcement<'a> {
-    let ports = match &about {
-        About::Leak(leak) => leak.ports(),
-        About::Broken(broken) => broken.ports(),
-    };
+    let ports = about.ports();
     let (text, others) = (finish(line, folded), folded + ports.count() - 1);
     Announcement {
         schema: SCHEMA,
@@ -93,8 +99,29 @@ fn announcement<'a>(
 }
 
 /// A range ends under the id and the port that it began with, whichever port went last.
-fn about(leak: &Leak) -> About {
+pub(super) fn about(leak: &Leak) -> About {
     About::Leak(Box::new(Leak { id: leak.id.clone(), port: leak.ports().first, ..leak.on(leak.key()) }))
+}
+
+/// The end of something that an earlier agent announced.
+pub(super) fn ending<'a>(node: &'a str, mut about: About, remark: &str, folded: usize) -> Announcement<'a> {
+    let remedy = Remedy {
+        summary: "Nothing is left to do".to_owned(),
+        commands: vec![format!("portleak why {}", about.ports().first_port())],
+        by_hand: Vec::new(),
+        reclaimable: false,
+    };
+    let line = match &mut about {
+        About::Leak(leak) => {
+            leak.remedy = remedy;
+            leak_line(Status::Resolved, node, leak)
+        }
+        About::Broken(broken) => {
+            broken.remedy = remedy;
+            broken_line(Status::Resolved, node, broken)
+        }
+    };
+    announcement(node, Status::Resolved, format!("{line} {remark}"), about, folded)
 }
 
 impl Announcer {

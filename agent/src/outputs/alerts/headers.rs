@@ -9,7 +9,8 @@ use hyper::http::uri::Authority;
 
 const MAX_BYTES: u64 = 64 << 10;
 const NO_HEADER: &str = "is no header; write it like Authorization: Bearer TOKEN";
-const NO_SECTION: &str = "does not name one host; write it like [example.com] or [example.com:8443], with no path";
+const NO_SECTION: &str =
+    "does not name one host; write it like [example.com] or [example.com:8443], with no path";
 
 /// With the section that it is in, if any.
 pub type Header = (Option<Section>, HeaderName, HeaderValue);
@@ -33,8 +34,12 @@ impl Section {
         let port = authority.port_u16();
         let is_host = !host.is_empty() && host.chars().all(|c| c.is_alphanumeric() || "-_.:[]".contains(c));
         let is_whole = authority == *port.map_or(host.to_owned(), |port| format!("{host}:{port}"));
-        (is_host && is_whole && matches!(scheme, None | Some("http" | "https")))
-            .then(|| Self { line, scheme: scheme.map(str::to_owned), host: host.to_owned(), port })
+        (is_host && is_whole && matches!(scheme, None | Some("http" | "https"))).then(|| Self {
+            line,
+            scheme: scheme.map(str::to_owned),
+            host: host.to_owned(),
+            port,
+        })
     }
 
     pub fn is_for(&self, url: &Uri) -> bool {

@@ -1,10 +1,26 @@
 //! Messages for people. All the ports of one container are one message, and one incident.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use super::announcer::{Allowance, finish, fold, harm_line, reclaim_line};
+use super::announcer::{
+    About, Allowance, Announcement, Status, about, finish, fold, harm_line, reclaim_line,
+};
 use crate::model::*;
 use crate::outputs::digest;
+
+/// The ends of so many fit in a sink's queue, beside what waits there.
+const MAX_CALLS_KEPT: usize = 500;
+
+/// A leak or a broken port whose start has been announced, and its end not yet.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Open {
+    pub is_broken: bool,
+    pub ports: PortRange,
+    pub incident: String,
+    /// What its own call said, if it had one.
+    pub call: Option<Arc<About>>,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum News {
@@ -60,6 +76,10 @@ impl<'a> Trouble<'a> {
         format!("portleak-{}", digest(&format!("{node} {} {who}", self.is_broken)))
     }
 
+    fn open(&self, node: &str) -> Open {
+        Open { is_broken: self.is_broken, ports: self.ports, incident: self.incident(node), call: None }
+    }
+
     fn is_harmful(&self) -> bool {
         self.leak.is_none_or(|leak| leak.blocking || leak.misroutes_to.is_some())
     }
@@ -68,7 +88,7 @@ impl<'a> Trouble<'a> {
 pub struct Messenger {
     node: String,
     /// The incident of each open leak or broken port, since its owner may get a name later.
-    open: BTreeMap<(bool, PortRange), String>,
+    open: BTreeMap<(bool, PortRange), Open>,
     /// The ports of incidents that are partly over.
     ended: BTreeMap<String, PortSet>,
     allowance: Allowance,
@@ -78,8 +98,43 @@ impl Messenger {
     /// With what was open when the agent last ran.
     pub fn new(node: String, leaks: &[Leak], broken: &[BrokenPort]) -> Self {
         let troubles = leaks.iter().map(Trouble::of_leak).chain(broken.iter().map(Trouble::of_broken));
-        let open = troubles.map(|it| ((it.is_broken, it.ports), it.incident(&node))).collect();
-        Self { node, open, ended: BTreeMap::new(), allowance: Allowance::default() }
+        let open = troubles.map(|it| ((it.is_broken, it.ports), it.open(&node))).collect();
+        let mut messenger = Self { node, open, ended: BTreeMap::new(), allowance: Allowance::default() };
+        let calls =
+            leaks.iter().map(about).chain(broken.iter().map(|it| About::Broken(Box::new(it.clone()))));
+        messenger.keep(calls.take(MAX_CALLS_KEPT));
+        messenger
+    }
+
+    pub fn open(&self) -> impl Iterator<Item = &Open> {
+        self.open.values()
+    }
+
+    /// Goes on under the keys that an earlier agent of this boot gave. Returns what is open no more.
+    pub fn resume(&mut self, mut earlier: Vec<Open>) -> Vec<Open> {
+        earlier.retain(|it| {
+            let Some(own) = self.open.get_mut(&(it.is_broken, it.ports)) else { return true };
+            own.clone_from(it);
+            false
+        });
+        earlier
+    }
+
+    /// To be called after [`Self::messages`], for the same changes.
+    pub fn keep_calls(&mut self, announcements: &[Announcement]) {
+        self.keep(announcements.iter().filter(|it| it.status == Status::Firing).map(|it| it.about.clone()));
+    }
+
+    fn keep(&mut self, calls: impl Iterator<Item = About>) {
+        let mut kept = self.open.values().filter(|open| open.call.is_some()).count();
+        for call in calls {
+            if let Some(open) = self.open.get_mut(&(matches!(call, About::Broken(_)), call.ports()))
+                && (open.call.is_some() || kept < MAX_CALLS_KEPT)
+            {
+                kept += usize::from(open.call.is_none());
+                open.call = Some(Arc::new(call));
+            }
+        }
     }
 
     pub fn messages(&mut self, changes: &[Change]) -> Vec<Message> {
@@ -105,9 +160,10 @@ impl Messenger {
                 _ => continue,
             };
             let key = (trouble.is_broken, trouble.ports);
-            let incident = self.open.remove(&key).unwrap_or_else(|| trouble.incident(&self.node));
+            let open = self.open.remove(&key).unwrap_or_else(|| trouble.open(&self.node));
+            let incident = open.incident.clone();
             if news == News::Begun {
-                self.open.insert(key, incident.clone());
+                self.open.insert(key, open);
             }
             groups.entry((news, incident)).or_default().push(trouble);
         }
@@ -116,7 +172,7 @@ impl Messenger {
             if news == News::Over {
                 let earlier = self.ended.remove(&incident).unwrap_or_default();
                 ports = ports.ranges().iter().chain(earlier.ranges()).copied().collect();
-                if self.open.values().any(|open| *open == incident) {
+                if self.open.values().any(|open| open.incident == incident) {
                     self.ended.insert(incident, ports);
                     return None;
                 }

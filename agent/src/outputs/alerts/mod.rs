@@ -4,8 +4,11 @@
 pub mod announcer;
 pub mod formats;
 pub mod headers;
+pub mod incidents;
 pub mod messages;
 pub mod sink;
+#[cfg(test)]
+mod tests;
 pub mod webhook;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -21,7 +24,7 @@ use crate::model::{Health, Problem};
 
 const MAX_QUEUED_CALLS: usize = 1000;
 const MAX_QUEUED_BYTES: usize = 4 << 20;
-const FIRST_PAUSE: Duration = Duration::from_millis(500);
+const FIRST_PAUSE: Duration = Duration::from_millis(if cfg!(test) { 1 } else { 500 });
 const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60 * 60);
 /// A receiver that calls the request itself bad would otherwise block every call behind it.
@@ -133,6 +136,10 @@ impl Alerts {
         is_over
     }
 
+    pub fn has_sinks(&self) -> bool {
+        !self.queues.is_empty()
+    }
+
     pub fn outbox(&self) -> Outbox {
         let waiting = self.queues.iter().filter(|queue| !queue.bodies.is_empty());
         waiting.map(|queue| (queue.digest.clone(), queue.bodies.clone())).collect()
@@ -157,11 +164,11 @@ impl Alerts {
 
 fn deliver(index: usize, sink: &dyn Sink, bodies: &mpsc::Receiver<Arc<str>>, reports: &Sender<Attempt>) {
     for body in bodies {
+        let mut rejections = 0;
         for tries in 1u32.. {
             let result = sink.deliver(&body);
-            let is_over = result
-                .as_ref()
-                .map_or_else(|failure| failure.is_rejection && tries >= TRIES_WHEN_REJECTED, |()| true);
+            rejections += u32::from(result.as_ref().is_err_and(|failure| failure.is_rejection));
+            let is_over = result.is_ok() || rejections >= TRIES_WHEN_REJECTED;
             let asked_for = result.as_ref().err().map(|failure| failure.retry_after.min(LONGEST_RETRY_AFTER));
             if reports.blocking_send((index, result.map_err(|Failure { why, .. }| why), is_over)).is_err()
                 || is_over

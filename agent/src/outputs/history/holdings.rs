@@ -1,15 +1,15 @@
 //! Who has which port, from the looks and from the few events that the probes send unasked.
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use super::shares::{MAX_HOLDINGS, Omissions, Party, Shares};
 use super::v1::Record;
 use crate::model::*;
 use crate::report::Reporter;
-
-const MAX_HOLDINGS: usize = 16_384;
 
 /// Sockets that share an address are one holding. A rule is told from another by its target.
 type Key = (PortRange, IpAddr, ClaimType, Option<SocketAddr>);
@@ -35,6 +35,7 @@ pub struct Holdings {
     table: BTreeMap<Key, Holding>,
     /// Those whose place another has taken, until they are recorded.
     replaced: Vec<Record>,
+    omissions: Omissions,
     last_id: u64,
 }
 
@@ -53,10 +54,12 @@ impl Holding {
 }
 
 impl Holdings {
-    fn begin(&mut self, key: Key, at: Moment) -> Option<&mut Holding> {
+    fn begin(&mut self, key: Key, at: Moment, limit: impl Fn() -> usize) -> Option<&mut Holding> {
         self.last_id += 1;
-        let (id, from, is_full) =
-            (self.last_id, at.unix_millis, self.table.len() + self.replaced.len() >= MAX_HOLDINGS);
+        let id = self.last_id;
+        let from = at.unix_millis;
+        let size = self.table.len() + self.replaced.len();
+        let is_full = size >= MAX_HOLDINGS && size >= limit();
         let new = Holding {
             id,
             from,
@@ -82,10 +85,10 @@ impl Holdings {
         }
     }
 
-    /// Says whether it was news.
-    pub fn take_event(&mut self, event: &Event, now: Moment) -> bool {
+    /// Says whether it was news. `None` if there is no room for it.
+    pub fn take_event(&mut self, event: &Event, now: Moment) -> Option<bool> {
         let Happening::Socket { call, protocol, address, errno: None } = event.happening else {
-            return false;
+            return Some(false);
         };
         let key =
             (PortRange::new(protocol, address.port(), address.port()), address.ip(), ClaimType::Socket, None);
@@ -95,18 +98,20 @@ impl Holdings {
                 (known.to, known.last_event, known.is_recorded) = (Some(at.unix_millis), event.time, false);
             }
             (Call::Listen, _, None) | (Call::Bind, Protocol::Udp, None) => {
-                let Some(new) = self.begin(key, at) else { return false };
+                let new = self.begin(key, at, || MAX_HOLDINGS)?;
                 let key = ProcessKey { pid: event.pid, ..ProcessKey::default() };
                 new.holder = Some(Arc::new(Process { key, comm: event.comm.clone(), ..Process::default() }));
                 (new.owner, new.last_event) = (event.container.clone().map(Box::new), event.time);
             }
-            _ => return false,
+            _ => return Some(false),
         }
-        true
+        Some(true)
     }
 
     pub fn take_look(&mut self, reporter: Reporter, look: Moment) {
         let mut last_key = None;
+        let shares = LazyCell::new(|| Shares::of(reporter));
+        let mut left_out = BTreeMap::new();
         for (claim, owner) in reporter.ledger_claims() {
             let (inode, target) = match &claim.resource {
                 Resource::Socket(socket) => (Some(socket.inode), None),
@@ -130,14 +135,18 @@ impl Holdings {
             // A socket that is being closed has no holder any more, and may have been seen to go already.
             let holder =
                 claim.resource.holders().iter().min_by_key(|holder| (holder.key.started, holder.key.pid));
+            let limit = || shares.limit(&Party::of(claim, owner));
             let holding = match self.table.get_mut(&key) {
                 Some(known) if known.last_event >= look.time => continue,
                 Some(known) if known.to.is_some() && inode.is_some() && holder.is_none() => continue,
                 Some(known) if is_same(known) => Some(known),
-                Some(_) => self.begin(key, look),
-                None => self.begin(key, look.at(claim.first_seen)),
+                Some(_) => self.begin(key, look, limit),
+                None => self.begin(key, look.at(claim.first_seen), limit),
             };
-            let Some(holding) = holding else { continue };
+            let Some(holding) = holding else {
+                *left_out.entry(Party::of(claim, owner)).or_default() += 1;
+                continue;
+            };
             let holder = holder.or(holding.holder.as_ref()).cloned();
             fn name(holder: &Arc<Process>) -> (u32, &str, Option<&str>) {
                 (holder.key.pid, &holder.comm, holder.unit.as_deref())
@@ -150,6 +159,7 @@ impl Holdings {
                 holding.to.is_none() && holding.holder.as_ref().map(name) == holder.as_ref().map(name);
             (holding.holder, holding.inode, holding.to, holding.last_look) = (holder, inode, None, look.time);
         }
+        self.omissions.take_look(left_out, look);
         for gone in self
             .table
             .values_mut()
@@ -164,6 +174,7 @@ impl Holdings {
         let mut add = |record: Record| {
             add(Record { owner: record.owner.as_ref().map(|it| reporter.identify(it)), ..record })
         };
+        self.omissions.records(all, &mut add);
         std::mem::take(&mut self.replaced).into_iter().for_each(&mut add);
         self.table.retain(|key, holding| {
             if !std::mem::replace(&mut holding.is_recorded, true) || (all && holding.to.is_none()) {

@@ -2,10 +2,12 @@
 //!
 //! `recorder` makes the records, `writer` stores them in the format of `v1`, and `reader` puts them together.
 
+mod clock_steps;
 mod failures;
 mod holdings;
 pub mod reader;
 mod recorder;
+mod shares;
 #[cfg(test)]
 mod tests;
 mod v1;

@@ -5,6 +5,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::ops::RangeInclusive;
 use std::path::Path;
 
+use super::clock_steps::{Corrections, step};
 use super::v1::{FORMAT, Line, Record};
 use super::writer;
 use crate::model::*;
@@ -29,6 +30,14 @@ struct Reader {
     before: BTreeMap<Option<PortRange>, Vec<Key>>,
     /// A holding gets a new id and start from each agent. This leads from those to the first.
     continued: BTreeMap<Key, Key>,
+    /// The leaks and broken ports that are open. Their starts move with the clock.
+    lasting: BTreeMap<(PortRange, Option<String>), Key>,
+    corrections: Corrections,
+    /// What is added to this chapter's times.
+    correction: i64,
+    booted: Option<i64>,
+    /// The clock has been set in this boot.
+    has_stepped: bool,
     boot: String,
     begins: Option<u64>,
     last_seen: Option<u64>,
@@ -36,7 +45,12 @@ struct Reader {
 
 pub fn read(directory: &Path, node: &str, selection: &Selection) -> io::Result<Timeline> {
     let (mut reader, mut unreadable) = (Reader::default(), Vec::new());
-    for (_, format, path) in writer::list(directory)? {
+    let files = writer::list(directory)?;
+    for (.., path) in files.iter().filter(|(_, format, _)| *format == FORMAT) {
+        // What goes wrong here does so again below.
+        let _ = private().read(true).open(path).and_then(|file| reader.survey(file));
+    }
+    for (_, format, path) in files {
         let damaged = match format {
             FORMAT => private().read(true).open(&path).and_then(|file| reader.read_file(file, selection)),
             _ => Err(io::Error::other(format!("it is from a newer portleak (format {format})"))),
@@ -72,7 +86,7 @@ pub fn read(directory: &Path, node: &str, selection: &Selection) -> io::Result<T
     let gaps: Vec<Record> = reader
         .records
         .values()
-        .filter(|(it, _)| it.event == HistoryEvent::Gap)
+        .filter(|(it, _)| it.event == HistoryEvent::Gap && it.count.is_none())
         .map(|(it, _)| it.clone())
         .collect();
     // What ended in a gap may have lasted to the gap's end.
@@ -107,17 +121,36 @@ impl Selection {
 }
 
 impl Reader {
+    fn survey(&mut self, file: impl Read) -> io::Result<()> {
+        let mut file = BufReader::new(file);
+        let mut line = Vec::new();
+        while (&mut file).take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? > 0 {
+            if line.starts_with(br#"{"chapter""#)
+                && let Ok(Line::Chapter { boot, booted: Some(booted), .. }) = serde_json::from_slice(&line)
+            {
+                self.corrections.survey(boot, booted);
+            }
+            line.clear();
+        }
+        Ok(())
+    }
+
     /// Returns how many lines it could not read.
     fn read_file(&mut self, file: impl Read, selection: &Selection) -> io::Result<usize> {
         let (mut file, mut line, mut damaged) = (BufReader::new(file), Vec::new(), 0);
         while (&mut file).take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? > 0 {
             match serde_json::from_slice(&line) {
-                Ok(Line::Chapter { at, boot, gap }) => self.begin_chapter(at, boot, gap),
+                Ok(Line::Chapter { at, boot, gap, booted }) => {
+                    self.follow_clock(&boot, gap, booted);
+                    self.begin_chapter(at.saturating_add_signed(self.correction), boot, gap);
+                }
                 Ok(Line::Seen(at)) => {
-                    self.last_seen = Some(at);
+                    self.last_seen = Some(at.saturating_add_signed(self.correction));
                     self.before.clear();
                 }
-                Ok(Line::Record(record)) if selection.has_subject(&record) => self.add(record, selection),
+                Ok(Line::Record(record)) if selection.has_subject(&record) => {
+                    self.add(record.moved_by(self.correction), selection);
+                }
                 Ok(Line::Record(_)) => {}
                 // The last line may be being written.
                 Err(_) => damaged += usize::from(line.ends_with(b"\n")),
@@ -125,6 +158,33 @@ impl Reader {
             line.clear();
         }
         Ok(damaged)
+    }
+
+    fn follow_clock(&mut self, boot: &str, has_gap: bool, booted: Option<i64>) {
+        let is_same_boot = self.boot == boot;
+        let is_step = self.booted.zip(booted).is_some_and(|(before, after)| step(before, after) != 0);
+        self.has_stepped = is_same_boot && (self.has_stepped || is_step);
+        if !is_same_boot || (has_gap && !is_step) {
+            self.lasting.clear();
+        }
+        self.booted = booted;
+        self.correction = booted.map_or(0, |booted| self.corrections.next(boot, booted));
+    }
+
+    /// The key under which a leak or a broken port began.
+    fn first_key(&mut self, record: &Record, own: Key) -> Key {
+        let identity = match (record.event, record.ports()) {
+            (HistoryEvent::Leak, Some(ports)) => (ports, None),
+            (HistoryEvent::Broken, Some(ports)) => (ports, record.detail.clone()),
+            _ => return own,
+        };
+        let first = self.lasting.remove(&identity).filter(|_| self.has_stepped).unwrap_or(own);
+        self.continued.extend((first != own).then_some((own, first)));
+        let first = self.continued.get(&own).copied().unwrap_or(own);
+        if record.to.is_none() {
+            self.lasting.insert(identity, first);
+        }
+        first
     }
 
     fn begin_chapter(&mut self, at: u64, boot: String, has_gap: bool) {
@@ -167,6 +227,9 @@ impl Reader {
                 .map(|earlier| (own, earlier)),
         );
         let key = self.continued.get(&own).copied().unwrap_or(own);
+        let key = self.first_key(&record, key);
+        // A chapter without `booted` may have had its clock set back.
+        let record = Record { to: record.to.map(|to| to.max(key.0)), ..record };
         match record.to {
             None => self.open.insert(key),
             Some(_) => self.open.remove(&key),

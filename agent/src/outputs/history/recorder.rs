@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::Retention;
+use super::clock_steps::{booted, step};
 use super::failures::Failures;
 use super::holdings::Holdings;
 use super::v1::{Line, Record};
@@ -14,12 +15,14 @@ const DELAY: Duration = Duration::from_secs(1);
 /// While things keep happening, writes are this far apart.
 const REST: Duration = Duration::from_secs(5);
 /// After a crash, the gap seems to begin at most this much too early.
-const HEARTBEAT: Duration = Duration::from_secs(10 * 60);
+pub const HEARTBEAT: Duration = Duration::from_secs(10 * 60);
 const MAX_WAITING: usize = 4096;
 
 pub struct Batch {
     pub begins_chapter: bool,
     pub lines: Vec<u8>,
+    /// The line to put first if what came before has been lost.
+    pub gap: Vec<u8>,
 }
 
 #[derive(Default)]
@@ -35,6 +38,11 @@ pub struct Recorder {
     last_id: u64,
     /// Its start and its size. There is none at first, and after a loss.
     chapter: Option<(Time, u64)>,
+    must_end_chapter: bool,
+    /// All times are kept by the wall clock as it first was, so that setting it disorders nothing.
+    first_clock: Option<Moment>,
+    /// How far the clock has been set since. It is added as lines are made.
+    step: i64,
     last_batch: Time,
     due: Option<Time>,
 }
@@ -68,6 +76,12 @@ fn of_broken(broken: &BrokenPort) -> Record {
     lasting(HistoryEvent::Broken, broken.ports(), &broken.since, Some(&broken.owner), broken.kind.name())
 }
 
+fn write(lines: &mut Vec<u8>, line: &Line) {
+    if serde_json::to_writer(&mut *lines, line).is_ok() {
+        lines.push(b'\n');
+    }
+}
+
 impl Recorder {
     pub fn new(boot: String, retention: &Retention) -> Self {
         Self {
@@ -76,6 +90,15 @@ impl Recorder {
             chapter_age: retention.file_age(),
             ..Self::default()
         }
+    }
+
+    fn steady(&mut self, moment: Moment) -> Moment {
+        self.first_clock.get_or_insert(moment).at(moment.time)
+    }
+
+    /// What to add to a time that the ledger gives as of this look.
+    fn step_back_from(&mut self, look: Moment) -> i64 {
+        step(booted(look), booted(self.steady(look)))
     }
 
     fn write_soon(&mut self, now: Time) {
@@ -88,7 +111,11 @@ impl Recorder {
 
     /// Says whether a port has changed hands.
     pub fn take_event(&mut self, event: &Event, now: Moment) -> bool {
-        let has_changed = self.holdings.take_event(event, now);
+        let now = self.steady(now);
+        let Some(has_changed) = self.holdings.take_event(event, now) else {
+            self.note_storm(1, now);
+            return false;
+        };
         match event.failure().map(|failure| self.failures.add(failure, event.pid, now.at(event.time))) {
             Some(false) => self.note_storm(1, now),
             None if !has_changed => {}
@@ -98,23 +125,26 @@ impl Recorder {
     }
 
     pub fn note_storm(&mut self, binds: u64, now: Moment) {
+        let now = self.steady(now);
         self.storm.get_or_insert((0, now.unix_millis)).0 += binds;
         self.write_soon(now.time);
     }
 
     /// To be called when the ledger's claims have changed.
     pub fn take_look(&mut self, reporter: Reporter, look: Moment) {
+        let look = self.steady(look);
         self.holdings.take_look(reporter, look);
         self.write_soon(look.time);
     }
 
-    pub fn take_change(&mut self, change: &Change, now: Moment) {
-        let to = Some(now.unix_millis);
+    pub fn take_change(&mut self, change: &Change, look: Moment, now: Moment) {
+        let to = Some(self.steady(now).unix_millis);
+        let back = self.step_back_from(look);
         let record = match change {
-            Change::LeakStarted(leak) | Change::LeakWorsened(leak, _) => of_leak(leak),
-            Change::LeakEnded(leak) => Record { to, ..of_leak(leak) },
-            Change::PortBroke(broken) => of_broken(broken),
-            Change::PortRecovered(broken) => Record { to, ..of_broken(broken) },
+            Change::LeakStarted(leak) | Change::LeakWorsened(leak, _) => of_leak(leak).moved_by(back),
+            Change::LeakEnded(leak) => Record { to, ..of_leak(leak).moved_by(back) },
+            Change::PortBroke(broken) => of_broken(broken).moved_by(back),
+            Change::PortRecovered(broken) => Record { to, ..of_broken(broken).moved_by(back) },
             Change::AutoReclaim(reclaim) => {
                 let what = format!("automatic reclaim {}", reclaim.act.in_words());
                 return self.note_reclaim(reclaim.leak.ports(), reclaim.leak.owner.clone(), what, now);
@@ -125,6 +155,7 @@ impl Recorder {
     }
 
     pub fn note_reclaim(&mut self, ports: PortRange, owner: Option<Owner>, what: String, now: Moment) {
+        let now = self.steady(now);
         self.last_id += 1;
         let record = Record::new(self.last_id, HistoryEvent::Reclaim, now.unix_millis, Some(ports));
         self.add(Record { to: Some(now.unix_millis), owner, detail: Some(what), ..record }, now);
@@ -144,30 +175,39 @@ impl Recorder {
         self.write_soon(self.last_batch);
     }
 
+    /// The next batch has all that is open.
+    pub fn end_chapter(&mut self) {
+        self.must_end_chapter = true;
+    }
+
     /// `look` is the start of the last look.
-    pub fn batch(&mut self, reporter: Reporter, look: Time, now: Moment) -> Batch {
+    pub fn batch(&mut self, reporter: Reporter, look: Moment, now: Moment) -> Batch {
+        let back = self.step_back_from(look);
+        let first_booted = booted(self.steady(now));
+        let new_step = step(first_booted + self.step, booted(now));
+        self.step += new_step;
+        let step = self.step;
+        let now = self.steady(now);
+        let at = now.unix_millis.saturating_add_signed(step);
         let is_over =
             |(began, bytes): (Time, u64)| bytes >= self.chapter_bytes || began + self.chapter_age <= now.time;
-        let (begins_chapter, mut lines) = (self.chapter.is_none_or(is_over), Vec::new());
-        let mut write = |line: Line| {
-            if serde_json::to_writer(&mut lines, &line).is_ok() {
-                lines.push(b'\n');
-            }
-        };
+        let begins_chapter =
+            std::mem::take(&mut self.must_end_chapter) || new_step != 0 || self.chapter.is_none_or(is_over);
+        let heading =
+            |gap| Line::Chapter { at, boot: self.boot.clone(), gap, booted: Some(first_booted + step) };
+        let mut gap = Vec::new();
+        write(&mut gap, &heading(true));
+        let mut lines = Vec::new();
         if begins_chapter {
-            write(Line::Chapter {
-                at: now.unix_millis,
-                boot: self.boot.clone(),
-                gap: self.chapter.is_none(),
-            });
+            write(&mut lines, &heading(self.chapter.is_none()));
         }
-        let add = &mut |record| write(Line::Record(record));
-        self.holdings.records(begins_chapter, reporter, look, add);
+        let add = &mut |record: Record| write(&mut lines, &Line::Record(record.moved_by(step)));
+        self.holdings.records(begins_chapter, reporter, look.time, add);
         self.failures.records(reporter, now.time, add);
         std::mem::take(&mut self.waiting).into_iter().for_each(&mut *add);
         if begins_chapter {
-            reporter.open_leaks().for_each(|leak| add(of_leak(&leak)));
-            reporter.broken_ports().for_each(|broken| add(of_broken(&broken)));
+            reporter.open_leaks().for_each(|leak| add(of_leak(&leak).moved_by(back)));
+            reporter.broken_ports().for_each(|broken| add(of_broken(&broken).moved_by(back)));
         }
         if let Some((count, from)) = self.storm.take() {
             add(Record {
@@ -176,12 +216,12 @@ impl Recorder {
                 ..Record::new(0, HistoryEvent::Storm, from, None)
             });
         }
-        write(Line::Seen(now.unix_millis));
+        write(&mut lines, &Line::Seen(at));
         let grown = self
             .chapter
             .filter(|_| !begins_chapter)
             .map(|(began, bytes)| (began, bytes + lines.len() as u64));
         (self.chapter, self.last_batch, self.due) = (grown.or(Some((now.time, 0))), now.time, None);
-        Batch { begins_chapter, lines }
+        Batch { begins_chapter, lines, gap }
     }
 }

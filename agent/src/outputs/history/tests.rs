@@ -11,6 +11,8 @@ struct Kept {
     node: Node,
     recorder: Recorder,
     writer: Writer,
+    /// How far the wall clock has been set.
+    step: i64,
 }
 
 impl Kept {
@@ -18,12 +20,13 @@ impl Kept {
         let retention =
             Retention { directory: directory.into(), bytes: 1 << 20, age: Duration::from_secs(86_400) };
         let started = std::iter::repeat_with(|| Writer::start(retention.clone())).take(10_000);
-        let writer = started.inspect(|_| std::thread::yield_now()).find_map(Result::ok).unwrap();
-        Self { node, recorder: Recorder::new(boot.into(), &retention), writer }
+        let writer = started.inspect(|_| std::thread::yield_now()).flatten().find(Writer::has_begun).unwrap();
+        Self { node, recorder: Recorder::new(boot.into(), &retention), writer, step: 0 }
     }
 
     fn now(&self) -> Moment {
-        self.node.snapshot().started
+        let now = self.node.snapshot().started;
+        Moment { unix_millis: now.unix_millis.saturating_add_signed(self.step), ..now }
     }
 
     fn event(&mut self, call: Call, port: Port, errno: Option<i32>) {
@@ -36,13 +39,16 @@ impl Kept {
         self.node.now.0 += 1000;
         self.node.pass(seconds - 1);
         let (now, reporter) = (self.now(), reporter(&self.node.ledger));
-        self.node.changes.drain(..).for_each(|change| self.recorder.take_change(&change, now));
+        self.node
+            .changes
+            .drain(..)
+            .for_each(|change| self.recorder.take_change(&change, self.node.ledger.now(), now));
         self.recorder.take_look(reporter, now);
         let (tell, written) = std::sync::mpsc::channel::<()>();
-        assert!(
-            self.writer
-                .write(self.recorder.batch(reporter, now.time, now), Some(Box::new(move || drop(tell))))
-        );
+        assert!(self.writer.write(
+            self.recorder.batch(reporter, self.node.ledger.now(), now),
+            Some(Box::new(move || drop(tell)))
+        ));
         written.recv().unwrap_err();
     }
 }
@@ -212,4 +218,82 @@ fn a_look_that_catches_a_holder_on_its_way_out_does_not_lose_its_name() {
         let entries = of_port(directory.path(), 80);
         assert!(matches!(&entries[..], [only] if only.ends_with("held nginx")), "{entries:?}");
     }
+}
+
+const HOUR: i64 = 3_600_000;
+
+#[test]
+fn a_clock_that_is_set_leaves_each_row_whole_and_in_order() {
+    // With how far the start of each row has moved in the end.
+    for (steps, moved) in [([-3, -3], -3), ([3, 3], 0), ([744, 0], 0), ([-744, 0], 0)] {
+        let directory = tempfile::tempdir().unwrap();
+        let mut kept = Kept::start(Node::new(), directory.path(), "boot");
+        kept.node.publish("web", 2, tcp(80));
+        kept.node.forwards.clear();
+        kept.pass(2);
+        kept.node.kill("web");
+        kept.pass(GRACE + 1);
+        let all = |since| {
+            read(directory.path(), "", &Selection { subject: None, times: since..=u64::MAX }).unwrap().entries
+        };
+        let millis = |time: &str| chrono::DateTime::parse_from_rfc3339(time).unwrap().timestamp_millis();
+        let starts = Vec::from_iter(all(0).iter().map(|it| millis(&it.since) + moved * HOUR));
+        assert_eq!(starts.len(), 2);
+        for hours in steps {
+            kept.step = hours * HOUR;
+            kept.pass(5);
+        }
+        kept.node.free(tcp(80));
+        kept.pass(1);
+        let now = kept.now().unix_millis;
+        let rows = all(now - 60_000);
+        assert_eq!(Vec::from_iter(rows.iter().map(|it| millis(&it.since))), starts, "{steps:?}");
+        for row in rows {
+            assert_eq!(millis(&row.until.unwrap()) as u64 / 1000, now / 1000, "{steps:?}");
+        }
+    }
+}
+
+/// Files that were last written so many hours ago, and how many of them are left after a start.
+fn left_of(hours: impl Iterator<Item = u64>) -> usize {
+    let directory = tempfile::tempdir().unwrap();
+    for hours in hours {
+        let file = std::fs::File::create(directory.path().join(v1::file_name(10_000 - hours))).unwrap();
+        file.set_len(1).unwrap();
+        file.set_modified(std::time::SystemTime::now() - Duration::from_secs(hours * 3600 - 60)).unwrap();
+    }
+    Kept::start(Node::new(), directory.path(), "boot").pass(1);
+    writer::list(directory.path()).unwrap().len() - 1
+}
+
+#[test]
+fn age_deletes_files_and_a_clock_that_is_ahead_does_not() {
+    assert_eq!(left_of(1..=30), 24);
+    assert_eq!(left_of(745..=764), 20);
+}
+
+#[test]
+fn one_users_sockets_crowd_out_nobody_else_and_leave_a_gap() {
+    let directory = tempfile::tempdir().unwrap();
+    let retention =
+        Retention { directory: directory.path().into(), bytes: 256 << 20, age: Duration::from_secs(86_400) };
+    let recorder = Recorder::new("boot".into(), &retention);
+    let mut kept = Kept { node: Node::new(), recorder, writer: Writer::start(retention).unwrap(), step: 0 };
+    let open = |node: &mut Node, name: &str, uid: u32, ports: std::ops::Range<u16>| {
+        let holder = node.process(name, Role::Plain);
+        for port in ports {
+            node.socket(tcp(port), Origin::Host, vec![holder.clone()]);
+            node.sockets.last_mut().unwrap().uid = Some(uid);
+        }
+    };
+    open(&mut kept.node, "hog", 1000, 10_000..30_000);
+    kept.pass(1);
+    open(&mut kept.node, "sshd", 0, 40_000..40_001);
+    open(&mut kept.node, "postgres", 70, 40_001..40_002);
+    kept.pass(1);
+    assert_eq!(of_port(directory.path(), 40_000), ["13:21 now gap  x3616", "13:22 now held sshd"]);
+    assert_eq!(of_port(directory.path(), 40_001)[1], "13:22 now held postgres");
+    kept.node.sockets.drain(..20_000);
+    kept.pass(1);
+    assert_eq!(of_port(directory.path(), 40_000)[0], "13:21 13:23 gap  x3616");
 }

@@ -33,6 +33,9 @@ pub enum Line {
         at: u64,
         boot: String,
         gap: bool,
+        /// When the machine booted, by the clock of this chapter's times. It changes when the clock is set.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        booted: Option<i64>,
     },
     /// All that happened until then has been recorded.
     Seen(u64),
@@ -80,6 +83,11 @@ impl Record {
             count: None,
             detail: None,
         }
+    }
+
+    pub fn moved_by(self, millis: i64) -> Self {
+        let to = self.to.map(|to| to.saturating_add_signed(millis));
+        Self { from: self.from.saturating_add_signed(millis), to, ..self }
     }
 
     pub fn ports(&self) -> Option<PortRange> {

@@ -1,5 +1,6 @@
 //! The state directory, and the file in it that carries owners, leaks and undelivered calls over a restart.
 
+mod alerts_file;
 mod convert;
 mod v1;
 mod writer;
@@ -12,6 +13,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow, bail, ensure};
 use serde::Deserialize;
 
+pub use self::alerts_file::AlertsFile;
 use self::convert::Stored;
 pub use self::writer::StateWriter;
 use super::alerts::Outbox;

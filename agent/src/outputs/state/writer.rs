@@ -5,11 +5,14 @@ use std::sync::mpsc;
 use anyhow::{Context, Result};
 use tokio::sync::mpsc::{Receiver, channel};
 
-use super::{State, StateDirectory};
+use super::{AlertsFile, State, StateDirectory};
 use crate::model::{Health, Problem};
+use crate::outputs::alerts::incidents::Unfinished;
+
+const EFFECT: &str = "a restart would lose names and repeat alerts";
 
 pub struct StateWriter {
-    to_thread: mpsc::Sender<State>,
+    to_thread: mpsc::Sender<(State, Unfinished)>,
     outcomes: Receiver<Result<(), Problem>>,
     is_writing: bool,
     last: Result<(), Problem>,
@@ -17,11 +20,12 @@ pub struct StateWriter {
 }
 
 impl StateWriter {
-    pub fn start(mut directory: StateDirectory) -> Result<Self> {
+    pub fn start(mut directory: StateDirectory, mut alerts: AlertsFile) -> Result<Self> {
         let place = directory.path.display().to_string();
         let ((to_thread, states), (report, outcomes)) = (mpsc::channel(), channel(1));
-        let work =
-            move || states.into_iter().try_for_each(|state| report.blocking_send(directory.save(state)));
+        // In this order, a kill between the two can repeat an end, but never make one up.
+        let mut save = move |(state, unfinished)| directory.save(state).and(alerts.save(unfinished));
+        let work = move || states.into_iter().try_for_each(|state| report.blocking_send(save(state)));
         std::thread::Builder::new()
             .name("portleak-state".into())
             .spawn(work)
@@ -38,8 +42,8 @@ impl StateWriter {
     }
 
     /// Only while nothing is being written, which bounds the queue at one.
-    pub fn write(&mut self, state: State) {
-        self.is_writing = self.to_thread.send(state).is_ok();
+    pub fn write(&mut self, state: State, unfinished: Unfinished) {
+        self.is_writing = self.to_thread.send((state, unfinished)).is_ok();
     }
 
     /// Waits for a write to end, and says whether it worked. Cancelling it loses nothing.
@@ -51,13 +55,15 @@ impl StateWriter {
     }
 
     pub fn note_hang(&mut self) {
-        let cause = format!("a write in {} does not end", self.place);
+        let cause = format!("a write in {}, or in the history's directory, does not end", self.place);
         self.note(Err(Problem::new(cause, "see whether its file system hangs")));
     }
 
     fn note(&mut self, outcome: Result<(), Problem>) {
-        let effect = Some("a restart would lose names and repeat alerts".to_owned());
-        let outcome = outcome.map_err(|problem| Problem { effect, ..problem });
+        let outcome = outcome.map_err(|mut problem| {
+            problem.effect.get_or_insert(EFFECT.to_owned());
+            problem
+        });
         match (&outcome, &self.last) {
             (Err(problem), Ok(())) => log::warn!("{problem}"),
             (Ok(()), Err(_)) => log::info!("the state is saved again"),

@@ -1,0 +1,74 @@
+//! Ends the incidents of an earlier agent that this one's ledger knows nothing of, as after a reboot.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::Outbox;
+use super::announcer::{About, Announcement, ending, finish};
+use super::messages::{Message, Messenger, News, Open};
+use super::sink::Bulletin;
+use crate::model::{PortSet, Time};
+
+const AFTER_REBOOT: &str = "The node has been rebooted.";
+const AFTER_LOSS: &str = "The agent has lost its record of that, and alerts anew if it finds it again.";
+
+/// What an agent still owes its receivers.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Unfinished {
+    pub boot_id: String,
+    pub node: String,
+    pub open: Vec<Open>,
+    pub outbox: Outbox,
+}
+
+impl Unfinished {
+    pub fn is_empty(&self) -> bool {
+        self.open.is_empty() && self.outbox.is_empty()
+    }
+
+    /// Hands `messenger` what goes on, and returns the end of the rest.
+    pub fn settle(&self, messenger: &mut Messenger, boot_id: &str, now: Time) -> Bulletin<'_> {
+        let (over, remark) = match self.boot_id == boot_id {
+            true => (messenger.resume(self.open.clone()), AFTER_LOSS),
+            false => (self.open.clone(), AFTER_REBOOT),
+        };
+        let going_on = BTreeSet::from_iter(messenger.open().map(|it| &it.incident));
+        let mut incidents = BTreeMap::<&String, Vec<&Open>>::new();
+        for open in over.iter().filter(|it| !going_on.contains(&it.incident)) {
+            incidents.entry(&open.incident).or_default().push(open);
+        }
+        let messages = Vec::from_iter(incidents.values().filter_map(|parts| self.message(parts, remark)));
+        let announcements = [false, true].into_iter().flat_map(|is_broken| {
+            self.announcements(&Vec::from_iter(over.iter().filter(|it| it.is_broken == is_broken)), remark)
+        });
+        Bulletin { announcements: announcements.collect(), chat: messenger.folded(&messages, now), messages }
+    }
+
+    /// What had a call of its own gets one again, and the last stands for the rest.
+    fn announcements(&self, over: &[&Open], remark: &str) -> Vec<Announcement<'_>> {
+        let rest = over.iter().filter(|it| it.call.is_none()).map(|it| it.ports.count()).sum();
+        let calls = Vec::from_iter(over.iter().filter_map(|it| it.call.as_deref()));
+        let end = |(call, number): (&&About, usize)| {
+            ending(&self.node, (*call).clone(), remark, if number == calls.len() { rest } else { 0 })
+        };
+        calls.iter().zip(1..).map(end).collect()
+    }
+
+    fn message(&self, parts: &[&Open], remark: &str) -> Option<Message> {
+        let first = parts.first()?;
+        let ports = PortSet::from_iter(parts.iter().map(|it| it.ports));
+        let (these, are) = if ports.count() > 1 { ("Ports", "are") } else { ("Port", "is") };
+        let trouble = match parts.iter().find_map(|it| it.call.as_deref()) {
+            Some(About::Leak(leak)) => format!("leaked by {}", leak.owner_in_words()),
+            Some(About::Broken(broken)) => format!("broken for {}", broken.owner),
+            None => if first.is_broken { "broken" } else { "leaked" }.to_owned(),
+        };
+        Some(Message {
+            news: News::Over,
+            incident: first.incident.clone(),
+            node: self.node.clone(),
+            text: finish(format!("{these} {ports} on {} {are} no longer {trouble}. {remark}", self.node), 0),
+            is_harmful: false,
+            is_about_broken: first.is_broken,
+        })
+    }
+}
