@@ -223,3 +223,31 @@ tests:
             exp_annotations:
               summary: portleak on n1 cannot deliver to a webhook, so someone may not hear of a leak.
               description: "The agent on n1 can name the cause and the fix. Next, on that node: sudo portleak doctor"
+
+  - name: a disk that stays full, one that was full for a moment, and a history that is off
+    input_series:
+      - {series: 'portleak_build_info{job="portleak", instance="n1"}', values: 1x20}
+      - {series: 'portleak_state_saved{job="portleak", instance="n1"}', values: 1 0x13 1x5}
+      - {series: 'portleak_state_saved{job="portleak", instance="n2"}', values: 1x8 0x4 1x6}
+      - {series: 'portleak_history_written{job="portleak", instance="n1"}', values: 1 0x13 1x5}
+      - {series: 'portleak_history_written{job="portleak", instance="n2"}', values: 1x8 0x4 1x6}
+      - {series: 'portleak_state_saved{job="portleak", instance="n3"}', values: 1x20}
+    alert_rule_test:
+      - {alertname: PortleakStateNotSaved, eval_time: 10m, exp_alerts: []}
+      - alertname: PortleakStateNotSaved
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: portleak, instance: n1}
+            exp_annotations:
+              summary: portleak on n1 cannot save its state, so a restart would lose names and open alerts.
+              description: "The agent on n1 can name the cause and the fix. Next, on that node: sudo portleak doctor"
+      - {alertname: PortleakStateNotSaved, eval_time: 15m, exp_alerts: []}
+      - {alertname: PortleakHistoryNotWritten, eval_time: 10m, exp_alerts: []}
+      - alertname: PortleakHistoryNotWritten
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: portleak, instance: n1}
+            exp_annotations:
+              summary: portleak on n1 cannot write its history, so who had which port is being lost.
+              description: "The agent on n1 can name the cause and the fix. Next, on that node: sudo portleak doctor"
+      - {alertname: PortleakHistoryNotWritten, eval_time: 15m, exp_alerts: []}

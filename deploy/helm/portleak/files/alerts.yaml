@@ -194,3 +194,23 @@ groups:
         annotations:
           summary: portleak on {{ $labels.instance }} cannot deliver to {{ $labels.to }}, so someone may not hear of a leak.
           description: *doctor
+
+      - alert: PortleakStateNotSaved
+        expr: |
+          max by (job, instance) (portleak_state_saved{job="portleak"}) == 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: portleak on {{ $labels.instance }} cannot save its state, so a restart would lose names and open alerts.
+          description: *doctor
+
+      - alert: PortleakHistoryNotWritten
+        expr: |
+          max by (job, instance) (portleak_history_written{job="portleak"}) == 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: portleak on {{ $labels.instance }} cannot write its history, so who had which port is being lost.
+          description: *doctor
