@@ -1,6 +1,7 @@
 //! Runs the BPF iterators that list sockets and processes.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use aya::programs::Iter;
@@ -15,9 +16,22 @@ use super::object::{Object, Sizes, explain, program};
 use crate::model::{Problem, Protocol};
 
 const ITERATORS: [&str; 4] = ["task_file", "task", "tcp", "udp"];
+/// Before a load is tried again. It doubles, since some kernels refuse a program for good.
+const FIRST_PAUSE: Duration = Duration::from_secs(2);
+const LONGEST_PAUSE: Duration = Duration::from_secs(15 * 60);
+
+struct FailedLoad {
+    problem: Problem,
+    at: Instant,
+    pause: Duration,
+}
 
 pub fn targets() -> Vec<(u8, String)> {
     ITERATORS.map(|name| (FUNCTION, format!("bpf_iter_{name}"))).into()
+}
+
+fn iterator<'a>(programs: &'a mut aya::Ebpf, name: &str) -> Result<&'a mut Iter> {
+    program(programs, &format!("list_{name}"))
 }
 
 /// Owns the loaded object, and so keeps any hooks of it attached.
@@ -25,7 +39,8 @@ pub struct Iterators {
     programs: aya::Ebpf,
     /// Kept only until all are loaded, because it is large.
     targets: Option<aya::Btf>,
-    failure: Option<Problem>,
+    is_disabled: bool,
+    failed: BTreeMap<String, FailedLoad>,
     can_fingerprint: bool,
     /// Only beside hooks.
     pub changes: Option<Changes>,
@@ -42,30 +57,56 @@ impl Iterators {
     }
 
     fn of(Object { programs, targets, .. }: Object) -> Self {
-        Self { programs, targets: Some(targets), failure: None, can_fingerprint: false, changes: None }
+        Self {
+            programs,
+            targets: Some(targets),
+            is_disabled: false,
+            failed: BTreeMap::new(),
+            can_fingerprint: false,
+            changes: None,
+        }
     }
 
     pub(super) fn beside_hooks(object: Object, disabled: &BTreeSet<Hook>, changes: Changes) -> Self {
-        let has_offsets = object.can_fingerprint;
-        let mut iterators = Self { changes: Some(changes), ..Self::of(object) };
-        if is_disabled(disabled, Hook::Iterator) {
-            iterators.failure = Some(disabled_by_flag());
-        } else {
-            // Without the last two, only sockets that nobody holds lose their origin.
-            let [descriptors, processes, ..] = ITERATORS.map(|name| iterators.loaded(name).map(drop));
-            iterators.can_fingerprint = has_offsets && processes.map_err(explain).is_ok();
-            iterators.failure = descriptors.err().map(explain);
+        let can_fingerprint = object.can_fingerprint;
+        let is_disabled = is_disabled(disabled, Hook::Iterator);
+        let mut iterators = Self { changes: Some(changes), can_fingerprint, is_disabled, ..Self::of(object) };
+        if is_disabled {
+            iterators.targets = None;
         }
-        iterators.targets = None;
+        for name in ITERATORS {
+            // A failure shows when that iterator is needed.
+            let _ = iterators.load(name);
+        }
         iterators
     }
 
-    fn loaded(&mut self, name: &str) -> Result<&mut Iter> {
-        let iterator: &mut Iter = program(&mut self.programs, &format!("list_{name}"))?;
-        if let (Err(_), Some(targets)) = (iterator.fd(), &self.targets) {
-            iterator.load(name, targets)?;
+    fn load(&mut self, name: &str) -> Result<(), Problem> {
+        if self.is_disabled {
+            return Err(disabled_by_flag());
         }
-        Ok(iterator)
+        let earlier = self.failed.get(name);
+        if let Some(failed) = earlier.filter(|failed| failed.at.elapsed() < failed.pause) {
+            return Err(failed.problem.clone());
+        }
+        let pause = earlier.map_or(FIRST_PAUSE, |failed| LONGEST_PAUSE.min(2 * failed.pause));
+        self.failed.remove(name);
+        self.try_load(name).map_err(explain).inspect_err(|problem| {
+            self.failed
+                .insert(name.to_owned(), FailedLoad { problem: problem.clone(), at: Instant::now(), pause });
+        })
+    }
+
+    fn try_load(&mut self, name: &str) -> Result<()> {
+        let Some(targets) = &self.targets else { return Ok(()) };
+        let wanted = iterator(&mut self.programs, name)?;
+        if wanted.fd().is_err() {
+            wanted.load(name, targets)?;
+        }
+        if ITERATORS.iter().all(|name| iterator(&mut self.programs, name).is_ok_and(|it| it.fd().is_ok())) {
+            self.targets = None;
+        }
+        Ok(())
     }
 
     /// Each socket once for every descriptor that leads to it.
@@ -82,6 +123,7 @@ impl Iterators {
     pub fn fingerprints(&mut self) -> Option<Vec<(u32, Option<Fingerprint>)>> {
         let mut found = Vec::new();
         self.can_fingerprint.then_some(())?;
+        self.load("task").ok()?;
         self.read("task", |bytes| decode::processes(bytes, &mut found)).map_err(explain).ok()?;
         found.sort_unstable();
         found.dedup_by_key(|(pid, _)| *pid);
@@ -89,14 +131,13 @@ impl Iterators {
     }
 
     fn run(&mut self, name: &str, mut visit: impl FnMut(Listed)) -> Result<(), Problem> {
-        let failure = self.failure.clone();
-        failure
-            .map_or_else(|| self.read(name, |bytes| decode::records(bytes, &mut visit)).map_err(explain), Err)
+        self.load(name)?;
+        self.read(name, |bytes| decode::records(bytes, &mut visit)).map_err(explain)
     }
 
     /// `take` says how many of the bytes it has used.
     fn read(&mut self, name: &str, mut take: impl FnMut(&[u8]) -> usize) -> Result<()> {
-        let iterator = self.loaded(name)?;
+        let iterator = iterator(&mut self.programs, name)?;
         let link = iterator.attach()?;
         let output = iterator.take_link(link)?.into_file()?;
         let mut buffer = Vec::with_capacity(32 * 1024);

@@ -86,7 +86,8 @@ impl Object {
             .verifier_log_level(if log::log_enabled!(log::Level::Debug) {
                 VerifierLogLevel::default()
             } else {
-                VerifierLogLevel::DISABLE
+                // aya tries a refused program again with a log, and with no level for it that is EINVAL.
+                VerifierLogLevel::STATS
             })
             .override_global("SETTINGS", &settings, true)
             .map_max_entries("EVENTS", sizes.event_bytes.max(page))
