@@ -1,13 +1,15 @@
 """Hooks that do not attach, and what `doctor` and `portleak_source_up` say of them."""
 
+import socket
+
 from rig import net
-from rig.agent import Agent, Cli
+from rig.agent import HTTP_PORT, Agent, Cli
 from rig.catalog import BARE, OTHER_KERNELS, SYSTEMD, case
 from rig.engines import Docker
 from rig.launchers import AS_USER, WITHOUT_BPF
 from rig.processes import Process
 from rig.shaped import Leaky, leak
-from rig.system import run
+from rig.system import eventually, run
 from rig.webhook import Receiver
 
 SOURCE_OF_HOOK = {
@@ -92,3 +94,14 @@ def without_ebpf_the_agent_polls() -> None:
     assert "poll" in agent.log
     assert "bind" in failing_checks(agent)
     finds_and_clears_a_leak(agent, 8000)
+
+
+@case(BARE)
+def doctor_says_whether_an_agent_runs_also_as_it_starts() -> None:
+    agent = Agent(start=False)
+    assert agent.text("doctor").out.startswith("No agent runs")
+    agent.start(wait=False)
+    # The metrics port is bound before the probes are loaded.
+    eventually(lambda: socket.create_connection(("127.0.0.1", HTTP_PORT))).close()
+    said = agent.text("doctor").out
+    assert said.startswith("All is well") and "it runs" in said, said

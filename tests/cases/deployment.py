@@ -81,8 +81,7 @@ def systemd_unit() -> None:
     eventually(lambda: "portleak.service is activating" in run("portleak", "doctor", status=1).out)
     config.write_text('state_dir = "/var/lib/portleak"')
     run("portleak", "run", "--check")
-    start_unit("restart")
-    run("portleak", "doctor")
+    assert "it runs" in sh("systemctl restart portleak; portleak doctor").out
 
 
 def chart_capabilities() -> set[str]:

@@ -1,5 +1,9 @@
 //! `portleak doctor`. With an agent running it reports on that agent; without one it tries everything itself.
 
+use std::io::ErrorKind;
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
 use anyhow::Result;
 use rustix::thread::CapabilitySet;
 use schemars::JsonSchema;
@@ -12,12 +16,14 @@ use super::screen::{self, Screen, Tone};
 use crate::daemon::answers::mismatch;
 use crate::model::text;
 use crate::model::{Answer, Health, Problem, Query, SCHEMA, source};
+use crate::outputs::control;
 use crate::settings::Settings;
 use crate::sources::cgroup;
 use crate::sources::host::{self, HOST};
 use crate::sources::systemd::{UNIT, Unit};
 
 const OLDEST_KERNEL: (u32, u32) = (5, 10);
+const TIME_TO_START: Duration = Duration::from_secs(5);
 
 /// `portleak doctor -o json`
 #[derive(Serialize, JsonSchema)]
@@ -25,6 +31,8 @@ pub struct Diagnosis {
     schema: u32,
     node: String,
     checks: Vec<Check>,
+    #[serde(skip)]
+    has_no_agent: bool,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -37,7 +45,7 @@ struct Check {
 
 impl Diagnosis {
     pub fn new(node: String, sources: impl Iterator<Item = Health>) -> Self {
-        Self { schema: SCHEMA, node, checks: sources.map(Check::from).collect() }
+        Self { schema: SCHEMA, node, checks: sources.map(Check::from).collect(), has_no_agent: false }
     }
 }
 
@@ -59,11 +67,16 @@ impl From<Health> for Check {
 }
 
 pub fn run(settings: &Settings, format: Format) -> Result<Exit> {
+    let has_unit = wait_for_unit(settings);
     let mut client = LedgerClient::new(settings);
     let Answer::Health { node, sources } = client.ask(&Query::Health)? else { return Err(mismatch()) };
     let agent = match client.agent_failure.take() {
         Some(failure) => Err(failure),
         None if client.is_agent() => Ok("it runs, and the checks below are its own".to_owned()),
+        None if has_unit => Err(Problem::new(
+            format!("{UNIT} is active, but no agent answers in {}", settings.state_dir.display()),
+            "give doctor the unit's --state-dir, or read `journalctl -u portleak -n 20`",
+        )),
         None => Unit::read().filter(Unit::is_down).map_or(Ok("none runs, so nothing is watched between commands".to_owned()), |unit| {
             let [state, detail, result, restarts] = ["ActiveState", "SubState", "Result", "NRestarts"].map(|it| unit.get(it));
             Err(Problem::new(
@@ -88,13 +101,34 @@ pub fn run(settings: &Settings, format: Format) -> Result<Exit> {
     let checks = (host.into_iter().map(|(name, outcome)| Health::new(name, outcome)))
         .chain(sources)
         .chain((!has_webhook).then(|| Health::new("webhook", Ok(no_webhook.to_owned()))));
-    let diagnosis = Diagnosis::new(node, checks);
+    let diagnosis = Diagnosis { has_no_agent: !client.is_agent(), ..Diagnosis::new(node, checks) };
     screen::print_as(format, &diagnosis, show)?;
     Ok(if diagnosis.checks.iter().all(|check| check.ok) { Exit::Fine } else { Exit::Trouble })
 }
 
-pub fn show(screen: &mut Screen, Diagnosis { node, checks, .. }: &Diagnosis) {
+/// systemd calls the unit active before its agent has a socket. Says whether an agent is to be expected.
+fn wait_for_unit(settings: &Settings) -> bool {
+    let socket = control::socket_path(&settings.state_dir);
+    let is_missing = || {
+        UnixStream::connect(&socket)
+            .is_err_and(|error| matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused))
+    };
+    let is_units = settings.is_default("state_dir") || settings.is_from_default_file("state_dir");
+    let is_active = || Unit::read().is_some_and(|unit| unit.get("ActiveState") == "active");
+    if !(is_units && is_missing() && is_active()) {
+        return false;
+    }
+    let began = Instant::now();
+    while is_missing() && began.elapsed() < TIME_TO_START {
+        std::thread::sleep(Duration::from_millis(50));
+    }
+    is_active()
+}
+
+pub fn show(screen: &mut Screen, Diagnosis { node, checks, has_no_agent, .. }: &Diagnosis) {
     match checks.iter().filter(|check| !check.ok).count() {
+        0 if *has_no_agent => screen
+            .paragraph(Tone::Warning, &format!("No agent runs on {node}. The host has all that one needs.")),
         0 => screen.paragraph(Tone::Good, &format!("All is well on {node}.")),
         failing => screen.paragraph(
             Tone::Warning,
