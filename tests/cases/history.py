@@ -1,15 +1,17 @@
 """`portleak history`, with real sockets, a killed agent and a full disk."""
 
+import shutil
 import time
 from datetime import UTC, datetime
 from functools import partial
+from pathlib import Path
 
 from rig import net
-from rig.agent import Agent, Cli
+from rig.agent import HTTP_PORT, Agent, Cli
 from rig.catalog import BARE, OTHER_KERNELS, case
 from rig.processes import Process, rename
 from rig.shaped import Shaped, leak
-from rig.system import Json, eventually, fill, scratch, small_disk
+from rig.system import Json, defer, eventually, fill, run, scratch, small_disk
 
 
 def entries(cli: Cli, event: str, *args: object) -> list[Json]:
@@ -97,3 +99,59 @@ def the_agent_runs_without_a_history() -> None:
     leak(agent, 8080)
     assert "no history is kept" in agent.text("doctor", status=1).out
     assert "only an agent keeps one" in agent.text("history", "--history-dir", "/proc/nowhere", status=2).err
+
+
+@case(BARE)
+def a_history_that_is_removed_begins_anew() -> None:
+    agent = Agent()
+    serve("lasting", 8080)
+    assert holders(agent, 8080) == ["lasting"]
+    shutil.rmtree(agent.history_dir)
+    serve("later", 8081).kill()
+    assert holders(agent, "8080-8081") == ["lasting", "later"]
+    assert entries(agent, "held", 8080)[0]["until"] is None
+    assert "has been removed" in agent.log
+
+    for file in agent.history_dir.glob("*.jsonl"):
+        file.write_bytes(b"")
+    agent.text("doctor")
+    eventually(lambda: any(b"lasting" in file.read_bytes() for file in agent.history_dir.glob("*.jsonl")))
+
+
+@case(BARE)
+def the_default_directory_is_read_only_at_first() -> None:
+    default = Path("/var/lib/portleak")
+    defer(default.rmdir)
+    small_disk(default, "1m")
+    run("mount", "-o", "remount,ro", default)
+    agent = Agent(env={"PORTLEAK_HISTORY_DIR": ""})
+    serve("meanwhile", 8080).kill()
+    assert "Read-only" in agent.text("doctor", status=1).out
+    assert "portleak_history_written 0" in net.get(HTTP_PORT, "/metrics")[1]
+    run("mount", "-o", "remount,rw", default)
+    eventually(lambda: agent.metric("portleak_history_written") == 1)
+    assert holders(agent, 8080) == ["meanwhile"]
+    agent.stop()
+
+
+@case(BARE)
+def a_wrong_clock_costs_no_history() -> None:
+    def jump(seconds: int) -> None:
+        time.clock_settime(time.CLOCK_REALTIME, time.time() + seconds)
+
+    month = 31 * 86400
+    agent = Agent()
+    serve("before", 8080).kill()
+    assert holders(agent, 8080) == ["before"]
+    agent.stop()
+    jump(month)
+    try:
+        agent.start()
+        server = serve("across", 8080)
+        assert holders(agent, 8080) == ["before", "across"]
+    finally:
+        jump(-month)
+    server.kill()
+    assert holders(agent, 8080, "--since", "10m") == ["before", "across"]
+    for entry in agent.json("history", 8080)["entries"]:
+        assert entry["since"] <= entry["until"] <= datetime.now(UTC).strftime("%FT%TZ"), entry

@@ -1,6 +1,7 @@
 """Webhook calls: over HTTPS, through a proxy, and to a receiver that misbehaves."""
 
 import email.utils
+import shutil
 import time
 from functools import partial
 
@@ -189,3 +190,64 @@ def each_service_gets_its_own_format() -> None:
         ("firing", True),
         ("resolved", True),
     ]
+
+
+@case(BARE)
+def a_reboot_resolves_what_was_firing() -> None:
+    """To the agent, a reboot is another boot id and an empty state directory. One receiver is down for it."""
+    pager = Receiver(9098)
+    late = Receiver(9097)
+    late.stop()
+    boot_id = scratch() / "boot_id"
+    boot_id.write_text("first")
+    mount = f'mount --bind {boot_id} /proc/sys/kernel/random/boot_id && exec "$@"'
+    urls = ("--webhook", "pagerduty=" + pager.url.replace("//", "//key@"), "--webhook", late.url)
+    agent = Agent(*urls, launcher=("unshare", "--mount", "sh", "-c", mount, "-"))
+    container = leak(agent, 8000)
+    eventually(lambda: pager.accepted)
+    agent.stop()
+    container.server.kill()
+    shutil.rmtree(agent.state_dir)
+    boot_id.write_text("second")
+    late.start()
+    agent.start()
+
+    for receiver in (agent.webhook, late):
+        end = receiver.wait_for("resolved", 8000, seconds=20)
+        assert receiver.history() == [("firing", 8000), ("resolved", 8000)]
+        assert end["leak"]["id"] == receiver.accepted[0]["leak"]["id"] and "rebooted" in end["text"]
+    eventually(lambda: len(pager.accepted) == 2)
+    assert [event["event_action"] for event in pager.accepted] == ["trigger", "resolve"]
+    assert len({event["dedup_key"] for event in pager.accepted}) == 1
+    eventually(lambda: not list(agent.history_dir.glob("alerts-*")))
+
+
+@case(BARE)
+def a_header_section_may_name_a_port_or_a_scheme() -> None:
+    receivers = [Receiver(port) for port in (9097, 9098, 9099)]
+    headers = scratch() / "headers"
+    sections = ("127.0.0.1:9097", "http://127.0.0.1:9098", "https://127.0.0.1")
+    headers.write_text("".join(f"[{name}]\nAuthorization: {name}\n" for name in sections))
+    flags = ("--webhook", ",".join(one.url for one in receivers), "--webhook-headers-file", headers)
+    run("portleak", "test-webhook", *flags)
+    assert [one.authorization for one in receivers] == [*sections[:2], None]
+    assert "line 5" in run("portleak", "run", "--check", *flags).err
+
+
+@case(BARE)
+def a_state_file_alone_carries_calls_and_leaks_over_an_upgrade() -> None:
+    """0.2.0 has no file of alerts."""
+    late = Receiver(9098)
+    late.stop()
+    agent = Agent("--webhook", late.url)
+    container = leak(agent, 8000)
+    agent.stop()
+    (file,) = agent.history_dir.glob("alerts-*")
+    file.unlink()
+    late.start()
+    agent.start()
+    late.wait_for("firing", 8000)
+    eventually(lambda: '"outbox":{}' in file.read_text() and container.id in file.read_text())
+    container.server.kill()
+    late.wait_for("resolved", 8000)
+    assert late.history() == agent.webhook.history() == [("firing", 8000), ("resolved", 8000)]
