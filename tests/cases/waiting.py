@@ -1,5 +1,7 @@
 """`portleak wait`, lists of ports, and `reclaim` in a deploy script."""
 
+import os
+import signal
 import socket
 from collections.abc import Callable
 
@@ -7,10 +9,10 @@ from rig import bridged, net
 from rig.agent import Agent, Cli
 from rig.bridged import Bridged
 from rig.catalog import BARE, SYSTEMD, case
-from rig.engines import Docker, web_server
+from rig.engines import Docker, Podman, RootlessPodman, web_server
 from rig.processes import Process
 from rig.shaped import Leaky
-from rig.system import Background, run, throughout
+from rig.system import Background, defer, eventually, run, send_signal, throughout
 
 
 def returns_after(cli: Cli, change: Callable[[], object], *args: object) -> None:
@@ -109,3 +111,135 @@ def a_docker_containers_day() -> None:
     docker.refuse("web2", "-p", "8096:80")
     story = agent.json("why", "web2")
     assert "could not have port 8096/tcp" in story["summary"] and "python3" in story["summary"]
+
+
+def is_served(cli: Cli, port: object) -> None:
+    assert "served" in cli.text("wait", port, "--listening", "--timeout", "20s").out
+
+
+def is_not_served(cli: Cli, port: object, why: str) -> None:
+    said = cli.text("wait", port, "--listening", "--timeout", 0, status=1).out
+    assert why in " ".join(said.split()), said
+
+
+def dual_stack(port: int, kind: socket.SocketKind) -> socket.socket:
+    made = socket.socket(socket.AF_INET6, kind)
+    made.bind(("::", port))
+    if kind == socket.SOCK_STREAM:
+        made.listen()
+    return made
+
+
+@case(BARE)
+def wait_tells_the_address_families_apart() -> None:
+    agent = Agent()
+    Process(
+        lambda: net.listener(9000),
+        lambda: net.listener(9106, "::"),
+        lambda: dual_stack(9107, socket.SOCK_STREAM),
+    )
+    is_not_served(agent, "[::]:9000", "something to listen")
+    is_not_served(agent, "0.0.0.0:9106", "only IPv6")
+    for port in ("0.0.0.0:9000", "[::]:9106", 9106, "0.0.0.0:9107"):
+        is_served(agent, port)
+    agent.text("wait", "0.0.0.0:9106", "--timeout", 0)
+    assert not net.is_taken(9106)
+    for port in (9106, "[::]:9106", "0.0.0.0:9107", "[::]:9000"):
+        agent.text("wait", port, "--timeout", 0, status=1)
+
+
+@case(BARE)
+def a_full_queue_and_a_stopped_server_do_not_serve() -> None:
+    agent = Agent()
+    with socket.create_server(("", 9001), backlog=0) as server, socket.create_connection(("127.0.0.1", 9001)):
+        is_not_served(agent, 9001, "queue is full")
+        server.accept()[0].close()
+        is_served(agent, 9001)
+    stopped = Process(lambda: net.listener(9002))
+    send_signal(signal.SIGSTOP, stopped.pid)
+    is_not_served(agent, 9002, "paused")
+
+
+@case(BARE)
+def a_rule_serves_only_with_a_server_behind_it() -> None:
+    bridged.bridge()
+    agent = Agent()
+    web = Bridged(2)
+    bridged.docker_iptables(web, 8080)
+    bridged.docker_iptables(web, 8053, protocol="udp")
+    is_served(agent, 8080)
+    is_served(Cli(), 8080)
+
+    inside = ("nsenter", "--net", "--target", web.pid)
+    run(*inside, "iptables-nft", "-A", "INPUT", "-j", "DROP")
+    is_not_served(agent, 8080, "does not answer")
+    run(*inside, "iptables-nft", "-F")
+
+    (web.cgroup / "cgroup.freeze").write_text("1")
+    eventually(lambda: "frozen 1" in (web.cgroup / "cgroup.events").read_text())
+    is_not_served(agent, 8080, "paused")
+    (web.cgroup / "cgroup.freeze").write_text("0")
+
+    def enter() -> None:
+        os.setns(os.pidfd_open(web.pid), os.CLONE_NEWNET)
+
+    is_not_served(agent, "8053/udp", "no socket is bound")
+    only_ipv6 = Process(enter, lambda: net.bound(80, "::", "udp"))
+    is_not_served(agent, "8053/udp", "no socket is bound")
+    only_ipv6.kill()
+    for bind in (lambda: net.bound(80, protocol="udp"), lambda: dual_stack(80, socket.SOCK_DGRAM)):
+        server = Process(enter, bind)
+        is_served(agent, "8053/udp")
+        server.kill()
+
+
+@case(wide=[SYSTEMD])
+def a_rootless_proxy_is_no_server() -> None:
+    podman = RootlessPodman()
+    agent = Agent()
+    podman.start("shop", f"until [ -e /go ]; do sleep 1; done; {web_server('shop')}", "-p", "8097:80")
+    is_not_served(agent, 8097, "nothing listens behind it")
+    podman("exec", "shop", "httpd", "-p", 81)
+    is_not_served(agent, 8097, "does not get through")
+    podman("exec", "shop", "touch", "/go")
+    is_served(agent, 8097)
+
+
+@case(wide=[SYSTEMD])
+def a_socket_that_reserves_a_port_is_no_server() -> None:
+    """conmon listens on the port, and never accepts. Once the rule has gone, the port is broken too."""
+    podman = Podman()
+    agent = Agent(forward_grace=15)
+    web = podman.publish("web", 8098)
+    agent.knows(8098, web.id, "web")
+    is_served(agent, 8098)
+    podman("pause", "web")
+    is_not_served(agent, 8098, "paused")
+    podman("unpause", "web")
+    assert "broken" not in agent.text("ports", 8098).out
+
+    run("nft", "flush", "chain", "inet", "netavark", "NETAVARK-HOSTPORT-DNAT")
+    defer(podman, "network", "reload", "web")
+    is_not_served(agent, 8098, "8098/tcp")
+    eventually(lambda: agent.json("scan", status=None)["broken"])
+    for flags in ((), ("-o", "wide")):
+        assert agent.text("ports", 8098, *flags).out.splitlines()[1].split()[3] == "broken"
+    assert {claim["state"] for claim in agent.claims(8098)} == {"healthy"}
+
+
+@case(wide=[SYSTEMD])
+def dockers_proxy_serves_until_its_container_is_paused() -> None:
+    docker = Docker()
+    agent = Agent()
+    docker.publish("web", 8099)
+    is_served(agent, "[::]:8099")
+    docker("pause", "web")
+    is_not_served(agent, 8099, "paused")
+    docker("unpause", "web")
+
+    (rule,) = [rule for rule in net.nat_rules("DOCKER") if "8099" in rule]
+    run("iptables", "-t", "nat", "-D", *rule.split()[1:])
+    eventually(lambda: agent.json("scan", status=None)["broken"])
+    is_not_served(agent, 8099, "traffic does not reach")
+    for cli in (agent, Cli()):
+        assert cli.text("ports", 8099).out.splitlines()[1].split()[3] == "broken"

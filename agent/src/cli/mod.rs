@@ -14,6 +14,7 @@ mod reclaim;
 mod reference;
 mod scan;
 mod screen;
+mod served;
 mod test_webhook;
 mod times;
 mod wait;

@@ -8,11 +8,17 @@ use anyhow::Result;
 use super::Exit;
 use super::args::{self, Format, PortsFormat};
 use super::ledger_client::LedgerClient;
-use super::screen::{self, Row, Screen};
+use super::screen::{self, Row, Screen, Tone};
 use crate::daemon::answers::mismatch;
-use crate::model::{Answer, ClaimReport, ClaimType, Ports, Query, text};
+use crate::model::*;
 use crate::settings::Settings;
 use crate::sources::census;
+
+/// So many fit in a request to the agent.
+const RANGES_PER_QUESTION: usize = 500;
+
+/// The broken ports, each with its container.
+type Broken = PortIndex<ContainerId>;
 
 pub fn run(settings: &Settings, args: args::Ports) -> Result<Exit> {
     let (is_wide, mut client) =
@@ -28,10 +34,34 @@ pub fn run(settings: &Settings, args: args::Ports) -> Result<Exit> {
         screen::remark(&format!("cannot list the sockets' queues: {error}"));
     }
     let format = if args.output == PortsFormat::Json { Format::Json } else { Format::Text };
-    screen::print_as(format, &ports, if with_details { show_wide } else { show })?;
+    let is_marked = format == Format::Text && client.place.is_none();
+    let broken = if is_marked { broken_among(&ports, &mut client, settings)? } else { PortIndex::default() };
+    let show = if with_details { show_wide } else { show_narrow };
+    screen::print_as(format, &ports, |screen, ports| show(screen, ports, &broken))?;
     // The process ends now, and freeing every row one by one would only delay that.
     std::mem::forget(ports);
     Ok(Exit::Fine)
+}
+
+/// Which of the listed ports that lead to a container are broken. Only their story tells.
+fn broken_among(ports: &Ports, client: &mut LedgerClient, settings: &Settings) -> Result<Broken> {
+    let is_published = |claim: &&ClaimReport| claim.state == State::Healthy && claim.owner.is_some();
+    let published: PortSet = ports.ports.iter().filter(is_published).map(ClaimReport::ports).collect();
+    let mut broken = Broken::default();
+    for ranges in published.ranges().chunks(RANGES_PER_QUESTION) {
+        let patterns = ranges.iter().map(|it| PortPattern { last: it.last(), ..it.first_port().into() });
+        let query = Query::Why { subject: Subject::Ports(patterns.collect()), facts: PortFacts::default() };
+        let Answer::Why(mut story, _) = client.ask(&query)? else { return Err(mismatch()) };
+        // Without an agent, a port that seems broken is only a note until a new look waits out its grace.
+        if !client.is_agent()
+            && !story.notes.is_empty()
+            && let Answer::Why(settled, _) = LedgerClient::new(settings).ask(&query)?
+        {
+            story = settled;
+        }
+        story.broken.into_iter().for_each(|it| broken.insert(it.ports(), it.owner.id));
+    }
+    Ok(broken)
 }
 
 /// A claim must match one value of each filter that is given.
@@ -55,15 +85,21 @@ fn is_wanted(
         && passes(namespace, &|name| fits(name, owner.and_then(|it| it.namespace.as_deref())))
 }
 
+#[cfg(test)]
 pub fn show(screen: &mut Screen, ports: &Ports) {
-    screen.table(["PORT", "ADDRESS", "TYPE", "STATE", "OWNER", "HELD BY"], ports.ports.iter().map(row));
+    show_narrow(screen, ports, &Broken::default());
+}
+
+fn show_narrow(screen: &mut Screen, ports: &Ports, broken: &Broken) {
+    let rows = ports.ports.iter().map(|claim| row(claim, broken));
+    screen.table(["PORT", "ADDRESS", "TYPE", "STATE", "OWNER", "HELD BY"], rows);
     show_blind_spots(screen, ports);
 }
 
-pub fn show_wide(screen: &mut Screen, ports: &Ports) {
+fn show_wide(screen: &mut Screen, ports: &Ports, broken: &Broken) {
     let wide = |claim: &ClaimReport| {
         let ((tone, [port, address, r#type, state, owner, held_by]), it) =
-            (row(claim), claim.details.clone().unwrap_or_default());
+            (row(claim, broken), claim.details.clone().unwrap_or_default());
         let cell = |value: Option<String>| value.map_or("-".into(), Cow::from);
         let queue = cell(it.accept_queue.map(|queue| format!("{}/{}", queue.waiting, queue.limit)));
         let (unit, age) = (
@@ -106,7 +142,12 @@ fn show_blind_spots(screen: &mut Screen, ports: &Ports) {
     }
 }
 
-fn row(claim: &ClaimReport) -> Row<6> {
+fn row(claim: &ClaimReport, broken: &Broken) -> Row<6> {
+    let is_broken = claim.state == State::Healthy
+        && claim
+            .owner
+            .as_ref()
+            .is_some_and(|owner| claim.ports().each().any(|port| broken.on(port).any(|id| *id == owner.id)));
     let cells = [
         match claim.range {
             None => [&claim.port.to_string(), "/", claim.protocol.name()].concat().into(),
@@ -114,11 +155,11 @@ fn row(claim: &ClaimReport) -> Row<6> {
         },
         address(claim.address),
         if claim.listening == Some(false) { "bound" } else { claim.r#type.name() }.into(),
-        claim.state.name().into(),
+        if is_broken { "broken" } else { claim.state.name() }.into(),
         claim.owner.as_ref().map_or("-".into(), |owner| owner.label().into()),
         held_by(claim).into(),
     ];
-    (claim.state.into(), cells)
+    (if is_broken { Tone::Bad } else { claim.state.into() }, cells)
 }
 
 /// Nearly every row has one of these, and formatting an address is slow.

@@ -1,7 +1,6 @@
 //! `portleak wait`
 
-use std::io::{self, ErrorKind, IsTerminal};
-use std::net::TcpStream;
+use std::io::{self, IsTerminal};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -9,10 +8,11 @@ use anyhow::Result;
 use super::args::{Format, Wait};
 use super::ledger_client::LedgerClient;
 use super::screen::{self, Screen, Tone};
-use super::{Exit, ports, why};
+use super::{Exit, ports, served, why};
 use crate::daemon::answers::mismatch;
 use crate::model::*;
 use crate::settings::Settings;
+use crate::sources::servers;
 
 const SHORTEST_REST: Duration = Duration::from_millis(50);
 const LONGEST_REST: Duration = Duration::from_secs(1);
@@ -35,15 +35,21 @@ pub fn run(settings: &Settings, args: Wait) -> Result<Exit> {
         // Only the whole story has the engines' records and the connections, and it costs more.
         let query = Query::SomePorts { patterns: subject.patterns().to_vec(), with_details: false };
         let Answer::Ports(listed) = client.ask(&query)? else { return Err(mismatch()) };
-        let in_the_kernel =
-            listed.ports.iter().find(|claim| is_in_the_way(claim) && claim.r#type != ClaimType::Reservation);
-        let obstacle =
-            if args.listening { unserved(&subject, &listed.ports) } else { in_the_kernel.map(taken) };
+        let is_in_the_kernel =
+            |claim: &&ClaimReport| claim.r#type != ClaimType::Reservation && is_in_the_way(claim, &subject);
+        let obstacle = match args.listening {
+            true => served::unclaimed(&subject, &listed.ports),
+            false => listed.ports.iter().find(is_in_the_kernel).map(taken),
+        };
         let awaited = match obstacle.filter(|_| !is_last && listed.blind_spots.is_empty()) {
             Some(awaited) => awaited,
             None => {
                 let (story, notes) = why::ask(&mut client, &subject)?;
-                let finding = if args.listening { served(&subject, &story) } else { free(&story) };
+                let finding = if args.listening {
+                    served(&mut client, &subject, &story)
+                } else {
+                    free(&subject, &story)
+                };
                 blind_looks = if matches!(finding, Finding::Blind) { blind_looks + 1 } else { 0 };
                 match finding {
                     Finding::Waiting(awaited) if !is_last => awaited,
@@ -71,8 +77,23 @@ pub fn run(settings: &Settings, args: Wait) -> Result<Exit> {
 }
 
 /// A flow that nobody sends on takes nobody's traffic.
-fn is_in_the_way(claim: &ClaimReport) -> bool {
-    claim.r#type != ClaimType::Conntrack || claim.state == State::Leaked
+fn is_in_the_way(claim: &ClaimReport, subject: &Subject) -> bool {
+    let mut asked = subject.patterns().iter().filter(|it| it.is_taken_by(claim.ports(), claim.address));
+    let is_ipv4_asked = asked.all(|it| it.address.is_some_and(|address| address.to_canonical().is_ipv4()));
+    (claim.r#type != ClaimType::Conntrack || claim.state == State::Leaked)
+        && !(is_ipv4_asked && leaves_ipv4_alone(claim))
+}
+
+fn leaves_ipv4_alone(claim: &ClaimReport) -> bool {
+    match claim.r#type {
+        _ if claim.address.to_canonical().is_ipv4() => false,
+        ClaimType::Socket if claim.address.is_unspecified() => {
+            // Only for a socket that takes traffic does the kernel tell.
+            claim.listening != Some(false) && servers::takes_ipv4(claim.ports().first_port()) == Some(false)
+        }
+        ClaimType::Reservation => false,
+        _ => true,
+    }
 }
 
 fn taken(claim: &ClaimReport) -> String {
@@ -80,9 +101,10 @@ fn taken(claim: &ClaimReport) -> String {
     format!("{} ({}): {}{of}", claim.ports(), claim.state.name(), ports::held_by(claim))
 }
 
-fn free(story: &Explanation) -> Finding {
+fn free(subject: &Subject, story: &Explanation) -> Finding {
     let connection = story.connections.iter().find(|connection| connection.reusable != Some(true));
-    match (story.claims.iter().find(|claim| is_in_the_way(claim)), connection, story.broken.first()) {
+    match (story.claims.iter().find(|claim| is_in_the_way(claim, subject)), connection, story.broken.first())
+    {
         (Some(claim), ..) => Finding::Waiting(taken(claim)),
         (_, Some(it), _) => Finding::Waiting(format!(
             "{}/{}: a connection with {} ({})",
@@ -100,48 +122,18 @@ fn free(story: &Explanation) -> Finding {
     }
 }
 
-fn served(subject: &Subject, story: &Explanation) -> Finding {
+fn served(client: &mut LedgerClient, subject: &Subject, story: &Explanation) -> Finding {
     let is_cut_off =
         |claim: &&ClaimReport| claim.state != State::Healthy && claim.r#type == ClaimType::Forward;
     let lost = story.broken.iter().find(|broken| broken.kind == Breakage::LostForward);
-    match (unserved(subject, &story.claims), story.claims.first().filter(is_cut_off), lost) {
-        (Some(_), ..) if story.blind => Finding::Blind,
-        (Some(awaited), ..) => Finding::Waiting(awaited),
-        (_, Some(claim), _) => Finding::Waiting(taken(claim)),
-        (.., Some(broken)) => {
-            Finding::Waiting(format!("{}: traffic does not reach {}", broken.ports(), broken.owner))
-        }
-        _ => match story.claims.iter().find(|claim| refuses_connections(claim)) {
-            Some(claim) => Finding::Waiting(format!("{}: nothing listens behind it yet", claim.ports())),
-            None => Finding::Ready,
-        },
+    let awaited = (story.claims.first().filter(is_cut_off).map(taken))
+        .or(lost.map(|broken| format!("{}: traffic does not reach {}", broken.ports(), broken.owner)))
+        .or_else(|| served::unserved(client, subject, story));
+    match awaited {
+        Some(_) if story.blind => Finding::Blind,
+        Some(awaited) => Finding::Waiting(awaited),
+        None => Finding::Ready,
     }
-}
-
-/// A port without a protocol is served if either protocol is.
-fn unserved(subject: &Subject, claims: &[ClaimReport]) -> Option<String> {
-    let serves = |claim: &&ClaimReport| {
-        claim.state == State::Healthy && claim.reason.is_none() && claim.listening != Some(false)
-    };
-    let serving: PortIndex<&ClaimReport> =
-        claims.iter().filter(serves).map(|claim| (claim.ports(), claim)).collect();
-    let mut wanted = subject
-        .patterns()
-        .iter()
-        .flat_map(|it| (it.number..=it.last).map(|number| PortPattern { number, last: number, ..*it }));
-    let is_served = |one: &PortPattern| {
-        one.ports().any(|port| serving.on(port).any(|claim| one.is_taken_by(claim.ports(), claim.address)))
-    };
-    wanted.find(|one| !is_served(one)).map(|one| format!("something to listen on {one}"))
-}
-
-/// A proxy or a rule is there before the container's own server is.
-fn refuses_connections(claim: &ClaimReport) -> bool {
-    let target = claim.target.filter(|_| claim.protocol == Protocol::Tcp && claim.state == State::Healthy);
-    target.is_some_and(|target| {
-        TcpStream::connect_timeout(&target, LONGEST_REST)
-            .is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
-    })
 }
 
 fn finish(

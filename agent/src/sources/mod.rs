@@ -15,6 +15,7 @@ pub mod observer;
 mod pinned_map;
 pub mod probes;
 mod routing;
+pub mod servers;
 pub mod signals;
 pub mod systemd;
 pub mod usage;
