@@ -180,6 +180,8 @@ fn what_would_be_misread_is_refused_with_the_cause() {
         ("ignore_container = 'shop/web-0'", "name alone"),
         ("ignore_container = ['']", "a name is empty"),
         ("ignore_namespace = 'Shop'", "lower case"),
+        ("ignore_namespace = 'kube_system'", "digits, - and *"),
+        ("ignore_container = 'ci-.*'", "write * for .*"),
         ("webhook = 'http://a/x;http://b/secret'", "put a comma"),
         ("webhook = 'pagerduty=secret,secret2'", "more than one PagerDuty key"),
         ("engine = 'docker=/a cri=/b'", "a comma before the next"),

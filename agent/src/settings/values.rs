@@ -187,6 +187,9 @@ pub fn pattern(value: &str) -> Result<String, String> {
         None if value.is_empty() => {
             return Err("a name is empty; give one, or a pattern such as ci-*".to_owned());
         }
+        None if value.starts_with(".*") || value.contains("-.*") || value.contains("_.*") => {
+            "it is no regular expression, so write * for .*".to_owned()
+        }
         None => return Ok(value.to_owned()),
         Some('/') => "give the container's or the pod's name alone, without a /".to_owned(),
         Some(odd) => format!("take out {odd:?}: commas separate names, and only * is a wildcard"),
@@ -195,9 +198,13 @@ pub fn pattern(value: &str) -> Result<String, String> {
 }
 
 pub fn namespace(value: &str) -> Result<String, String> {
-    match value.contains(char::is_uppercase) {
-        true => Err(format!("{} matches no namespace; write it in lower case", quote(value))),
-        false => pattern(value),
+    let pattern = pattern(value)?;
+    match value.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '-' | '*')) {
+        true => Ok(pattern),
+        false => Err(format!(
+            "{} matches no namespace; use only a to z in lower case, digits, - and *",
+            quote(value)
+        )),
     }
 }
 
