@@ -52,6 +52,17 @@ impl Failures {
         true
     }
 
+    /// A sum's start would move with the clock, and it would be counted twice. So the rest gets a new one.
+    pub fn begin_anew(&mut self) {
+        self.sums.retain(|sum| sum.recorded < sum.count);
+        for sum in self.sums.iter_mut().filter(|sum| sum.recorded > 0) {
+            self.last_id += 1;
+            sum.id = self.last_id;
+            sum.first = sum.last;
+            sum.count -= std::mem::take(&mut sum.recorded);
+        }
+    }
+
     pub fn records(&mut self, reporter: Reporter, now: Time, add: &mut dyn FnMut(Record)) {
         for sum in self.sums.iter_mut().filter(|sum| sum.recorded < sum.count) {
             let FailedBind { port, address, cause, comm, container } = &sum.failure;

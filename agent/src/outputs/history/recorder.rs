@@ -185,7 +185,10 @@ impl Recorder {
         let back = self.step_back_from(look);
         let first_booted = booted(self.steady(now));
         let new_step = step(first_booted + self.step, booted(now));
-        self.step += new_step;
+        if new_step != 0 {
+            self.step += new_step;
+            self.failures.begin_anew();
+        }
         let step = self.step;
         let now = self.steady(now);
         let at = now.unix_millis.saturating_add_signed(step);

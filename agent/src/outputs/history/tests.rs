@@ -297,3 +297,16 @@ fn one_users_sockets_crowd_out_nobody_else_and_leave_a_gap() {
     kept.pass(1);
     assert_eq!(of_port(directory.path(), 40_000)[0], "13:21 13:23 gap  x3616");
 }
+
+#[test]
+fn a_failed_bind_counts_once_when_the_clock_is_set() {
+    let directory = tempfile::tempdir().unwrap();
+    let mut kept = Kept::start(Node::new(), directory.path(), "boot");
+    for hours in [0, 3, -3] {
+        kept.step = hours * HOUR;
+        kept.event(Call::Bind, tcp(80), Some(libc::EADDRINUSE));
+        kept.pass(1);
+    }
+    let all = read(directory.path(), "", &Selection { subject: None, times: 0..=u64::MAX }).unwrap();
+    assert_eq!(all.entries.iter().filter_map(|entry| entry.count).sum::<u64>(), 3);
+}
