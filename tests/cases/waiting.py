@@ -227,8 +227,13 @@ def a_socket_that_reserves_a_port_is_no_server() -> None:
     assert {claim["state"] for claim in agent.claims(8098)} == {"healthy"}
 
 
+def delete_dockers_rule(port: int) -> None:
+    (rule,) = [rule for rule in net.nat_rules("DOCKER") if str(port) in rule]
+    run("iptables", "-t", "nat", "-D", *rule.split()[1:])
+
+
 @case(wide=[SYSTEMD])
-def dockers_proxy_serves_until_its_container_is_paused() -> None:
+def dockers_proxy_serves_only_while_it_and_its_container_run() -> None:
     docker = Docker()
     agent = Agent()
     docker.publish("web", 8099)
@@ -237,9 +242,22 @@ def dockers_proxy_serves_until_its_container_is_paused() -> None:
     is_not_served(agent, 8099, "paused")
     docker("unpause", "web")
 
-    (rule,) = [rule for rule in net.nat_rules("DOCKER") if "8099" in rule]
-    run("iptables", "-t", "nat", "-D", *rule.split()[1:])
+    delete_dockers_rule(8099)
+    is_served(agent, "0.0.0.0:8099")
+    proxies = net.held_by(8099, "docker-proxy")
+    send_signal(signal.SIGSTOP, *proxies)
+    defer(send_signal, signal.SIGCONT, *proxies)
+    is_not_served(agent, 8099, "does not get through")
+
+
+@case(wide=[SYSTEMD])
+def without_a_proxy_dockers_port_is_broken_with_its_rule_gone() -> None:
+    docker = Docker({"userland-proxy": False})
+    agent = Agent(forward_grace=15)
+    docker.publish("web", 8100)
+    is_served(agent, 8100)
+    delete_dockers_rule(8100)
+    is_not_served(agent, 8100, "does not get through")
     eventually(lambda: agent.json("scan", status=None)["broken"])
-    is_not_served(agent, 8099, "traffic does not reach")
     for cli in (agent, Cli()):
-        assert cli.text("ports", 8099).out.splitlines()[1].split()[3] == "broken"
+        assert cli.text("ports", 8100).out.splitlines()[1].split()[3] == "broken"
