@@ -184,7 +184,7 @@ pub fn ports(answers: &Answers) -> Result<()> {
             port(claim),
             word(&claim["address"]),
             word(&claim["type"]),
-            word(&claim["state"]),
+            if claim["broken"].is_null() { word(&claim["state"]) } else { "broken".to_owned() },
             name(&claim["owner"]),
             holder.unwrap_or_default(),
         ]

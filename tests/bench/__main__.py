@@ -2,7 +2,7 @@
 
 import sys
 
-from bench import engines, figures, node, probes
+from bench import engines, figures, node, probes, stale
 from rig.screen import run_program
 
 PARTS = {
@@ -11,6 +11,7 @@ PARTS = {
     "events": node.with_events,
     "legacy": node.legacy,
     "engines": engines.measure,
+    "stale": stale.measure,
 }
 
 

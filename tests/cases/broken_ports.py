@@ -1,5 +1,6 @@
 """Live containers that traffic does not reach, under real engines, and look-alikes that it does reach."""
 
+import signal
 from collections.abc import Callable, Sequence
 
 from rig import alarmist, net
@@ -8,9 +9,9 @@ from rig.broken import Broken
 from rig.catalog import OTHER_HOSTS, SYSTEMD, case
 from rig.containerd import HOST_PROGRAMS as TASK_PROGRAMS
 from rig.containerd import Pod
-from rig.engines import HOST_PROGRAMS, Container, Docker, Podman, RootlessPodman
+from rig.engines import HOST_PROGRAMS, Container, Docker, Engine, Podman, RootlessPodman
 from rig.judge import engine_agent
-from rig.system import Background, defer, eventually, run, sh
+from rig.system import Background, defer, eventually, run, send_signal, sh
 from rig.webhook import Receiver
 
 NO_PROXY = {"userland-proxy": False}
@@ -149,6 +150,67 @@ def docker_local_flow_without_nat() -> None:
     statsd = docker.start("statsd", RECORD_UDP, "-p", "8428:80/udp", *HOST_PROGRAMS)
     agent.knows(8428, statsd.id, "statsd")
     flow_passes_by(agent, statsd, 8428, lambda: docker("exec", "statsd", "cat", "/tmp/got").out, local=True)
+
+
+@case(wide=[SYSTEMD])
+def docker_flow_through_the_proxy_loses_its_sender() -> None:
+    """The flows from loopback and from Docker's own bridge belong to the proxy."""
+    docker, agent = Docker(), engine_agent()
+    host, outside = net.outside_host()
+    record = "exec /usr/bin/socat -u UDP-RECVFROM:80,fork SYSTEM:'echo $SOCAT_PEERADDR >> /tmp/got'"
+    statsd = docker.start("statsd", record, "-p", "8429:80/udp", *HOST_PROGRAMS)
+    agent.knows(8429, statsd.id, "statsd")
+    steadily = "exec 3> /dev/udp/{}/8429; while :; do echo hit >&3; sleep 1; done"
+    docker.start(
+        "insider",
+        f"while :; do echo hit; sleep 1; done | /usr/bin/socat -u - UDP:{host}:8429",
+        *HOST_PROGRAMS,
+    )
+    Background("bash", "-c", steadily.format("127.0.0.1"))
+    defer(run, "conntrack", "-D", "-p", "udp", status=None)
+    restore = keep_nat_table()
+    sh("iptables -t nat -F PREROUTING")
+    Background(*outside, "bash", "-c", steadily.format(host))
+    eventually(lambda: "src=10.23.0.2" in run("conntrack", "-L", "-p", "udp", "--reply-src", host).out)
+    sh(restore)
+
+    broken = Broken(agent, "bypassing_flow", 8429, statsd, "udp")
+    evidence = broken.is_found()["evidence"]
+    assert "1 UDP flow " in evidence and "address is lost" in evidence
+    assert "10.23.0.2" not in docker("exec", "statsd", "cat", "/tmp/got").out
+    assert agent.json("reclaim", "8429/udp", "--yes")["outcome"] == "done"
+    eventually(lambda: "10.23.0.2" in docker("exec", "statsd", "cat", "/tmp/got").out)
+    broken.recovers()
+
+
+def forwarder_dies(engine: Engine, port: int, *flags: str) -> None:
+    agent, feed = engine_agent(), engine.publish("feed", port, "--stop-signal", "KILL", *flags)
+    agent.knows(port, feed.id, "feed")
+    send_signal(signal.SIGKILL, *net.holders(port))
+    eventually(lambda: not net.holders(port))
+    broken = Broken(agent, "lost_forward", port, feed)
+    (command,) = broken.is_found()["remedy"]["commands"]
+    assert "is broken" in agent.text("ports", port).out
+    engine(*command.split()[1:])
+    eventually(lambda: net.answer(port) == "feed")
+    broken.recovers()
+
+
+@case(wide=[SYSTEMD])
+def rootlessport_dies() -> None:
+    podman = RootlessPodman()
+    podman.network("feeds", "10.78.11.0/24")
+    forwarder_dies(podman, 8566, "--network", "feeds")
+
+
+@case(wide=[SYSTEMD])
+def pasta_dies() -> None:
+    forwarder_dies(RootlessPodman(), 8567)
+
+
+@case(wide=[SYSTEMD])
+def docker_proxy_dies_where_there_is_no_rule() -> None:
+    forwarder_dies(Docker({"iptables": False}), 8568)
 
 
 @case(wide=(SYSTEMD, *OTHER_DOCKERS))

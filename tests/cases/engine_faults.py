@@ -7,6 +7,7 @@ import json
 import os
 import random
 import shutil
+import signal
 import socket
 import threading
 from functools import partial
@@ -15,9 +16,11 @@ from pathlib import Path
 from rig import net
 from rig.agent import Agent, Cli
 from rig.catalog import BARE, SYSTEMD, case
-from rig.engines import Docker
+from rig.engines import Docker, web_server
+from rig.second_docker import CGROUP as SECOND_CGROUP
+from rig.second_docker import SecondDocker
 from rig.shaped import Shaped, leak
-from rig.system import defer, eventually, run, scratch, throughout
+from rig.system import defer, eventually, run, scratch, send_signal, throughout
 
 
 @case(SYSTEMD)
@@ -42,6 +45,29 @@ def docker_appears_hangs_and_restarts() -> None:
     agent.knows(8700, durable.id, "durable")
     agent.stays_quiet(seconds=5)
     agent.memory_returns_to(before)
+
+
+@case(wide=[SYSTEMD], seconds=600)
+def a_second_dockerd_is_missed_only_while_it_has_left_something() -> None:
+    docker, second, agent = Docker(), SecondDocker(), Agent("--interval", "2s", grace=3, forward_grace=3)
+    shop = docker.publish("shop", 8702)
+    other = second.start("other", web_server("other", 8703), "--network", "host")
+    agent.knows(8703, other.id, "other")
+    init = second.init_pid(other)
+    second.stop()
+    eventually(lambda: agent.metrics().sources_down() == {"docker"})
+
+    (rule,) = net.dnat_rules(8702)
+    docker.remove(shop)
+    run("iptables", "-t", "nat", *rule.split())
+    agent.webhook.wait_for("firing", 8702)
+    assert "restart" not in str(agent.json("why", 8702, status=1)["notes"]).lower()
+    agent.text("reclaim", 8702, "--yes")
+
+    send_signal(signal.SIGKILL, init)
+    (SECOND_CGROUP / "cgroup.kill").write_text("1")
+    eventually(lambda: not agent.metrics().sources_down())
+    agent.text("doctor")
 
 
 def http(body: bytes, head: bytes = b"200 OK") -> bytes:

@@ -7,7 +7,7 @@ import signal
 from collections.abc import Callable
 from pathlib import Path
 
-from rig import bridged, net
+from rig import alarmist, bridged, net
 from rig.agent import Agent, Cli
 from rig.bridged import HOST, Bridged
 from rig.catalog import BARE, SYSTEMD, case
@@ -22,8 +22,8 @@ SYS_EXIT = 60
 """Ends one thread, on amd64."""
 
 
-def keeps_serving(agent: Agent, port: int, serves: Callable[[], object], needs_history: bool = False) -> None:
-    is_no_leak(agent, port, serves, needs_history=needs_history)
+def keeps_serving(agent: Agent, port: int, serves: Callable[[], object]) -> None:
+    is_no_leak(agent, port, serves)
     reclaim_refuses(Cli(), port)
     assert serves(), "reclaim refused, but changed something"
 
@@ -67,7 +67,7 @@ def ok_address_is_only_a_local_route() -> None:
 @case(BARE)
 def ok_namespace_kept_by_a_socket() -> None:
     """A balancer on the host binds in a container's network, as HAProxy's `namespace` does, and outlives it.
-    The namespace has neither a process nor a name."""
+    The namespace has neither a process nor a name, so the verdict is wrong, and only the veto protects it."""
     bridged.bridge()
     agent, placeholder = Agent("--interval", "1s"), Bridged(2)
     placeholder.sh("iptables -t nat -A PREROUTING -p tcp --dport 80 -j REDIRECT --to-ports 81")
@@ -83,7 +83,10 @@ def ok_namespace_kept_by_a_socket() -> None:
     move(Process(bind_in_there), "system.slice/balancer.service")
     eventually(lambda: net.answer(8603, HOST) == "balancer" and agent.claims(8603))
     placeholder.remove()
-    keeps_serving(agent, 8603, lambda: net.answer(8603, HOST) == "balancer", needs_history=True)
+    eventually(lambda: "Automatic reclaim refuses: there is a sign of life" in agent.log)
+    assert "accepts a connection" in reclaim_refuses(agent, 8603)["reason"]
+    assert net.answer(8603, HOST) == "balancer"
+    alarmist.spares(agent, 8603, lambda: net.answer(8603, HOST) == "balancer")
 
 
 @case(BARE)

@@ -1,5 +1,6 @@
 """Each answer of `portleak why`, with an agent and without."""
 
+import os
 import re
 import socket
 
@@ -8,7 +9,7 @@ from rig.agent import Agent, Cli
 from rig.catalog import BARE, SYSTEMD, case
 from rig.engines import Docker
 from rig.judge import reclaim_refuses
-from rig.processes import Process, rename
+from rig.processes import Process, Puppet, rename
 from rig.shaped import Shaped, leak
 from rig.system import defer, eventually, run
 
@@ -162,3 +163,30 @@ def gives_the_next_step_where_there_is_no_leak() -> None:
         accepted = server.accept()[0]
     with client, accepted:
         assert "source port" not in tells(agent, 8324, "in_use", "outlived")
+
+
+@case(BARE)
+def a_socket_of_one_family_leaves_the_other_free() -> None:
+    cli = Cli()
+    with net.listener(9000), net.listener(9106, "::"):
+        story = cli.json("why", "[2001:db8::1]:9000")
+        assert story["verdict"] == "free" and "does not include 2001:db8::1" in story["notes"][0]
+        assert cli.json("why", "0.0.0.0:9106")["verdict"] == "free"
+        assert cli.json("why", "[::1]:9106")["verdict"] == "in_use"
+
+
+def send_away_and_close(listener: int, channel: int) -> None:
+    socket.send_fds(socket.socket(fileno=os.dup(channel)), [b"."], [listener])
+    os.close(listener)
+
+
+@case(BARE)
+def a_process_that_has_closed_its_descriptor_is_no_holder() -> None:
+    agent, (here, there) = Agent("--interval", "1h"), socket.socketpair()
+    with here, there:
+        with net.listener(9001) as listener:
+            number = listener.fileno()
+            sender = Puppet(keep=[number, there.fileno()])
+        assert [holder["pid"] for holder in agent.claims(9001)[0]["holders"]] == [sender.pid]
+        sender.do(send_away_and_close, number, there.fileno())
+        assert agent.claims(9001)[0]["holders"] == []

@@ -105,6 +105,12 @@ def docker_iptables(to: Target, port: int, tool: str = "iptables-nft", protocol:
     _iptables(tool, "DOCKER", "DOCKER", rule)
 
 
+def stale_docker_rules(count: int, tool: str = "iptables-nft") -> None:
+    """Each is a leak of its own, and leads to an address on the bridge that nothing has."""
+    rule = "-A DOCKER ! -i br77 -p tcp --dport {} -j DNAT --to-destination 10.77.0.{}:80"
+    _iptables(tool, "DOCKER", "DOCKER", *(rule.format(20_000 + at, 100 + at % 100) for at in range(count)))
+
+
 def docker_nftables(to: Target, port: int) -> None:
     table, chain = "ip6 docker-bridges", "nat-prerouting-and-output"
     rule = f"iifname != br77 ip6 saddr != fe80::/10 tcp dport {port} counter dnat to [{to.address6}]:80"

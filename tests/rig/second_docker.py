@@ -1,5 +1,6 @@
 """A second dockerd beside the usual one, whose unit mounts its own data at /var/lib/docker."""
 
+import contextlib
 import json
 from pathlib import Path
 
@@ -55,5 +56,6 @@ class SecondDocker(Engine):
 
     def _end(self) -> None:
         run("systemctl", "stop", UNIT, status=None)
-        (CGROUP / "cgroup.kill").write_text("1")
+        with contextlib.suppress(FileNotFoundError):
+            (CGROUP / "cgroup.kill").write_text("1")
         eventually(lambda: not CGROUP.exists() or "populated 0" in (CGROUP / "cgroup.events").read_text())

@@ -12,7 +12,7 @@ use crate::shell::{self, Run};
 use crate::{cross, tools};
 
 /// All but the first run in a guest each, from tests/bench.
-const PARTS: [&str; 6] = ["size", "probes", "node", "events", "legacy", "engines"];
+const PARTS: [&str; 7] = ["size", "probes", "node", "events", "legacy", "engines", "stale"];
 const MOST_MEGABYTES: f64 = 8.2;
 
 #[derive(clap::Args)]

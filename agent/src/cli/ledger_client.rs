@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow, bail};
 
 use super::agent_socket::{self, Failure, is_locked};
 use super::local_ledger::LocalLedger;
-use super::{advice, screen};
+use super::{advice, foreign_rules, screen};
 use crate::daemon::answers::mismatch;
 use crate::model::{Answer, Leak, Problem, Query, Refusal};
 use crate::outputs::control::Request;
@@ -47,6 +47,8 @@ pub struct LedgerClient<'a> {
     /// Whose network namespace the command has entered.
     pub place: Option<String>,
     waits_out_grace: bool,
+    /// Whether a foreign rule counts that takes only some senders' traffic.
+    pub counts_partial_rules: bool,
     may_act: bool,
     has_heard_agent: bool,
 }
@@ -59,6 +61,7 @@ impl<'a> LedgerClient<'a> {
             agent_failure: None,
             place: None,
             waits_out_grace: true,
+            counts_partial_rules: true,
             may_act: false,
             has_heard_agent: false,
         }
@@ -132,7 +135,11 @@ impl<'a> LedgerClient<'a> {
 
     /// Every answer comes from a look that began after the question.
     pub fn ask(&mut self, query: &Query) -> Result<Answer> {
-        self.answer(query).map(|answer| self.vetted(answer))
+        let mut answer = self.answer(query)?;
+        if !self.may_act {
+            foreign_rules::add(&mut answer, query, self.counts_partial_rules);
+        }
+        Ok(self.vetted(answer))
     }
 
     fn answer(&mut self, query: &Query) -> Result<Answer> {

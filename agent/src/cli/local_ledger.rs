@@ -65,11 +65,16 @@ impl<'a> LocalLedger<'a> {
         if !self.ledger.flow_ports().is_subset(&flow_ports) {
             self.look(query);
         }
-        let matters = |ports: PortRange| match query {
+        let matters = |ledger: &Ledger, ports: PortRange| match query {
             Query::Why { subject, .. } | Query::Plan { subject, .. } => {
                 subject.patterns().is_empty() || subject.is_about(ports, None)
             }
             Query::Scan => true,
+            // Only a port that seems broken would be listed as something that it is not.
+            Query::SomePorts { patterns, .. } => {
+                (patterns.is_empty() || patterns.iter().any(|it| it.overlaps(ports)))
+                    && ledger.faults().any(|fault| fault.ports == ports)
+            }
             _ => false,
         };
         // On a busy node there is always a new suspect, so only those of the first look are waited for.
@@ -81,7 +86,7 @@ impl<'a> LocalLedger<'a> {
         let mut has_said_why = false;
         while clock::now() < limit && !self.observer.is_stuck() {
             let undecided: Vec<(PortRange, Time)> =
-                self.ledger.undecided(seen_by).filter(|(port, _)| matters(*port)).collect();
+                self.ledger.undecided(seen_by).filter(|(port, _)| matters(&self.ledger, *port)).collect();
             let Some(first_due) = undecided.iter().map(|(_, due)| *due).min() else { break };
             if !std::mem::replace(&mut has_said_why, true) {
                 explain_wait(&undecided);
@@ -92,7 +97,7 @@ impl<'a> LocalLedger<'a> {
             self.look(query);
         }
         let mut answer = answer(&self.ledger, query, observer::fresh_since(asked));
-        if let Some((port, _)) = self.ledger.undecided(seen_by).find(|(port, _)| matters(*port))
+        if let Some((port, _)) = self.ledger.undecided(seen_by).find(|(port, _)| matters(&self.ledger, *port))
             && let Answer::Scan(Scan { blind, blind_spots, .. })
             | Answer::Why(Explanation { blind, blind_spots, .. }, _) = &mut answer
         {
@@ -117,7 +122,7 @@ impl<'a> LocalLedger<'a> {
             while observer.is_looking() && !observer.is_stuck() {
                 take(ledger, observer.next().await, *is_inside);
             }
-            observer.ask_engines(&Wanted { ids: ledger.interests().ids, refused_starts });
+            observer.ask_engines(&Wanted { ids: ledger.interests().ids, refused_starts, all_starts: false });
             while observer.expects_engines() {
                 take(ledger, observer.next().await, *is_inside);
             }

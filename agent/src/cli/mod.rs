@@ -5,6 +5,7 @@ mod agent_socket;
 mod args;
 mod check;
 mod doctor;
+mod foreign_rules;
 #[cfg(test)]
 mod goldens;
 mod history;

@@ -65,6 +65,7 @@ fn made_up(now: Moment) -> [Change; 4] {
         range: None,
         is_for_one_port: false,
         state: State::Leaked,
+        broken: None,
         reason: None,
         r#type: ClaimType::Socket,
         address: [0; 4].into(),

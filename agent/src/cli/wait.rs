@@ -29,6 +29,8 @@ enum Finding {
 pub fn run(settings: &Settings, args: Wait) -> Result<Exit> {
     let (began, subject) = (Instant::now(), Subject::of_ports(args.ports));
     let mut client = LedgerClient::inside(settings, args.inside.inside.as_deref())?.without_grace();
+    // A server may still get the traffic that such a rule leaves.
+    client.counts_partial_rules = !args.listening;
     let (mut shown, mut blind_looks) = (String::new(), 0);
     loop {
         let (asked, is_last) = (Instant::now(), began.elapsed() >= args.timeout);

@@ -188,7 +188,8 @@ impl Agent {
                 || (self.questions.has(&Query::Health)
                     && self.cluster.as_ref().is_some_and(Cluster::is_calling))
                 || self.ledger.extras(now).depth == Depth::Full);
-        for question in self.questions.take_ready(now, expects_more, self.observer.is_stuck()) {
+        let (is_stuck, claims) = (self.observer.is_stuck(), self.ledger.count_claims());
+        while let Some(question) = self.questions.take_ready(now, expects_more, is_stuck, claims) {
             let mut answer =
                 answers::answer(&self.ledger, &question.query, observer::fresh_since(question.asked));
             if let Answer::Health { sources, .. } = &mut answer {
@@ -201,10 +202,10 @@ impl Agent {
             }
             match (&mut self.history, answer) {
                 (Some(history), Answer::History(_)) if history.writer.has_begun() => {
-                    let answer = Answer::History(Some(history.directory.clone()));
+                    let answer = Arc::new(Answer::History(Some(history.directory.clone())));
                     history.write(&self.ledger, Some(Box::new(move || drop(question.reply.send(answer)))));
                 }
-                (_, answer) => drop(question.reply.send(answer)),
+                (_, answer) => self.questions.reply(question, answer),
             }
             self.trim_soon();
         }
@@ -270,7 +271,7 @@ impl Agent {
             if is_needed || self.engines_asked + self.pacing.interval <= started {
                 self.engines_asked = started;
                 let refused_starts = self.questions.need_refused_starts();
-                self.observer.ask_engines(&Wanted { ids: interests.ids, refused_starts });
+                self.observer.ask_engines(&Wanted { ids: interests.ids, refused_starts, all_starts: false });
             }
             self.questions.looked(started, depth, now, is_needed);
         }

@@ -2,6 +2,7 @@
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use tokio::sync::{mpsc, oneshot};
@@ -155,7 +156,7 @@ impl AutoReclaimer {
                 let _ = agent.blocking_send(Command::Ask(query.clone(), reply));
                 let answer = answer.blocking_recv().context("the agent is stopping")?;
                 ensure!(!is_paused(&pause_file), "it has been paused");
-                Ok(answer)
+                Ok(Arc::unwrap_or_clone(answer))
             };
             let mut tell = |deed: Deed, news: News| {
                 let mut level = log::Level::Info;

@@ -30,6 +30,10 @@ impl Ledger {
         self.claims.values()
     }
 
+    pub fn count_claims(&self) -> usize {
+        self.claims.len()
+    }
+
     pub fn claims_on(&self, port: Port) -> impl Iterator<Item = &Claim> {
         self.claims_in(port.into())
     }

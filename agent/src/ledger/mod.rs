@@ -71,6 +71,7 @@ pub struct Ledger {
     leaks: BTreeMap<PortRange, OpenLeak>,
     past_leaks: VecDeque<PastLeak>,
     faults: BTreeMap<FaultKey, Fault>,
+    broken_by_port: PortIndex<(RunKey, Breakage)>,
     untranslated: UntranslatedFlows,
     failed_binds: FailedBinds,
     /// As the API server last listed them, while a port is leaked.

@@ -172,6 +172,10 @@ impl<T> PortIndex<T> {
         }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.singles.is_empty() && self.ranges.is_empty()
+    }
+
     /// Those for this port alone come first, in the order of their insertion.
     pub fn on(&self, port: Port) -> impl Iterator<Item = &T> {
         let ranges = self.ranges.iter().filter(move |(ports, _)| ports.contains(port));

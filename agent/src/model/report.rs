@@ -164,6 +164,8 @@ pub struct ClaimReport {
     #[serde(skip)]
     pub is_for_one_port: bool,
     pub state: State,
+    /// Set if its owner is alive, so that the state is healthy, and traffic does not reach it.
+    pub broken: Option<Breakage>,
     /// Why the state is unknown, or which rule has it ignored.
     pub reason: Option<String>,
     pub r#type: ClaimType,
@@ -340,6 +342,9 @@ pub struct Ports {
     pub node: String,
     #[serde(serialize_with = "claims_per_port")]
     pub ports: Vec<ClaimReport>,
+    /// As in `scan`. Such a port may have no claim at all.
+    #[serde(serialize_with = "broken_per_port")]
+    pub broken: Vec<BrokenPort>,
     pub blind_spots: Vec<BlindSpot>,
 }
 

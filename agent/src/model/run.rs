@@ -112,6 +112,15 @@ impl Run {
         self.addresses.contains(&address) || self.engine_addresses.contains(&address)
     }
 
+    pub fn shared_network_with(&self, dead: &Self) -> bool {
+        dead.had_in_its_network(self.netns, Some(self.born))
+    }
+
+    /// Namespace numbers are reused, so what is in one must have been there with it.
+    pub fn had_in_its_network(&self, netns: Option<u64>, since: Option<Time>) -> bool {
+        netns.is_some() && netns == self.netns && since.is_some() && since < self.last_seen
+    }
+
     /// A rootless, nested or remote container's addresses and rules mean nothing on this host.
     pub fn is_on_this_network(&self) -> bool {
         self.user.is_none() && !self.nested && !self.in_other_network

@@ -59,7 +59,8 @@ pub enum Greeting {
 }
 
 pub enum Command {
-    Ask(Query, oneshot::Sender<Answer>),
+    /// The agent goes by the answer's references to tell when it has been sent.
+    Ask(Query, oneshot::Sender<Arc<Answer>>),
     Watch(Subscriber, oneshot::Sender<()>),
     Reclaimed(Deed),
     Vetoed(SignKind),
@@ -137,7 +138,7 @@ async fn reply(request: Request, mut stream: UnixStream, agent: mpsc::Sender<Com
             agent.send(Command::Ask(query, reply)).await.ok()?;
             write_line(&mut stream, &Greeting::Accepted).await?;
             let answer = answer.await.ok()?;
-            timeout(TIME_TO_READ, write_frame(&mut stream, &answer)).await.ok()?
+            timeout(TIME_TO_READ, write_frame(&mut stream, &*answer)).await.ok()?
         }
         Request::Watch(filter) => {
             let ((subscriber, mut feed), (subscribed, is_subscribed)) =

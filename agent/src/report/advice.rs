@@ -158,7 +158,7 @@ fn only_words(summary: String, command: String) -> Remedy {
     Remedy { summary, commands: vec![command], by_hand: Vec::new(), reclaimable: false }
 }
 
-pub(super) fn nothing_to_do(port: Port) -> Remedy {
+pub fn nothing_to_do(port: Port) -> Remedy {
     only_words("Nothing is left to do".to_owned(), format!("portleak why {port}"))
 }
 

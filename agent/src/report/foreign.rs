@@ -37,6 +37,7 @@ fn claim(rule: &ForeignRule) -> ClaimReport {
         }),
         is_for_one_port: false,
         state: State::Healthy,
+        broken: None,
         reason: None,
         r#type: ClaimType::Forward,
         address: mapping.host.ip(),
@@ -139,6 +140,14 @@ pub fn add_to_story(
     let port_asked = |claim: &ClaimReport| if matches!(subject, Subject::Port(_)) { 0 } else { claim.port };
     all.sort_by_key(|(place, claim, _)| (port_asked(claim), claim.protocol, claim.r#type, *place));
     (story.claims, *notes) = all.into_iter().map(|(_, claim, note)| (claim, note)).unzip();
+}
+
+/// A port is not called free while a rule may take it.
+pub fn mark_unread(story: &mut Explanation, subject: &Subject) {
+    if story.verdict == Verdict::Free && !subject.patterns().is_empty() {
+        (story.verdict, story.blind) = (Verdict::Unknown, true);
+        story.summary = format!("Nothing in sight takes {subject}, but not all is in sight.");
+    }
 }
 
 /// Whether the rule takes packets that would otherwise come to this claim.

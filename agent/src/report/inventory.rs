@@ -14,7 +14,15 @@ impl Reporter<'_> {
             ..self.claim(claim)
         };
         let ports = self.ledger.claims().filter(is_asked).map(report).collect();
-        Ports { schema: SCHEMA, node: self.ledger.node().to_owned(), ports, blind_spots: self.blind_spots() }
+        let is_asked = |it: &&Fault| patterns.is_empty() || patterns.iter().any(|own| own.overlaps(it.ports));
+        let broken = self.ledger.broken().filter(is_asked).filter_map(|it| self.broken_port(it)).collect();
+        Ports {
+            schema: SCHEMA,
+            node: self.ledger.node().to_owned(),
+            ports,
+            broken,
+            blind_spots: self.blind_spots(),
+        }
     }
 
     /// The command adds what only the kernel knows.
@@ -28,15 +36,12 @@ impl Reporter<'_> {
             Resource::Forward(forward) => forward.reach != Reach::HostOnly,
             Resource::Flows(_) | Resource::Reservation(_) => false,
         };
-        let is_cut_off = |fault: &Fault| {
-            fault.kind == Breakage::LostForward && fault.ports.overlaps(claim.resource.ports())
-        };
         Details {
             image: run.and_then(|run| run.image.as_deref()).map(str::to_owned),
             since: since.map(|time| self.ledger.now().at(time).rfc3339()),
             reachable_from_outside: takes_packets
                 && !claim.resource.address().is_loopback()
-                && !self.ledger.broken().any(is_cut_off),
+                && self.ledger.breakage_of(claim) != Some(Breakage::LostForward),
             ..Details::default()
         }
     }

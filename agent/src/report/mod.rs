@@ -60,8 +60,7 @@ impl<'a> Reporter<'a> {
     }
 
     pub fn ports(self) -> Ports {
-        let ports = self.ledger.claims().map(|claim| self.claim(claim)).collect();
-        Ports { schema: SCHEMA, node: self.ledger.node().to_owned(), ports, blind_spots: self.blind_spots() }
+        self.some_ports(&[], false)
     }
 
     pub fn gauges(self) -> Gauges<'a> {
@@ -197,6 +196,7 @@ impl<'a> Reporter<'a> {
             }),
             is_for_one_port: false,
             state: claim.state,
+            broken: self.ledger.breakage_of(claim),
             reason: self.reason(claim),
             r#type: claim.resource.claim_type(),
             address: claim.resource.address(),

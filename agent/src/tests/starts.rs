@@ -102,5 +102,5 @@ fn a_start_ends_with_its_container_though_the_engine_hangs() {
     node.pass(2);
     node.kill("web");
     node.pass(FORWARD_GRACE + GRACE);
-    assert_eq!(node.leaks(), ["80 orphaned_proxy web"]);
+    assert_eq!(node.states(), [State::Leaked]);
 }

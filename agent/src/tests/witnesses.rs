@@ -97,10 +97,12 @@ fn a_container_keeps_the_address_that_it_has_given_to_its_virtual_machine() {
 fn a_sidecar_in_the_old_network_does_not_make_a_restart_a_misrouting() {
     let mut node = Node::new();
     let web = node.publish("web", 2, tcp(80));
-    let sidecar = Container { netns: web.netns, is_listed: false, ..node.start("sidecar", 2) };
+    let sidecar = Container { netns: web.netns, ..node.start("sidecar", 2) };
     node.containers.insert("sidecar".into(), sidecar.clone());
     node.pass(2);
     node.kill("web");
+    node.pass(2 * GRACE);
+    assert_eq!(node.owner_of(tcp(80)).unwrap().label(), "sidecar");
     node.containers.insert("sidecar".into(), Container { address: [0; 4].into(), ..sidecar });
     node.pass(GRACE - 2);
     node.free(tcp(80));

@@ -103,7 +103,14 @@ impl<'a> Forwarder<'a> {
     pub fn remembered_run(&self) -> Option<(RunKey, &'a Run)> {
         let key = self.claim.history.owner?;
         let run = self.index.runs.get(key)?;
-        (self.claim.history.basis != Basis::Address || !self.never_published(run)).then_some((key, run))
+        // A sidecar never published the port, and gets its traffic by right.
+        let is_heir = || {
+            let mut before = self.index.dead_containers_at(self.address);
+            before.any(|(_, dead)| self.did_publish(dead) && run.shared_network_with(dead))
+                && self.index.containers_at(self.address).any(|(other, _)| other == key)
+        };
+        (self.claim.history.basis != Basis::Address || !self.never_published(run) || is_heir())
+            .then_some((key, run))
     }
 
     pub fn blamed_run(&self) -> Option<&'a Run> {

@@ -161,17 +161,15 @@ impl Forwarder<'_> {
         if run.is_alive() {
             return Some(found(Ownership::Live(key), self.claim.history.basis));
         }
-        // Namespace numbers are reused, so an heir must have been there with the dead one.
-        let was_there = |netns: Option<u64>, since: Option<Time>| {
-            netns.is_some() && netns == run.netns && since.is_some() && since < run.last_seen
-        };
         if let Some((heir, _)) =
-            self.index.containers_at(self.address).find(|(_, other)| was_there(other.netns, Some(other.born)))
+            self.index.containers_at(self.address).find(|(_, other)| other.shared_network_with(run))
         {
             return Some(found(Ownership::Live(heir), Basis::Address));
         }
         Some(match self.occupant {
-            Occupant::Process(network) if was_there(Some(network.inode), network.oldest_service) => {
+            Occupant::Process(network)
+                if run.had_in_its_network(Some(network.inode), network.oldest_service) =>
+            {
                 found(Ownership::Unowned, Basis::Address)
             }
             _ => self.left_behind(),

@@ -50,6 +50,7 @@ impl Ledger {
         let ended = known.into_values().filter(|fault| fault.since.is_some());
         changes.extend(ended.map(|fault| Change::PortRecovered(Box::new(fault))));
         self.faults = faults;
+        self.broken_by_port = self.broken().map(|fault| (fault.ports, (fault.run, fault.kind))).collect();
     }
 
     /// A rule that is not understood may be the one that seems to be missing.
@@ -91,6 +92,18 @@ impl Ledger {
     /// The ports that are called broken.
     pub fn broken(&self) -> impl Iterator<Item = &Fault> {
         self.faults.values().filter(|fault| fault.since.is_some())
+    }
+
+    /// How traffic fails to reach the live owner of this claim.
+    pub fn breakage_of(&self, claim: &Claim) -> Option<Breakage> {
+        let (Ownership::Live(key), ports) = (&claim.attribution.ownership, claim.resource.ports()) else {
+            return None;
+        };
+        let on_its_ports = ports
+            .each()
+            .take_while(|_| !self.broken_by_port.is_empty())
+            .flat_map(|port| self.broken_by_port.on(port));
+        on_its_ports.filter(|(run, _)| run == key).map(|(_, kind)| *kind).min()
     }
 
     /// Those too that are within their grace.

@@ -4,7 +4,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::model::text;
-use crate::model::{Act, Blocked, BrokenPort, Change, Harm, Leak, PortRange, Remedy, SCHEMA, Time};
+use crate::model::{Act, Blocked, BrokenPort, Change, Harm, Leak, PortRange, SCHEMA, Time};
+use crate::report::advice::nothing_to_do;
 
 /// So many get an announcement each before the rest are folded, and then one more every few seconds.
 pub(super) type Allowance = crate::outputs::allowance::Allowance<50, 2>;
@@ -105,12 +106,7 @@ pub(super) fn about(leak: &Leak) -> About {
 
 /// The end of something that an earlier agent announced.
 pub(super) fn ending<'a>(node: &'a str, mut about: About, remark: &str, folded: usize) -> Announcement<'a> {
-    let remedy = Remedy {
-        summary: "Nothing is left to do".to_owned(),
-        commands: vec![format!("portleak why {}", about.ports().first_port())],
-        by_hand: Vec::new(),
-        reclaimable: false,
-    };
+    let remedy = nothing_to_do(about.ports().first_port());
     let line = match &mut about {
         About::Leak(leak) => {
             leak.remedy = remedy;

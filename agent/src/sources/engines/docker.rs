@@ -53,12 +53,10 @@ struct Network {
 pub struct Known {
     store: docker_store::Known,
     writes_rules: bool,
-    /// Whether to find out if any wanted container is being started, and which ports each start asks for.
-    pub asks_all_starts: bool,
 }
 
 pub async fn list(endpoint: &Endpoint, wanted: &Wanted, known: &mut Known) -> Result<Listing> {
-    let all_starts = known.asks_all_starts.then_some(&wanted.ids[..]);
+    let all_starts = wanted.all_starts.then_some(&wanted.ids[..]);
     let mut containers = parse(&transport::get(endpoint, "/containers/json").await?)?;
     add_by_id(endpoint, &mut containers, &wanted.ids).await?;
     let sole_engine_of = endpoint.is_alone.then_some(Runtime::Docker);
@@ -117,7 +115,7 @@ fn read_files(pid: u32, data_directory: &str, known: Known) -> Result<Known> {
             docker::writes_rules(&arguments, |path| Root(pid).read(path, 1 << 20).ok())
         }
     };
-    Ok(Known { store: docker_store::read(daemon, data_directory, known.store)?, writes_rules, ..known })
+    Ok(Known { store: docker_store::read(daemon, data_directory, known.store)?, writes_rules })
 }
 
 fn parse(body: &[u8]) -> Result<Vec<ListedContainer>> {

@@ -52,6 +52,8 @@ pub struct Wanted {
     /// These, even if they are not running.
     pub ids: Vec<ContainerId>,
     pub refused_starts: bool,
+    /// Whether any of `ids` is being started, and the ports that each start asks for.
+    pub all_starts: bool,
 }
 
 /// What is kept from one answer to the next, so that it is not read again.
@@ -336,9 +338,6 @@ pub async fn ask_once(
     let mut engines = Engines::new(named);
     let mut reports = Vec::new();
     engines.update(found, &Snapshot::default());
-    for known in engines.slots.values_mut().filter_map(|slot| slot.known.as_mut()) {
-        known.docker.asks_all_starts = true;
-    }
     engines.ask(wanted);
     let gather = async {
         while engines.are_expected() {

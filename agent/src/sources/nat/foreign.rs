@@ -39,7 +39,7 @@ struct Found {
     /// The host's own packets often meet the same rules as others' do.
     seen: BTreeSet<(String, Mapping)>,
     /// The addresses for which an engine's rule has been met.
-    by_engines: PortIndex<IpAddr>,
+    by_engines: PortIndex<(Stage, IpAddr)>,
     steps: usize,
 }
 
@@ -128,7 +128,7 @@ impl<'a> Search<'a> {
             }
             for mapping in mappings {
                 if is_engines {
-                    self.found.by_engines.insert(mapping.ports(), address);
+                    self.found.by_engines.insert(mapping.ports(), (self.stage, address));
                 } else {
                     self.add(mapping);
                 }
@@ -154,7 +154,7 @@ impl<'a> Search<'a> {
         if !self.found.seen.insert((place.clone(), mapping)) {
             return;
         }
-        let is_rival = |other: &IpAddr| addresses_overlap(*other, mapping.host.ip());
+        let is_rival = |(stage, other): &(Stage, IpAddr)| *stage == self.stage && addresses_overlap(*other, mapping.host.ip());
         let barriers = self.barriers.iter().map(|(path, _)| &path[..]);
         let rule = ForeignRule {
             mapping,
