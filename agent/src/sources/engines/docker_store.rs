@@ -51,11 +51,15 @@ struct Binding {
 struct Named {
     id: String,
     name: String,
+    /// The one that an endpoint has joined.
+    sandbox: Option<String>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct Sandbox {
+    #[serde(rename = "ID", default)]
+    id: String,
     cid: String,
     eps: Option<Vec<Attachment>>,
 }
@@ -75,6 +79,9 @@ struct Records {
     names: BTreeMap<String, String>,
     /// By endpoint: its container and its network.
     attached: BTreeMap<String, (String, String)>,
+    /// A sandbox lists its endpoints only once its container has a process. Until then these two tie them.
+    sandbox_by_endpoint: BTreeMap<String, String>,
+    container_by_sandbox: BTreeMap<String, String>,
 }
 
 /// `None` if the daemon has no store yet.
@@ -120,11 +127,13 @@ impl Records {
                 self.bindings.push(bindings);
             }
             Some("endpoint" | "network") => {
-                let Named { id, name } = parse(value)?;
+                let Named { id, name, sandbox } = parse(value)?;
+                self.sandbox_by_endpoint.extend(sandbox.map(|sandbox| (id.clone(), sandbox)));
                 self.names.insert(id, name);
             }
             Some("sandbox") => {
-                let Sandbox { cid, eps } = parse(value)?;
+                let Sandbox { id, cid, eps } = parse(value)?;
+                self.container_by_sandbox.insert(id, cid.clone());
                 self.attached.extend(eps.into_iter().flatten().map(|it| (it.eid, (cid.clone(), it.nid))));
             }
             _ => {}
@@ -138,6 +147,7 @@ impl Records {
             let Some(ports) = ports.as_ref().filter(|ports| !ports.is_empty()) else { continue };
             let name_of = |id: &str| kubernetes::name(self.names.get(id)?);
             let container = self.attached.get(id).map(|(container, _)| container.as_str());
+            let joined = self.sandbox_by_endpoint.get(id).and_then(|it| self.container_by_sandbox.get(it));
             let others = self.attached.iter().filter(|(other, (_, network))| *other != id && network == nid);
             let record = Arc::new(EngineRecord {
                 kept: match (self.names.contains_key(id), container) {
@@ -145,7 +155,10 @@ impl Records {
                     (true, None) => Kept::Endpoint,
                     (false, _) => Kept::Binding,
                 },
-                container: container.filter(|id| is_hex_id(id)).map(Into::into),
+                container: container
+                    .or(joined.map(String::as_str))
+                    .filter(|id| is_hex_id(id))
+                    .map(Into::into),
                 name: name_of(id),
                 network: Some(EngineNetwork {
                     id: text::name(nid.as_bytes()).into(),
@@ -209,6 +222,14 @@ mod tests {
             assert_eq!((record.kept, record.name.as_deref()), (kept, (count > 2).then_some("portal")));
             assert_eq!(record.network.as_ref().unwrap().name.as_deref(), Some("shopnet"));
         }
+    }
+
+    #[test]
+    fn the_endpoint_of_a_container_that_is_starting_leads_to_it() {
+        let sandbox = format!(r#"{{"ID":"s1","Cid":"{}","Eps":null}}"#, "c".repeat(64));
+        let endpoint = (ENDPOINT.0, r#"{"id":"e1","name":"portal","sandbox":"s1"}"#);
+        let found = reservations(&store(&[BINDING, endpoint, (SANDBOX.0, &sandbox)])).unwrap();
+        assert_eq!(found[0].record.container.as_deref(), Some(&*"c".repeat(64)));
     }
 
     #[test]

@@ -154,7 +154,9 @@ impl<'a> Search<'a> {
         if !self.found.seen.insert((place.clone(), mapping)) {
             return;
         }
-        let is_rival = |(stage, other): &(Stage, IpAddr)| *stage == self.stage && addresses_overlap(*other, mapping.host.ip());
+        let is_rival = |(stage, other): &(Stage, IpAddr)| {
+            *stage == self.stage && addresses_overlap(*other, mapping.host.ip())
+        };
         let barriers = self.barriers.iter().map(|(path, _)| &path[..]);
         let rule = ForeignRule {
             mapping,
