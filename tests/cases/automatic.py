@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+from collections.abc import Callable
 from functools import partial
 
 from rig import bridged, net
@@ -98,7 +99,7 @@ def a_deleted_rule_is_put_back_for_a_container_that_needs_it() -> None:
     """The container runs again at its old address, and nothing writes its rules anew."""
     bridged.bridge()
     agent, first = Agent("--auto-reclaim", "on", *AT_ONCE), Bridged(2)
-    writers = {
+    writers: dict[int, Callable[[Bridged, int], None]] = {
         8040: bridged.nerdctl,
         8041: partial(bridged.nerdctl, tool="iptables-legacy"),
         8042: bridged.portmap_nftables,

@@ -199,7 +199,7 @@ def forwarder_dies(engine: Engine, port: int, *flags: str) -> None:
 @case(wide=[SYSTEMD])
 def rootlessport_dies() -> None:
     podman = RootlessPodman()
-    podman.network("feeds", "10.78.11.0/24")
+    podman.network("feeds", "10.78.11.0/24", "--disable-dns")
     forwarder_dies(podman, 8566, "--network", "feeds")
 
 

@@ -68,7 +68,7 @@ def are_told_of(tool: str) -> None:
     run(f"{tool}-restore", stdin=IPTABLES)
     run("nft", "-f", "-", stdin=NFTABLES)
     cli = Cli()
-    listed = {claim["port"]: claim["evidence"] for claim in cli.json("ports")["ports"] if claim["rule"]}
+    listed = {claim["port"]: claim["evidence"] for claim in cli.json("ports")["ports"] if claim["foreign"]}
     assert listed.keys() == EXPECTED.keys(), listed
     assert all(words in listed[port] for port, words in EXPECTED.items()), listed
     story = cli.json("why", 30705)
@@ -105,6 +105,6 @@ def a_foreign_rule_in_front_gets_the_traffic_first() -> None:
         )
     assert net.answer(8712, HOST) == other.id
     story = agent.json("why", 8712)
-    assert [claim["owner"] is None for claim in story["claims"]] == [True, True, False]
+    assert [claim["foreign"] for claim in story["claims"]] == [True, True, False]
     assert f"before it reaches container {shop.id[:12]}" in story["summary"]
     reclaim_refuses(agent, 8712)

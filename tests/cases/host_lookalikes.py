@@ -41,7 +41,7 @@ def ok_foreign_nat() -> None:
     assert sum("-j DNAT" in rule for rule in rules) == 2
     is_no_leak(agent, 8208, lambda: net.nat_rules() == rules)
     assert "nat" not in agent.metrics().sources_down()
-    assert [claim["owner"] for port in (8208, 30208) for claim in agent.claims(port)] == [None, None]
+    assert [claim["foreign"] for port in (8208, 30208) for claim in agent.claims(port)] == [True, True]
 
 
 @case(BARE)

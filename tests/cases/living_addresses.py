@@ -3,7 +3,7 @@
 import secrets
 from dataclasses import dataclass
 
-from rig import bridged, net
+from rig import alarmist, bridged, net
 from rig.agent import Agent, Cli
 from rig.bridged import HOST, Bridged
 from rig.catalog import BARE, OTHER_KERNELS, case, elsewhere
@@ -119,6 +119,7 @@ def a_namespace_that_neither_forwards_nor_waits_is_dead() -> None:
 def ok_network_before_task() -> None:
     """A sandbox behind a slow pull, and an allocation whose task comes and goes. Then one namespace goes."""
     agent, sandbox, allocation = rule_agent(), Namespace(2, secrets.token_hex(32)), Namespace(3, ALLOCATION)
+    alarmist.excuse("a sandbox's network before its first task answers as a dead container's does", 8236)
     bridged.nerdctl(sandbox, 8236)
     bridged.portmap_nftables(allocation, 8237)
     is_no_leak(
@@ -133,6 +134,7 @@ def ok_network_before_task() -> None:
     task.kill()
     is_no_leak(agent, 8237, allocation.is_empty)
 
+    alarmist.excuse("from here on the rule is a real leak")
     allocation.remove()
     agent.webhook.wait_for("firing", 8237)
     stranger = Bridged(3)

@@ -69,7 +69,8 @@ class Alarmist(Agent):
         assert works(), f"the alarmist's reclaim did harm: {report}"
         assert not is_claimed or port in dict(refusals), f"the alarmist did not refuse {port}: {report}"
         stopped = {labels["cause"] for labels, on in metrics.series("portleak_auto_reclaim_stopped") if on}
-        assert stopped <= {"paused"}, "the alarmist's automatic reclaim has given up"
+        # Between two runs a container is really dead, so restarts may have had its port freed twice.
+        assert stopped <= {"paused", "port_comes_back"}, "the alarmist's automatic reclaim has given up"
         self.has_tried = True
 
 
@@ -93,7 +94,7 @@ def beside_the_case() -> Iterator[None]:
 def spares(sober: Cli, port: int, works: Callable[[], object]) -> None:
     """If `sober` sees a claim on the port, the alarmist calls it leaked. Both ways to reclaim do no harm."""
     if _running and port not in _running.ignored_ports and not _running.pause_file.exists():
-        _running.reclaims_in_vain(port, bool(sober.claims(port)), works)
+        _running.reclaims_in_vain(port, any(not claim["foreign"] for claim in sober.claims(port)), works)
 
 
 def excuse(reason: str, *ports: int) -> None:

@@ -75,6 +75,7 @@ fn made_up(now: Moment) -> [Change; 4] {
         holders: Vec::new(),
         listening: Some(true),
         rule: None,
+        foreign: false,
         evidence: evidence.clone(),
         details: None,
     };

@@ -12,6 +12,8 @@ const PATIENCE_WITH_ENGINES: Duration = Duration::from_secs(2);
 
 /// An answer takes up to a kilobyte for each claim. Beyond so many in all, the next one waits its turn.
 const CLAIMS_IN_ANSWERS: usize = 32_768;
+/// Each makes its own frame, which is a quarter of the answer's size.
+const SHARING_AN_ANSWER: usize = 5;
 const BETWEEN_TURNS: Duration = Duration::from_millis(20);
 
 pub struct Question {
@@ -106,6 +108,15 @@ impl Questions {
     pub fn reply(&mut self, question: Question, answer: Answer) {
         let answer = Arc::new(answer);
         self.unsent.push(Arc::downgrade(&answer));
+        // Whoever has had their look and wants the same list gets this one.
+        let is_same = |other: &mut Question| {
+            matches!(other.query, Query::SomePorts { .. })
+                && other.query == question.query
+                && other.answer_by.is_some()
+        };
+        for other in self.waiting.extract_if(.., is_same).take(SHARING_AN_ANSWER) {
+            let _ = other.reply.send(answer.clone());
+        }
         let _ = question.reply.send(answer);
     }
 }

@@ -12,7 +12,7 @@ fn is_dead_beyond_doubt(claim: &Claim) -> bool {
         && !claim.attribution.lacks_witness
 }
 
-fn holders_of<'a>(claims: &[&'a Claim]) -> impl Iterator<Item = ProcessKey> {
+fn holders_of(claims: &[&Claim]) -> impl Iterator<Item = ProcessKey> {
     claims.iter().flat_map(|claim| claim.resource.holders()).map(|holder| holder.key)
 }
 

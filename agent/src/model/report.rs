@@ -179,6 +179,8 @@ pub struct ClaimReport {
     pub listening: Option<bool>,
     /// Where a forward's rule is.
     pub rule: Option<String>,
+    /// The rule is no engine's, and is never judged.
+    pub foreign: bool,
     pub evidence: String,
     /// Null but for `portleak ports --details`.
     pub details: Option<Box<Details>>,

@@ -25,6 +25,7 @@ const MAX_CONNECTIONS: usize = 32;
 const MAX_REQUEST_BYTES: u64 = 64 * 1024;
 const TIME_TO_ASK: Duration = Duration::from_secs(5);
 const TIME_TO_READ: Duration = Duration::from_secs(30);
+const BYTES_IN_TIME_TO_READ: usize = 1 << 20;
 
 #[derive(Serialize, Deserialize)]
 pub struct Envelope<T> {
@@ -138,7 +139,11 @@ async fn reply(request: Request, mut stream: UnixStream, agent: mpsc::Sender<Com
             agent.send(Command::Ask(query, reply)).await.ok()?;
             write_line(&mut stream, &Greeting::Accepted).await?;
             let answer = answer.await.ok()?;
-            timeout(TIME_TO_READ, write_frame(&mut stream, &*answer)).await.ok()?
+            let frame = frame(&*answer)?;
+            for part in frame.chunks(BYTES_IN_TIME_TO_READ) {
+                timeout(TIME_TO_READ, stream.write_all(part)).await.ok()?.ok()?;
+            }
+            Some(())
         }
         Request::Watch(filter) => {
             let ((subscriber, mut feed), (subscribed, is_subscribed)) =
@@ -148,7 +153,7 @@ async fn reply(request: Request, mut stream: UnixStream, agent: mpsc::Sender<Com
             let mut is_open = write_line(&mut stream, &Greeting::Accepted).await;
             while is_open.is_some() {
                 is_open = tokio::select! {
-                    Some(line) = feed.next() => write_frame(&mut stream, &line).await,
+                    Some(line) = feed.next() => stream.write_all(&frame(&line)?).await.ok(),
                     _ = stream.read_u8() => None,
                 };
             }
@@ -164,9 +169,9 @@ async fn write_line(stream: &mut UnixStream, value: &impl Serialize) -> Option<(
     stream.write_all(&line).await.ok()
 }
 
-async fn write_frame(stream: &mut UnixStream, value: &impl Serialize) -> Option<()> {
+fn frame(value: &impl Serialize) -> Option<Vec<u8>> {
     let mut frame = postcard::to_extend(value, vec![0; 4]).ok()?;
     let length = u32::try_from(frame.len() - 4).ok()?;
     frame[..4].copy_from_slice(&length.to_le_bytes());
-    stream.write_all(&frame).await.ok()
+    Some(frame)
 }

@@ -47,6 +47,7 @@ fn claim(rule: &ForeignRule) -> ClaimReport {
         holders: Vec::new(),
         listening: None,
         rule: Some(rule.place.clone()),
+        foreign: true,
         evidence: format!(
             "a rule in {}{comment}, which is no engine's, sends {} {to}",
             rule.place,

@@ -206,6 +206,7 @@ impl<'a> Reporter<'a> {
             holders: claim.resource.holders().iter().map(|process| Holder::from(&**process)).collect(),
             listening,
             rule,
+            foreign: false,
             evidence: self.evidence(claim),
             details: None,
         }

@@ -103,9 +103,9 @@ fn remember_owner(index: &AttributionIndex, attribution: &Attribution, history: 
     if let Ownership::Live(key) = attribution.ownership {
         (history.owner, history.basis) = (Some(key), attribution.basis);
         history.own_holders.clone_from(&attribution.own_holders);
-    } else if matches!(attribution.evidence, Evidence::Starting { .. } | Evidence::AddedByHand) {
-        history.owner = None;
-    } else if history.owner.is_some_and(|key| index.runs.is_alive(key)) && attribution.ownership.is_dead() {
+    } else if matches!(attribution.evidence, Evidence::Starting { .. } | Evidence::AddedByHand)
+        || (history.owner.is_some_and(|key| index.runs.is_alive(key)) && attribution.ownership.is_dead())
+    {
         history.owner = None;
     } else if is_workloads && !attribution.own_holders.is_empty() {
         // What outlives a container goes on forking.

@@ -52,10 +52,8 @@ impl Veto {
         let mut mappings = touched(intents, &first.inspect(pids(intents))?);
         let targets = first.locate(&mappings.iter().map(|mapping| mapping.target.ip()).collect());
         // Who a running container is says more than its answer would, so it gets no packet.
-        mappings.retain(|mapping| match targets.get(&mapping.target.ip()) {
-            Some(Target::Sandbox(network)) => first.running_in(*network).next().is_none(),
-            _ => true,
-        });
+        let runs = |it: &Target| matches!(it, Target::Sandbox(network) if first.running_in(*network).next().is_some());
+        mappings.retain(|mapping| targets.get(&mapping.target.ip()).is_none_or(|all| !all.iter().all(runs)));
         let owners = BTreeSet::from_iter(intents.iter().filter_map(|intent| intent.owner.as_ref()));
         let ids = first.starts.keys().chain(owners).take(MAX_IDS_ASKED).cloned().collect();
         let wanted = Wanted { ids, refused_starts: false, all_starts: true };

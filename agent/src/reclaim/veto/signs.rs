@@ -17,7 +17,7 @@ use crate::sources::census::{Inspected, Survey};
 pub struct Node {
     pub survey: Survey,
     pub processes: BTreeMap<u32, Inspected>,
-    pub targets: BTreeMap<IpAddr, Target>,
+    pub targets: BTreeMap<IpAddr, Vec<Target>>,
     pub leases: BTreeMap<IpAddr, Vec<String>>,
     pub replies: BTreeMap<IpAddr, Reply>,
     pub listings: Listings,
@@ -142,7 +142,7 @@ impl Node {
             .or_else(|| self.reply_from(mapping, owner, proxy).map(answers))
             .or_else(|| {
                 let is_unreadable =
-                    self.targets.get(&mapping.target.ip()).is_none_or(|it| *it == Target::Unreadable);
+                    self.targets.get(&mapping.target.ip()).is_none_or(|it| it.contains(&Target::Unreadable));
                 is_unreadable
                     .then(|| Sign::Unchecked(format!("cannot read what has {}", mapping.target.ip())))
             })
@@ -182,16 +182,16 @@ impl Node {
         let reply = self.replies.get(&address).cloned();
         // The kernel of a dead container's network still sends resets and neighbour replies.
         let served = reply.clone().filter(|reply| matches!(reply, Reply::Connection | Reply::Flows));
-        match self.targets.get(&address)? {
+        self.targets.get(&address)?.iter().find_map(|target| match target {
             Target::Sandbox(network) => match self.survey.running_in(*network).next() {
                 Some(tenant) => {
                     let is_another =
                         if owner.is_some() { !has_lease } else { self.is_younger_stranger(tenant, proxy) };
                     (!is_another).then(|| Reply::Container(self.name(&tenant.owner.id)))
                 }
-                None => served.or(self.survey.has_host_process_in(*network).then_some(Reply::OnHost)),
+                None => served.clone().or(self.survey.has_host_process_in(*network).then_some(Reply::OnHost)),
             },
-            Target::Empty(network) => served.or(match (network.purpose, owner) {
+            Target::Empty(network) => served.clone().or(match (network.purpose, owner) {
                 (Purpose::OneContainer, _) => None,
                 (Purpose::Forwarding, None) => Some(Reply::OnHost),
                 (_, Some(id)) if nomad::is_allocation(id) && !self.survey.is_unattended(id) => {
@@ -199,9 +199,9 @@ impl Node {
                 }
                 _ => None,
             }),
-            Target::OnHost => reply.or(Some(Reply::OnHost)),
-            _ => reply,
-        }
+            Target::OnHost => reply.clone().or(Some(Reply::OnHost)),
+            _ => reply.clone(),
+        })
     }
 
     /// Nobody saw the proxy's container, but this one came later, and its engine lists it without the port.
@@ -226,7 +226,9 @@ impl Node {
 
     fn has_address(&self, id: &str, address: IpAddr) -> bool {
         let network = self.survey.running(id).and_then(|sighting| sighting.netns);
-        network.is_some_and(|network| self.targets.get(&address) == Some(&Target::Sandbox(network)))
+        network
+            .zip(self.targets.get(&address))
+            .is_some_and(|(network, all)| all.contains(&Target::Sandbox(network)))
             || self.listings.any(id, |it| it.addresses.contains(&address))
     }
 

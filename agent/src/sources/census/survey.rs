@@ -89,12 +89,16 @@ impl Survey {
     }
 
     /// What has each address. A network that has a process is a [`Target::Sandbox`], whatever its stack.
-    pub fn locate(&mut self, addresses: &BTreeSet<IpAddr>) -> BTreeMap<IpAddr, Target> {
+    /// Networks that are cut off from each other may have the same one.
+    pub fn locate(&mut self, addresses: &BTreeSet<IpAddr>) -> BTreeMap<IpAddr, Vec<Target>> {
         let Population { tasks, networks, .. } = &self.population;
-        let mut found = targets::locate_all(&mut self.proc, tasks, networks, &[], addresses.clone());
+        let hidden = targets::locate_all(&mut self.proc, tasks, networks, &[], addresses.clone());
+        let mut found =
+            BTreeMap::from_iter(hidden.into_iter().map(|(address, target)| (address, vec![target])));
         for network in networks.iter() {
-            let asked = network.addresses.iter().filter(|address| addresses.contains(address));
-            found.extend(asked.map(|address| (*address, Target::Sandbox(network.inode))));
+            for address in network.addresses.iter().filter(|address| addresses.contains(address)) {
+                found.entry(*address).or_default().push(Target::Sandbox(network.inode));
+            }
         }
         found
     }
