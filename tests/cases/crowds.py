@@ -11,7 +11,7 @@ from rig.agent import HTTP_PORT, Agent
 from rig.catalog import BARE, case
 from rig.processes import Process
 from rig.shaped import leak
-from rig.system import Background, eventually, note, scratch
+from rig.system import Background, eventually, note, run, scratch
 
 SHIPPED_LIMIT_KIB = 192 * 1024
 
@@ -72,7 +72,7 @@ def many_stale_rules_are_found_and_freed(count: int, tool: str) -> None:
     eventually(found, 300)
     note(f"/healthz took up to {slowest:.1f} s")
     agent.status("VmHWM")
-    assert "is free" in agent.text("reclaim", "--all", "--yes").out
+    assert "is free" in run(*agent.argv("reclaim", "--all", "--yes"), seconds=600).out
     assert net.nat_rules("DOCKER", program=tool) == ["-N DOCKER"]
 
 
