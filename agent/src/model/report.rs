@@ -180,6 +180,7 @@ pub struct ClaimReport {
     /// Where a forward's rule is.
     pub rule: Option<String>,
     /// The rule is no engine's, and is never judged.
+    #[serde(default)]
     pub foreign: bool,
     pub evidence: String,
     /// Null but for `portleak ports --details`.
