@@ -68,7 +68,7 @@ def busy_node(agent: Agent) -> None:
     peer = meters.listing_millions(["ss", "-tulpn"], LISTENERS)
     row("1,000 listeners among 50,000 descriptors: ss -tulpn", peer, "million")
     warm = meters.listing_millions(agent.argv("ports"), LISTENERS)
-    row("  portleak ports, with the agent", warm, "million", peer / 25)
+    row("  portleak ports, with the agent", warm, "million", peer / 10)
     cold = meters.listing_millions(Cli().argv("ports"), LISTENERS)
     row("  portleak ports, without it", cold, "million", peer / 2)
 

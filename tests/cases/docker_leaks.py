@@ -78,7 +78,7 @@ def docker_rule_restored() -> None:
     sh(f"iptables -t nat -D {stale.removeprefix('-A')}")
 
 
-@case(SYSTEMD)
+@case(wide=[SYSTEMD])
 def docker_udp_and_ipv6_proxies() -> None:
     """Each protocol of a port is one leak, however many addresses and rules it has."""
     docker, agent = Docker(), socket_agent()

@@ -29,7 +29,7 @@ def ok_docker_restart() -> None:
     agent.knows(8090, steady.id, "steady")
 
 
-@case(SYSTEMD)
+@case(wide=[SYSTEMD])
 def ok_docker_paused_and_slow() -> None:
     """One container answers nothing, and one ignores SIGTERM for longer than the grace. Neither is dead."""
     docker, agent = Docker(), patient_agent()

@@ -68,7 +68,7 @@ def socket_bound_only() -> None:
     socket.create_server(("", 8107)).close()
 
 
-@case(SYSTEMD, wide=OTHER_HOSTS)
+@case(wide=(SYSTEMD, *OTHER_HOSTS))
 def forgotten_under_its_shim() -> None:
     """Docker has lost the container's record, and the container goes on running."""
     docker = Docker()

@@ -18,7 +18,7 @@ signal.pause()
 """
 
 
-@case(SYSTEMD)
+@case(wide=[SYSTEMD])
 def ok_installer_moves_bound_daemon() -> None:
     """An installer starts a host program, and moves it to a cgroup of its own once it has bound its port."""
     docker, site, home = Docker(), scratch(), CGROUPS / "node-daemons"
@@ -39,7 +39,7 @@ def ok_installer_moves_bound_daemon() -> None:
     is_no_leak(agent, 8545, lambda: net.answer(8545) == "moved")
 
 
-@case(SYSTEMD)
+@case(wide=[SYSTEMD])
 def ok_fd_store() -> None:
     """A service's container parks its listener with systemd, which keeps it for the service's next run."""
     podman, program = Podman(), scratch() / "park.py"

@@ -37,7 +37,7 @@ def set_sysctl(name: str, value: int) -> None:
     run("sysctl", f"{name}={value}")
 
 
-@case(BARE)
+@case(wide=[BARE])
 def ok_main_thread_has_left() -> None:
     """The server's `main` ends in pthread_exit. Its init shows as a zombie, and its workers serve on."""
     agent, container = Agent("--interval", "1s"), Shaped()
@@ -52,7 +52,7 @@ def ok_main_thread_has_left() -> None:
     keeps_serving(agent, 8601, lambda: has_exited(init.pid) and net.answer(8601) == "threads")
 
 
-@case(BARE)
+@case(wide=[BARE])
 def ok_address_is_only_a_local_route() -> None:
     """An edge server answers for a whole block with AnyIP, so no interface has the rule's address."""
     bridged.bridge()
@@ -64,7 +64,7 @@ def ok_address_is_only_a_local_route() -> None:
     keeps_serving(Agent("--interval", "1s"), 8602, lambda: edge.answers(8602))
 
 
-@case(BARE)
+@case(wide=[BARE])
 def ok_namespace_kept_by_a_socket() -> None:
     """A balancer on the host binds in a container's network, as HAProxy's `namespace` does, and outlives it.
     The namespace has neither a process nor a name, so the verdict is wrong, and only the veto protects it."""
@@ -89,7 +89,7 @@ def ok_namespace_kept_by_a_socket() -> None:
     alarmist.spares(agent, 8603, lambda: net.answer(8603, HOST) == "balancer")
 
 
-@case(BARE)
+@case(wide=[BARE])
 def ok_silent_to_all_but_one_client() -> None:
     """A vault ignores ARP, for which the host has a fixed entry, and drops all but its client's packets."""
     bridged.bridge()
@@ -112,7 +112,7 @@ def ok_silent_to_all_but_one_client() -> None:
     keeps_serving(Agent("--interval", "1s"), 8604, serves)
 
 
-@case(BARE)
+@case(wide=[BARE])
 def ok_reached_only_by_a_firewall_mark() -> None:
     """A tenant's network has a routing table of its own. The main one sends its addresses to the gateway."""
     bridged.bridge()
@@ -134,7 +134,7 @@ def ok_reached_only_by_a_firewall_mark() -> None:
     keeps_serving(agent, 8605, lambda: tenant.answers(8605))
 
 
-@case(BARE)
+@case(wide=[BARE])
 def ok_clone_with_the_same_address_ends() -> None:
     """A restore is rehearsed on a cut-off network, in a clone with the original's addresses and MAC."""
     bridged.bridge()
@@ -150,7 +150,7 @@ def ok_clone_with_the_same_address_ends() -> None:
     keeps_serving(agent, 8606, lambda: original.answers(8606))
 
 
-@case(BARE)
+@case(wide=[BARE])
 def ok_unit_named_after_a_dead_container() -> None:
     """`podman generate systemd` puts the id into the unit's name. While the container is down, a host program
     in that unit serves a maintenance page."""

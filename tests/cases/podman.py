@@ -172,7 +172,7 @@ def ok_podman_healthy() -> None:
     assert not run("systemctl", "show", "-PInvocationID", "podman.service").out.strip(), "looking started it"
 
 
-@case(SYSTEMD)
+@case(wide=[SYSTEMD])
 def two_engines_at_once() -> None:
     """Neither engine knows the other's container, which proves nothing. Then one of each dies."""
     docker, podman, agent = Docker(), Podman(), socket_agent()
