@@ -14,7 +14,7 @@ MOST_GROWTH = 12
 
 
 def cost(count: int) -> tuple[float, float]:
-    """Seconds of CPU to find and announce so many leaks, and to free them."""
+    """Seconds of CPU to start, find and announce so many leaks, and to free them."""
     bridged.stale_docker_rules(count)
     agent, slowest = Agent("--interval", "1h", grace=1, forward_grace=1), 0.0
 
