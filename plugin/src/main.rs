@@ -7,7 +7,7 @@ mod commands;
 mod kubectl;
 mod output;
 mod pod;
-#[path = "../../agent/src/outputs/remote/sealed.rs"]
+#[path = "../../agent/src/serve/remote/sealed.rs"]
 mod sealed;
 #[path = "../../agent/src/model/text.rs"]
 #[expect(dead_code, reason = "the agent uses the rest")]

@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 
 use crate::model::Problem;
-use crate::outputs::control::{self, Envelope, Greeting, PROTOCOL, Request};
+use crate::serve::control::{self, Envelope, Greeting, PROTOCOL, Request};
 
 const TIME_TO_GREET: Duration = Duration::from_secs(10);
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Result, anyhow, ensure};
 
 use super::{Exit, screen};
-use crate::outputs::alerts::headers;
+use crate::notify::alerts::headers;
 use crate::settings::Settings;
 use crate::sources::systemd::{UNIT, Unit};
 

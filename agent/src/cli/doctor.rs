@@ -16,7 +16,7 @@ use super::screen::{self, Screen, Tone};
 use crate::daemon::answers::mismatch;
 use crate::model::text;
 use crate::model::{Answer, Health, Problem, Query, SCHEMA, source};
-use crate::outputs::control;
+use crate::serve::control;
 use crate::settings::Settings;
 use crate::sources::cgroup;
 use crate::sources::host::{self, HOST};

@@ -11,9 +11,9 @@ use super::screen::Screen;
 use super::{args, doctor, history, ports, scan, watch, why};
 use crate::daemon::answers::reporter;
 use crate::model::*;
-use crate::outputs::alerts::announcer::Announcer;
-use crate::outputs::history::reader::{self, Selection};
-use crate::outputs::watch::{Filter, Watchers, subscription};
+use crate::notify::alerts::announcer::Announcer;
+use crate::serve::watch::{Filter, Watchers, subscription};
+use crate::store::history::reader::{self, Selection};
 use crate::tests::node::*;
 use crate::tests::nodes::*;
 

@@ -12,9 +12,9 @@ use super::screen::{self, Screen, Tone};
 use super::{Exit, agent_socket, args, times};
 use crate::model::text::count;
 use crate::model::*;
-use crate::outputs::control::Request;
-use crate::outputs::history::reader::{self, Selection};
+use crate::serve::control::Request;
 use crate::settings::Settings;
+use crate::store::history::reader::{self, Selection};
 
 /// The files are read as they are if the agent takes longer to bring them up to date.
 const PATIENCE: Duration = Duration::from_secs(10);

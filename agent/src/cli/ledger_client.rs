@@ -10,7 +10,7 @@ use super::local_ledger::LocalLedger;
 use super::{advice, foreign_rules, screen};
 use crate::daemon::answers::mismatch;
 use crate::model::{Answer, Leak, Problem, Query, Refusal};
-use crate::outputs::control::Request;
+use crate::serve::control::Request;
 use crate::settings::Settings;
 use crate::sources::{census, observer};
 

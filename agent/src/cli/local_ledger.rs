@@ -9,13 +9,13 @@ use super::screen;
 use crate::daemon::answers::answer;
 use crate::ledger::{LONGEST_WITHOUT_PROGRESS, Ledger};
 use crate::model::*;
-use crate::outputs::state::StateDirectory;
 use crate::settings::Settings;
 use crate::sources::census::Census;
 use crate::sources::clock;
 use crate::sources::engines::Wanted;
 use crate::sources::observer::{self, Observer};
 use crate::sources::probes::{self, Iterators};
+use crate::store::state::StateDirectory;
 
 /// Looking on during a grace ends the wait early if the port is released.
 const POLL: Duration = Duration::from_secs(2);

@@ -30,7 +30,7 @@ use anyhow::Result;
 use clap::{ArgMatches, CommandFactory, FromArgMatches};
 
 use self::args::{Cli, Command};
-use crate::outputs::logging;
+use crate::logging;
 use crate::settings::Settings;
 
 /// The exit statuses of the contract.

@@ -10,7 +10,7 @@ use super::args::Cli;
 use super::doctor::Diagnosis;
 use super::{Exit, screen};
 use crate::model::{Explanation, Ports, Reclaimed, Scan, Timeline, WatchLine};
-use crate::outputs::alerts::announcer::Announcement;
+use crate::notify::alerts::announcer::Announcement;
 
 fn print(bytes: &[u8]) -> Result<Exit> {
     screen::print(&String::from_utf8_lossy(bytes)).map(|()| Exit::Fine)

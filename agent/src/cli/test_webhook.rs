@@ -8,9 +8,9 @@ use super::Exit;
 use super::screen::{Screen, Tone};
 use crate::daemon::sinks::sinks;
 use crate::model::*;
-use crate::outputs::alerts::announcer::Announcer;
-use crate::outputs::alerts::messages::Messenger;
-use crate::outputs::alerts::sink::Bulletin;
+use crate::notify::alerts::announcer::Announcer;
+use crate::notify::alerts::messages::Messenger;
+use crate::notify::alerts::sink::Bulletin;
 use crate::settings::Settings;
 use crate::sources::clock;
 

@@ -8,8 +8,8 @@ use super::args::{Format, Watch};
 use super::screen::{self, Screen, Tone};
 use crate::model::text;
 use crate::model::{Activity, WatchLine};
-use crate::outputs::control::Request;
-use crate::outputs::watch::Filter;
+use crate::serve::control::Request;
+use crate::serve::watch::Filter;
 use crate::settings::Settings;
 
 pub fn run(settings: &Settings, watch: Watch) -> Result<Exit> {

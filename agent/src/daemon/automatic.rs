@@ -11,11 +11,11 @@ use super::answers;
 use super::reclaiming::{self, News};
 use crate::ledger::Ledger;
 use crate::model::*;
-use crate::outputs::control::{Command, Deed};
 use crate::reclaim::automatic::{Automatic, Due};
 use crate::reclaim::execute;
 use crate::reclaim::veto::Veto;
 use crate::report::{self, advice};
+use crate::serve::control::{Command, Deed};
 use crate::settings::Settings;
 use crate::sources::clock;
 

@@ -8,8 +8,8 @@ use tokio::sync::mpsc::{Receiver, Sender, channel};
 use super::answers::reporter;
 use crate::ledger::Ledger;
 use crate::model::*;
-use crate::outputs::alerts::Tally;
-use crate::outputs::events::{self, Condition, Events, Receipt};
+use crate::notify::alerts::Tally;
+use crate::notify::events::{self, Condition, Events, Receipt};
 use crate::sources::clock;
 use crate::sources::kubernetes::{self, Failure};
 

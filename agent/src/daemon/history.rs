@@ -4,8 +4,8 @@ use anyhow::{Context, Result};
 
 use crate::ledger::Ledger;
 use crate::model::{Health, Time};
-use crate::outputs::history::{Recorder, Retention, Then, Writer};
 use crate::sources::clock;
+use crate::store::history::{Recorder, Retention, Then, Writer};
 
 use super::answers::reporter;
 

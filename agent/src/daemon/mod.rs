@@ -24,14 +24,15 @@ use tokio::sync::mpsc;
 
 use self::agent::Agent;
 use self::cluster::Cluster;
-use crate::outputs::remote::Remote;
-use crate::outputs::state::StateDirectory;
-use crate::outputs::{control, http, logging};
+use crate::logging;
+use crate::serve::remote::Remote;
+use crate::serve::{control, http};
 use crate::settings::Settings;
 use crate::sources::census::Census;
 use crate::sources::clock;
 use crate::sources::observer::Observer;
 use crate::sources::probes::{self, Probes};
+use crate::store::state::StateDirectory;
 
 /// At the end, how long a call that is out may take. One that is cut off is sent again after a restart.
 const LAST_CALLS: Duration = Duration::from_secs(2);

@@ -11,12 +11,12 @@ use crate::model::{
     Answer, ClaimReport, Done, Effect, Operation, Outcome, Plan, PortIndex, PortRange, PortReport, Query,
     Reclaimed, Sign, SignKind, text,
 };
-use crate::outputs::control::Deed;
-use crate::outputs::state;
 use crate::reclaim::execute::{self, Progress};
 use crate::reclaim::veto::Veto;
 use crate::report::{self, advice};
+use crate::serve::control::Deed;
 use crate::sources::clock;
+use crate::store::state;
 
 /// A socket closes a moment after the last of its holders has died.
 const TIME_TO_CLEAR: Duration = Duration::from_secs(3);

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use crate::ledger::Digests;
 use crate::model::Time;
-use crate::outputs::alerts::incidents::Unfinished;
-use crate::outputs::state::{State, StateWriter};
+use crate::notify::alerts::incidents::Unfinished;
+use crate::store::state::{State, StateWriter};
 
 const AFTER_PORTS_CHANGE: Duration = Duration::from_millis(500);
 /// On a busy node some container that has no port is always coming or going.

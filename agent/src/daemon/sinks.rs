@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use crate::outputs::alerts::sink::Sink;
-use crate::outputs::alerts::webhook::{Webhook, WebhookUrl};
+use crate::notify::alerts::sink::Sink;
+use crate::notify::alerts::webhook::{Webhook, WebhookUrl};
 use crate::settings::Settings;
 use crate::sources::host::HOST;
 

@@ -1,8 +1,10 @@
 //! The plain data that passes between the rooms, and the JSON contract.
 
+mod allowance;
 mod automatic;
 mod claim;
 mod container;
+mod digest;
 mod event;
 mod evidence;
 mod fault;
@@ -28,9 +30,11 @@ pub mod text;
 mod time;
 mod veto;
 
+pub use allowance::Allowance;
 pub use automatic::*;
 pub use claim::*;
 pub use container::*;
+pub use digest::digest;
 pub use event::*;
 pub use evidence::*;
 pub use fault::*;

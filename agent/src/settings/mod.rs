@@ -15,9 +15,9 @@ use anyhow::{Result, anyhow, bail, ensure};
 
 use crate::ledger::{Ignore, Policy};
 use crate::model::{Api, AutoPolicy, text};
-use crate::outputs::alerts::webhook::WebhookUrl;
-use crate::outputs::history::Retention;
+use crate::notify::alerts::webhook::WebhookUrl;
 use crate::sources::probes::Hook;
+use crate::store::history::Retention;
 
 const DEFAULT_FILE: &str = "/etc/portleak/config.toml";
 const MAX_LIST: usize = 1000;

@@ -9,8 +9,8 @@ use std::time::Duration;
 use clap::ValueEnum;
 
 use crate::model::{Api, Kind, Mode, Protocol, text};
-use crate::outputs::alerts::formats::Format;
-use crate::outputs::alerts::webhook::WebhookUrl;
+use crate::notify::alerts::formats::Format;
+use crate::notify::alerts::webhook::WebhookUrl;
 use crate::sources::probes::Hook;
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);

@@ -1,8 +1,8 @@
 use super::node::*;
 use crate::model::*;
-use crate::outputs::alerts::announcer::Announcer;
-use crate::outputs::alerts::formats::Format;
-use crate::outputs::alerts::messages::{Messenger, News};
+use crate::notify::alerts::announcer::Announcer;
+use crate::notify::alerts::formats::Format;
+use crate::notify::alerts::messages::{Messenger, News};
 
 #[test]
 fn each_harm_is_announced_once_also_over_a_restart() {

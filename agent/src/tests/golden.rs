@@ -10,11 +10,11 @@ use super::nodes::troubled_node;
 use crate::daemon::answers::reporter;
 use crate::ledger::Ledger;
 use crate::model::*;
-use crate::outputs::alerts::Tally;
-use crate::outputs::alerts::announcer::{Announcer, Status};
-use crate::outputs::counters::Counters;
-use crate::outputs::metrics::Scrape;
-use crate::outputs::state::State;
+use crate::notify::alerts::Tally;
+use crate::notify::alerts::announcer::{Announcer, Status};
+use crate::serve::counters::Counters;
+use crate::serve::metrics::Scrape;
+use crate::store::state::State;
 
 fn golden(name: &str) -> PathBuf {
     PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("tests/golden").join(name)

@@ -8,7 +8,7 @@ use std::time::Duration;
 use crate::daemon::answers::{answer, reporter};
 use crate::ledger::{Ignore, Ledger, Policy};
 use crate::model::*;
-use crate::outputs::state;
+use crate::store::state;
 
 pub const GRACE: u64 = 10;
 pub const FORWARD_GRACE: u64 = 60;

@@ -5,7 +5,7 @@ use serde_json::{Value, json, to_value};
 use super::node::*;
 use crate::daemon::answers::reporter;
 use crate::model::*;
-use crate::outputs::alerts::announcer::{About, Announcement, Announcer};
+use crate::notify::alerts::announcer::{About, Announcement, Announcer};
 
 /// Host ports 1000 to 1099 go to ports 80 to 179.
 fn range(container: &Container, protocol: Protocol) -> Mapping {

@@ -4,14 +4,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 /// The rooms that are not listed are wiring, and may use all.
-const MAY_USE: [(&str, &[&str]); 7] = [
+const MAY_USE: [(&str, &[&str]); 11] = [
     ("model", &[]),
     ("profiles", &["model"]),
     ("sources", &["model", "profiles"]),
     ("ledger", &["model", "profiles"]),
-    ("report", &["model", "profiles", "ledger"]),
+    ("report", &["model", "profiles", "ledger", "path"]),
     ("reclaim", &["model", "profiles", "ledger", "sources"]),
-    ("outputs", &["model", "report"]),
+    ("path", &["model", "profiles"]),
+    ("logging", &["model", "report"]),
+    ("notify", &["model", "report", "logging"]),
+    ("store", &["model", "report", "logging", "notify"]),
+    ("serve", &["model", "report", "logging", "notify"]),
 ];
 
 /// Each module as `room::file`, with its code: no comments and no tests.

@@ -17,9 +17,9 @@ use crate::model::{
     Answer, ClaimReport, ClaimType, Outcome, Plan, PortRange, PortSet, Query, Reclaimed, Refusal, State,
     Subject,
 };
-use crate::outputs::control::Request;
 use crate::reclaim::plan::MAX_PLANS;
 use crate::reclaim::veto::Veto;
+use crate::serve::control::Request;
 use crate::settings::Settings;
 use crate::sources::clock;
 

@@ -1,5 +1,7 @@
 //! One line of plain text on standard error for each record.
 
+mod queue;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 use std::sync::{LazyLock, OnceLock};
@@ -8,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
-use super::log_queue::LogQueue;
+use self::queue::LogQueue;
 use crate::model::text;
 use crate::model::{Health, Problem};
 
@@ -47,7 +49,7 @@ impl Log for Stderr {
             let (level, message) = (record.level(), record.args().to_string());
             let line = match *IS_JOURNAL {
                 true => format!("<{}>{level:<5} {}\n", priority(level), text::plain(&message)),
-                false => format!("{} {level:<5} {}\n", super::now_in_words(), text::plain(&message)),
+                false => format!("{} {level:<5} {}\n", now_in_words(), text::plain(&message)),
             };
             match QUEUE.get() {
                 Some(queue) => queue.add(&line),
@@ -119,4 +121,9 @@ impl HealthLog {
             log::warn!("blind spot in {}: {failure}", names.join(", "));
         }
     }
+}
+
+/// The wall clock, for stamping a line.
+pub fn now_in_words() -> String {
+    humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string()
 }

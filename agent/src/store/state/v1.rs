@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::convert::{Shared, Stored, choice, convert, record};
 use crate::model::{self as m, Breakage, Kind, Owner, PastLeak, Protocol, Runtime, State};
-use crate::outputs::alerts::Outbox;
+use crate::notify::alerts::Outbox;
 
 #[derive(Serialize, Deserialize)]
 pub struct File {

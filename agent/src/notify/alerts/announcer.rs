@@ -8,7 +8,7 @@ use crate::model::{Act, Blocked, BrokenPort, Change, Harm, Leak, PortRange, SCHE
 use crate::report::advice::nothing_to_do;
 
 /// So many get an announcement each before the rest are folded, and then one more every few seconds.
-pub(super) type Allowance = crate::outputs::allowance::Allowance<50, 2>;
+pub(super) type Allowance = crate::model::Allowance<50, 2>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]

@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::v1::Record;
+use crate::model::Allowance;
 use crate::model::*;
-use crate::outputs::allowance::Allowance;
 use crate::report::Reporter;
 
 const MAX_SUMS: usize = 64;

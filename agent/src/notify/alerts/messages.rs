@@ -6,8 +6,8 @@ use std::sync::Arc;
 use super::announcer::{
     About, Allowance, Announcement, Status, about, finish, fold, harm_line, reclaim_line,
 };
+use crate::model::digest;
 use crate::model::*;
-use crate::outputs::digest;
 
 /// The ends of so many fit in a sink's queue, beside what waits there.
 const MAX_CALLS_KEPT: usize = 500;

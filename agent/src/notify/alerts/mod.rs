@@ -64,7 +64,7 @@ impl Alerts {
         let (reports, attempts) = channel(16);
         let mut queues: Vec<Queue> = Vec::new();
         for sink in sinks {
-            let digest = super::digest(&sink.identity());
+            let digest = crate::model::digest(&sink.identity());
             if queues.iter().any(|queue| queue.digest == digest) {
                 continue;
             }
@@ -128,7 +128,8 @@ impl Alerts {
         }
         *(if result.is_ok() { &mut self.tally.delivered } else { &mut self.tally.failed }) += 1;
         self.tally.dropped += u64::from(is_over && result.is_err());
-        queue.last = result.map(|()| format!("the last call was delivered at {}", super::now_in_words()));
+        queue.last =
+            result.map(|()| format!("the last call was delivered at {}", crate::logging::now_in_words()));
         if is_over {
             queue.bodies.pop_front();
             queue.is_sending = false;

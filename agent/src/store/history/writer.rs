@@ -15,7 +15,7 @@ use tokio::sync::Notify;
 use super::recorder::{Batch, HEARTBEAT};
 use super::{Retention, v1};
 use crate::model::Problem;
-use crate::outputs::private_files::{create, private};
+use crate::store::private_files::{create, private};
 
 const MAX_QUEUED_BYTES: usize = 4 << 20;
 const RETRY: Duration = Duration::from_secs(5);

@@ -6,7 +6,7 @@ use super::incidents::Unfinished;
 use super::messages::{Messenger, News};
 use super::*;
 use crate::model::*;
-use crate::outputs::state::AlertsFile;
+use crate::store::state::AlertsFile;
 use crate::tests::node::*;
 
 /// Answers each try with the next of these: a rejection, or another failure.

@@ -16,9 +16,9 @@ use serde::Deserialize;
 pub use self::alerts_file::AlertsFile;
 use self::convert::Stored;
 pub use self::writer::StateWriter;
-use super::alerts::Outbox;
 use super::private_files::{create, private};
 use crate::model::{AutoMemory, Problem, Saved, Time};
+use crate::notify::alerts::Outbox;
 
 const VERSION: u32 = 1;
 const FILE: &str = "state.json";
@@ -178,5 +178,5 @@ pub fn journal(directory: &Path, line: &str) -> io::Result<()> {
         .append(true)
         .create(true)
         .open(path)?
-        .write_all(format!("{} {line}\n", super::now_in_words()).as_bytes())
+        .write_all(format!("{} {line}\n", crate::logging::now_in_words()).as_bytes())
 }

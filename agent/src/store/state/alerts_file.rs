@@ -10,13 +10,13 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use crate::model::digest;
 use crate::model::{PortRange, Problem, Protocol};
-use crate::outputs::alerts::Outbox;
-use crate::outputs::alerts::announcer::About;
-use crate::outputs::alerts::incidents::Unfinished;
-use crate::outputs::alerts::messages::Open;
-use crate::outputs::digest;
-use crate::outputs::private_files::{create, private};
+use crate::notify::alerts::Outbox;
+use crate::notify::alerts::announcer::About;
+use crate::notify::alerts::incidents::Unfinished;
+use crate::notify::alerts::messages::Open;
+use crate::store::private_files::{create, private};
 
 const MAX_BYTES: u64 = 256 << 20;
 

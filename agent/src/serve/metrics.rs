@@ -13,9 +13,9 @@ use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 pub use prometheus_text::CONTENT_TYPE;
 
-use super::alerts::Tally;
 use super::counters::Counters;
 use crate::model::*;
+use crate::notify::alerts::Tally;
 use crate::report::Gauges;
 
 /// Leaks or broken ports past this many have no series of their own, and are only counted.

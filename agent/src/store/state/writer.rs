@@ -7,7 +7,7 @@ use tokio::sync::mpsc::{Receiver, channel};
 
 use super::{AlertsFile, State, StateDirectory};
 use crate::model::{Health, Problem};
-use crate::outputs::alerts::incidents::Unfinished;
+use crate::notify::alerts::incidents::Unfinished;
 
 const EFFECT: &str = "a restart would lose names and repeat alerts";
 

@@ -10,8 +10,8 @@ use std::time::Duration;
 use serde_json::json;
 
 pub use self::notices::{Condition, condition, of_change, standing};
-use super::allowance::Allowance;
-use super::digest;
+use crate::model::Allowance;
+use crate::model::digest;
 use crate::model::{ApiWrite, Moment};
 
 /// The API server deletes an Event after an hour.

@@ -232,10 +232,10 @@ mod tests {
         // With no place free, the question waits and no command is run.
         remote.places.forget_permits(MAX_AT_ONCE);
         runtime().block_on(async {
-            let listener = crate::outputs::http::bind(([127, 0, 0, 1], 0).into()).unwrap();
+            let listener = crate::serve::http::bind(([127, 0, 0, 1], 0).into()).unwrap();
             let address = listener.local_addr().unwrap();
             let (pages, _requests) = tokio::sync::mpsc::channel(1);
-            tokio::spawn(crate::outputs::http::serve(listener, pages, Some(remote.clone())));
+            tokio::spawn(crate::serve::http::serve(listener, pages, Some(remote.clone())));
             let mut asker = TcpStream::connect(address).await.unwrap();
             let question = question(SECRET, "worker-3", "scan", seconds_now());
             asker.write_all(format!("GET {ROUTE}{question} HTTP/1.1\r\n\r\n").as_bytes()).await.unwrap();

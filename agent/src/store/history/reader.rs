@@ -9,7 +9,7 @@ use super::clock_steps::{Corrections, step};
 use super::v1::{FORMAT, Line, Record};
 use super::writer;
 use crate::model::*;
-use crate::outputs::private_files::private;
+use crate::store::private_files::private;
 
 const MAX_LINE_BYTES: u64 = 1 << 20;
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::outputs::digest;
+use crate::model::digest;
 
 /// How far the asker's clock may be from the node's.
 const FRESH_SECONDS: u64 = 5 * 60;

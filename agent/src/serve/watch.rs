@@ -61,7 +61,7 @@ impl Feed {
 fn line(event: Activity, port: Option<Port>, text: String) -> WatchLine {
     WatchLine {
         schema: SCHEMA,
-        time: super::now_in_words(),
+        time: crate::logging::now_in_words(),
         event,
         protocol: port.map(|port| port.protocol),
         port: port.map(|port| port.number),

@@ -1,0 +1,9 @@
+//! What is asked for: metrics, the control socket and the plugin's route.
+
+mod connection_limit;
+pub mod control;
+pub mod counters;
+pub mod http;
+pub mod metrics;
+pub mod remote;
+pub mod watch;
