@@ -8,20 +8,14 @@ link=/etc/systemd/system/multi-user.target.wants/portleak.service
 
 settings() { sed -e '/^#/d' -e 's,/usr/local/bin/,/usr/bin/,' "$1"; }
 
-# As 0.1.0 shipped it, or as this version's tarball does.
-is_unchanged() {
-  [ "$(sha256sum < "$unit")" = "67e19cdfabd83d1001a1163aed11e6565f9d834643a1b45918fce7b882c5338c  -" ] ||
-    [ "$(settings "$unit")" = "$(settings "$packaged")" ]
-}
-
 if [ -f "$unit" ] && [ ! -L "$unit" ]; then
-  if is_unchanged; then
+  if [ "$(settings "$unit")" = "$(settings "$packaged")" ]; then
     mv "$unit" "$unit.by-hand"
     [ ! -L "$link" ] || ln -sfn "$packaged" "$link"
     echo "portleak: the package's unit replaces $unit, which is kept as $unit.by-hand."
   else
-    echo "portleak: $unit has changes of yours, so it stays in force, and not the package's unit." >&2
-    echo "portleak: move the changes to \`systemctl edit portleak\`, delete that file and restart portleak." >&2
+    echo "portleak: $unit differs from the package's unit, so it stays in force." >&2
+    echo "portleak: move any changes of yours to \`systemctl edit portleak\`, delete that file and restart portleak." >&2
   fi
 fi
 

@@ -148,6 +148,8 @@ def the_deb_takes_over_from_the_first_release_during_a_leak() -> None:
     # It records a call only after it was answered, and a stop just then would repeat it.
     eventually(lambda: not any(json.loads(Path("/run/portleak/state.json").read_text())["outbox"].values()))
 
+    # The changelog's step for a unit that was installed by hand.
+    sh(f"systemctl disable --now portleak; rm {UNIT_BY_HAND}")
     installing = run("dpkg", "--force-confold", "--install", released("*_{debian}.deb"))
     assert f"sudo rm {BY_HAND}" in installing.err
     assert running_program() == Path("/usr/bin/portleak")
@@ -168,7 +170,7 @@ def the_deb_respects_what_an_administrator_chose() -> None:
     edited = UNIT_BY_HAND.read_text() + "\n[Service]\nNice=5\n"
     UNIT_BY_HAND.write_text(edited)
     installing = run("dpkg", "--force-confold", "--install", released("*_{debian}.deb"))
-    assert "changes of yours" in installing.err and UNIT_BY_HAND.read_text() == edited
+    assert "stays in force" in installing.err and UNIT_BY_HAND.read_text() == edited
     wait_until_ready()
     assert running_program() == BY_HAND
 

@@ -85,10 +85,6 @@ const FIELDS: [(&str, u32); 6] = [
     ("ValidatingAdmissionPolicy", 30),
 ];
 
-/// As after `helm upgrade --reuse-values` from the first release.
-const WITHOUT_NEWER_VALUES: &str = "autoReclaim=null,events=null,history=null,serviceAccount=null,podSecurityPolicy=null,\
-                                    securityContextConstraints=null,oldRuntime=null,architectures=null";
-
 /// A key in a published file would be no secret.
 const OWN_READ_KEY: &str = "plugin.existingSecret=portleak-read-key";
 
@@ -145,9 +141,6 @@ pub fn check() -> Result<()> {
     ] {
         ensure!(oldest.contains(annotation), "on Kubernetes 1.17 the chart lacks {annotation}");
     }
-    let [usual, reused] = [OWN_READ_KEY.to_owned(), format!("{OWN_READ_KEY},{WITHOUT_NEWER_VALUES}")]
-        .map(|values| template("1.30.0", &values)?.read());
-    ensure!(usual? == reused?, "the defaults in _helpers.tpl differ from those in values.yaml");
     let version = format!("appVersion: \"{}\"", crate::VERSION);
     for (file, line) in [
         (&*format!("{DIRECTORY}/Chart.yaml"), version),

@@ -29,30 +29,6 @@ helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
 {{- end -}}
 {{- end }}
 
-{{/*
-The values that are newer than the first release, over their defaults. `helm upgrade --reuse-values`
-leaves out the defaults of values.yaml, and these must be the same.
-*/}}
-{{- define "portleak.values" -}}
-{{- $all := dict
-  "autoReclaim" (dict "mode" "off" "kinds" (dict) "delay" "60s" "perHour" 10 "breaker" 5)
-  "events" (dict "enabled" false "nodeCondition" false "restrictToOwnNode" true)
-  "plugin" (dict "enabled" true "existingSecret" "" "readers" (list))
-  "history" (dict "enabled" true "dir" "/var/lib/portleak")
-  "serviceAccount" (dict "create" true "name" "")
-  "podSecurityPolicy" (dict "enabled" false)
-  "securityContextConstraints" (dict "enabled" false)
-}}
-{{- range $section, $defaults := $all }}
-{{- range $key, $value := get $.Values $section | default dict }}
-{{- $_ := set $defaults $key $value }}
-{{- end }}
-{{- end }}
-{{- $_ := set $all "oldRuntime" (ternary .Values.oldRuntime "auto" (hasKey .Values "oldRuntime")) }}
-{{- $_ := set $all "architectures" (ternary .Values.architectures (list "amd64" "arm64") (hasKey .Values "architectures")) }}
-{{- toYaml $all }}
-{{- end }}
-
 {{/* Not empty from this version of Kubernetes on: (list $ "1.19"). */}}
 {{- define "portleak.since" -}}
 {{- if semverCompare (printf ">=%s.0-0" (last .)) (first .).Capabilities.KubeVersion.Version }}yes{{ end }}
@@ -65,18 +41,18 @@ leaves out the defaults of values.yaml, and these must be the same.
 {{- end }}
 
 {{- define "portleak.account" -}}
-{{- with (include "portleak.values" . | fromYaml).serviceAccount }}
+{{- with .Values.serviceAccount }}
 {{- .name | default (ternary (include "portleak.name" $) "default" .create) }}
 {{- end }}
 {{- end }}
 
 {{- define "portleak.readKeySecret" -}}
-{{- (include "portleak.values" . | fromYaml).plugin.existingSecret | default (printf "%s-read-key" (include "portleak.name" .)) }}
+{{- .Values.plugin.existingSecret | default (printf "%s-read-key" (include "portleak.name" .)) }}
 {{- end }}
 
 {{/* The agent's list of modes. YAML reads a bare on or off as a boolean. */}}
 {{- define "portleak.autoReclaim" -}}
-{{- with (include "portleak.values" . | fromYaml).autoReclaim }}
+{{- with .Values.autoReclaim }}
 {{- $modes := list (toString .mode) }}
 {{- range $kind, $mode := .kinds }}
 {{- $modes = append $modes (printf "%s=%v" $kind $mode) }}
@@ -87,7 +63,7 @@ leaves out the defaults of values.yaml, and these must be the same.
 {{- end }}
 
 {{- define "portleak.capabilities" -}}
-{{- $old := (include "portleak.values" . | fromYaml).oldRuntime | toString }}
+{{- $old := .Values.oldRuntime | toString }}
 {{- $capabilities := .Values.capabilities }}
 {{- if or (eq $old "true") (and (eq $old "auto") (not (include "portleak.since" (list . "1.25")))) }}
 {{- $capabilities = prepend (without $capabilities "BPF" "PERFMON") "SYS_ADMIN" }}
@@ -101,7 +77,7 @@ leaves out the defaults of values.yaml, and these must be the same.
 {{/* The user's affinity, with the architectures required in each of its terms. */}}
 {{- define "portleak.affinity" -}}
 {{- $affinity := deepCopy (.Values.affinity | default dict) }}
-{{- with (include "portleak.values" . | fromYaml).architectures }}
+{{- with .Values.architectures }}
 {{- $needed := dict "key" "kubernetes.io/arch" "operator" "In" "values" . }}
 {{- $ofNodes := $affinity.nodeAffinity | default dict }}
 {{- $terms := ($ofNodes.requiredDuringSchedulingIgnoredDuringExecution | default dict).nodeSelectorTerms | default (list (dict)) }}
@@ -122,7 +98,6 @@ leaves out the defaults of values.yaml, and these must be the same.
 {{/* Settings are variables, not flags, so that commands run with `kubectl exec` get them too. */}}
 {{- define "portleak.env" -}}
 {{- $agent := .Values.agent }}
-{{- $values := include "portleak.values" . | fromYaml }}
 {{- $modes := include "portleak.autoReclaim" . -}}
 - name: PORTLEAK_NODE_NAME
   valueFrom:
@@ -144,18 +119,18 @@ leaves out the defaults of values.yaml, and these must be the same.
   "IGNORE_CONTAINER" (join "," $agent.ignore.containers)
   "IGNORE_NAMESPACE" (join "," $agent.ignore.namespaces)
   "RECLAIM" (ternary "" "disabled" .Values.reclaim.enabled)
-  "HISTORY_DIR" (ternary "/var/lib/portleak" "off" $values.history.enabled)
-  "KUBERNETES_EVENTS" (ternary "enabled" "" $values.events.enabled)
-  "NODE_CONDITION" (ternary "enabled" "" $values.events.nodeCondition)
-  "READ_KEY_FILE" (ternary "/etc/portleak-read-key/key" "" $values.plugin.enabled)
+  "HISTORY_DIR" (ternary "/var/lib/portleak" "off" .Values.history.enabled)
+  "KUBERNETES_EVENTS" (ternary "enabled" "" .Values.events.enabled)
+  "NODE_CONDITION" (ternary "enabled" "" .Values.events.nodeCondition)
+  "READ_KEY_FILE" (ternary "/etc/portleak-read-key/key" "" .Values.plugin.enabled)
   "WEBHOOK_HEADERS_FILE" (and .Values.webhook.headersSecret "/etc/portleak-headers/headers")
   "AUTO_RECLAIM" $modes
-  "AUTO_RECLAIM_DELAY" (and $modes $values.autoReclaim.delay)
-  "AUTO_RECLAIM_PER_HOUR" (and $modes $values.autoReclaim.perHour)
-  "AUTO_RECLAIM_BREAKER" (and $modes $values.autoReclaim.breaker)
+  "AUTO_RECLAIM_DELAY" (and $modes .Values.autoReclaim.delay)
+  "AUTO_RECLAIM_PER_HOUR" (and $modes .Values.autoReclaim.perHour)
+  "AUTO_RECLAIM_BREAKER" (and $modes .Values.autoReclaim.breaker)
   "AUTO_RECLAIM_PAUSE_FILE" (and $modes "/etc/portleak-pause/paused")
 }}
-{{- if and $values.events.nodeCondition (not $values.events.enabled) }}
+{{- if and .Values.events.nodeCondition (not .Values.events.enabled) }}
 {{- fail "events.nodeCondition needs events.enabled" }}
 {{- end }}
 {{- range $name, $value := $settings }}

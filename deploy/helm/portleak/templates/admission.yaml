@@ -1,6 +1,5 @@
-{{- $values := include "portleak.values" . | fromYaml }}
 {{- $volumes := "[hostPath, secret, configMap, projected, downwardAPI, emptyDir]" }}
-{{- if $values.podSecurityPolicy.enabled }}
+{{- if .Values.podSecurityPolicy.enabled }}
 {{- if include "portleak.since" (list . "1.25") }}
 {{- fail "Kubernetes has had no PodSecurityPolicy since 1.25: turn podSecurityPolicy.enabled off" }}
 {{- end }}
@@ -23,7 +22,7 @@ spec:
   allowedCapabilities: {{ include "portleak.capabilities" . }}
   volumes: {{ $volumes }}
   allowedHostPaths:
-    {{- range list .Values.agent.stateDir $values.history.dir }}
+    {{- range list .Values.agent.stateDir .Values.history.dir }}
     - pathPrefix: {{ . | quote }}
     {{- end }}
     {{- range .Values.extraVolumes }}
@@ -36,7 +35,7 @@ spec:
   supplementalGroups: {rule: RunAsAny}
   fsGroup: {rule: RunAsAny}
 {{- end }}
-{{- if $values.securityContextConstraints.enabled }}
+{{- if .Values.securityContextConstraints.enabled }}
 ---
 apiVersion: security.openshift.io/v1
 kind: SecurityContextConstraints
@@ -60,7 +59,7 @@ seLinuxContext: {type: RunAsAny}
 supplementalGroups: {type: RunAsAny}
 fsGroup: {type: RunAsAny}
 {{- end }}
-{{- if or $values.podSecurityPolicy.enabled $values.securityContextConstraints.enabled }}
+{{- if or .Values.podSecurityPolicy.enabled .Values.securityContextConstraints.enabled }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

@@ -1,4 +1,3 @@
-{{- $values := include "portleak.values" . | fromYaml }}
 {{- $annotations := deepCopy (.Values.podAnnotations | default dict) }}
 {{- $profiles := list "seLinuxOptions" }}
 {{- if include "portleak.since" (list . "1.19") }}
@@ -50,7 +49,7 @@ spec:
       hostPID: true
       dnsPolicy: {{ .Values.dnsPolicy }}
       serviceAccountName: {{ include "portleak.account" . }}
-      automountServiceAccountToken: {{ $values.events.enabled }}
+      automountServiceAccountToken: {{ .Values.events.enabled }}
       # A Service named portleak would otherwise set PORTLEAK_* variables.
       enableServiceLinks: false
       {{- range $key := list "imagePullSecrets" "priorityClassName" "nodeSelector" "tolerations" }}
@@ -113,11 +112,11 @@ spec:
           volumeMounts:
             - name: state
               mountPath: /run/portleak
-            {{- if $values.history.enabled }}
+            {{- if .Values.history.enabled }}
             - name: history
               mountPath: /var/lib/portleak
             {{- end }}
-            {{- if $values.plugin.enabled }}
+            {{- if .Values.plugin.enabled }}
             - {name: read-key, mountPath: /etc/portleak-read-key, readOnly: true}
             {{- end }}
             {{- if include "portleak.autoReclaim" . }}
@@ -134,13 +133,13 @@ spec:
           hostPath:
             path: {{ .Values.agent.stateDir | quote }}
             type: DirectoryOrCreate
-        {{- if $values.history.enabled }}
+        {{- if .Values.history.enabled }}
         - name: history
           hostPath:
-            path: {{ $values.history.dir | quote }}
+            path: {{ .Values.history.dir | quote }}
             type: DirectoryOrCreate
         {{- end }}
-        {{- if $values.plugin.enabled }}
+        {{- if .Values.plugin.enabled }}
         - name: read-key
           secret: {secretName: {{ include "portleak.readKeySecret" . | quote }}, optional: true}
         {{- end }}

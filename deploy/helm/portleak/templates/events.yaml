@@ -1,4 +1,4 @@
-{{- with (include "portleak.values" . | fromYaml).events }}
+{{- with .Values.events }}
 {{- if .enabled -}}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

@@ -1,4 +1,4 @@
-{{- with (include "portleak.values" . | fromYaml).plugin }}
+{{- with .Values.plugin }}
 {{- if .enabled }}
 {{- $secret := include "portleak.readKeySecret" $ }}
 {{- if not .existingSecret }}

@@ -1,4 +1,4 @@
-{{- if (include "portleak.values" . | fromYaml).serviceAccount.create -}}
+{{- if .Values.serviceAccount.create -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
