@@ -1,16 +1,16 @@
 """Measures the part that its argument names, and fails if a figure misses its target."""
 
 import sys
+from collections.abc import Callable
 
-from bench import engines, figures, node, probes, stale
+from bench import figures, node, probes, stale
 from rig.screen import run_program
 
-PARTS = {
+PARTS: dict[str, Callable[[], None]] = {
+    "node": lambda: node.usual("iptables-nft"),
+    "legacy": lambda: node.usual("iptables-legacy"),
+    "large": node.large,
     "probes": probes.measure,
-    "node": node.measure,
-    "events": node.with_events,
-    "legacy": node.legacy,
-    "engines": engines.measure,
     "stale": stale.measure,
 }
 

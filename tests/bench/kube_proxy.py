@@ -16,12 +16,16 @@ BASE = (
 )
 
 
-def services(numbers: range) -> Iterator[str]:
-    for number in numbers:
+def services(count: int, unchanged: int = 0) -> Iterator[str]:
+    """One sync. Like kube-proxy, it writes KUBE-SERVICES anew, and no chain of the first `unchanged`."""
+    yield ":KUBE-SERVICES -"
+    for number in range(count):
         service, host = f"KUBE-SVC-{number:016X}", f"{number // 250}.{number % 250 + 1}"
         comment = f"-m comment --comment default/service-{number}:http"
-        yield f":{service} -"
         yield f"-A KUBE-SERVICES -d 10.96.{host} -p tcp {comment} -m tcp --dport 80 -j {service}"
+        if number < unchanged:
+            continue
+        yield f":{service} -"
         for left in range(ENDPOINTS, 0, -1):
             endpoint, address = f"KUBE-SEP-{left}{number:015X}", f"10.{200 + left}.{host}"
             yield f":{endpoint} -"
@@ -30,7 +34,7 @@ def services(numbers: range) -> Iterator[str]:
             yield f"-A {endpoint} -p tcp {comment} -m tcp -j DNAT --to-destination {address}:8080"
 
 
-def restore(lines: Iterable[str], tool: str = "iptables-nft") -> None:
+def restore(lines: Iterable[str], tool: str) -> None:
     """Adds to the NAT table."""
     chains_first = sorted(lines, key=lambda line: not line.startswith(":"))
     run(f"{tool}-restore", "--noflush", stdin="\n".join(["*nat", *chains_first, "COMMIT\n"]), seconds=900)

@@ -124,9 +124,9 @@ class Pod:
 
 
 class Node:
-    def __init__(self, tool: str):
-        self.pods: list[Pod] = []
-        self.size, self._tool = Size(0, 0, 0, 0), tool
+    def __init__(self, size: Size, tool: str):
+        self._tool = tool
+        self._services = size.rules // kube_proxy.RULES_PER_SERVICE
         BUNDLES.mkdir(parents=True)
         SHIM.symlink_to("/usr/bin/sleep")
         sh("""
@@ -135,18 +135,20 @@ class Node:
             ip link add nowhere up type dummy
             ip address add 198.18.0.1/16 dev nowhere
         """)
-        # Without it, making each flow would take a walk through all of kube-proxy's rules.
-        shortcut = "-A OUTPUT -o nowhere -j ACCEPT"
-        kube_proxy.restore([shortcut, *kube_proxy.BASE, *PORTMAP_BASE], tool)
-
-    def grow(self, size: Size) -> None:
-        had, self.size = self.size, size
+        # The first NAT rule turns conntrack on. The flows come before the rest, which each would walk through.
+        kube_proxy.restore([*kube_proxy.BASE, *PORTMAP_BASE], tool)
         with socket.socket(type=socket.SOCK_DGRAM) as sender:
-            for flow in range(had.flows, size.flows):
+            for flow in range(size.flows):
                 host, port = divmod(flow, FLOWS_PER_ADDRESS)
                 sender.sendto(b"", (f"198.18.1.{host + 1}", 40_000 + port))
-        self.pods += map(Pod, range(had.pods, size.pods))
-        rules = [rule for pod in self.pods[had.host_ports : size.host_ports] for rule in pod.portmap_rules()]
-        first, end = (count // kube_proxy.RULES_PER_SERVICE for count in (had.rules, size.rules))
-        kube_proxy.restore([*rules, *kube_proxy.services(range(first, end))], self._tool)
         assert int(run("conntrack", "--count").out) >= size.flows
+
+        self.pods = [Pod(number) for number in range(size.pods)]
+        self.published = self.pods[: size.host_ports]
+        rules = [rule for pod in self.published for rule in pod.portmap_rules()]
+        kube_proxy.restore([*rules, *kube_proxy.services(self._services)], tool)
+
+    def sync_services(self) -> None:
+        """A Service is added."""
+        self._services += 1
+        kube_proxy.restore(kube_proxy.services(self._services, unchanged=self._services - 1), self._tool)

@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use crate::paths;
+use crate::arch::Arch;
 use crate::shell::{self, Run};
+use crate::{cross, paths};
 
 #[derive(clap::Args, Clone, Debug, Default)]
 pub struct Binary {
@@ -28,6 +29,11 @@ impl Binary {
             .args(["build", "--release", "--locked", "--package", "portleak"])
             .run_as_step("Building portleak")?;
         Ok(paths::target("release/portleak"))
+    }
+
+    /// The binary that was named, or else the static one that a release has for amd64.
+    pub fn as_released(&self) -> Result<PathBuf> {
+        self.binary.as_deref().map_or_else(|| cross::agent(Arch::Amd64), named)
     }
 }
 

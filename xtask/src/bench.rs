@@ -1,59 +1,61 @@
 //! `cargo xtask bench`: portleak's cost beside its peers', counted in a guest's instructions.
 
+use std::num::NonZero;
 use std::path::Path;
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
+use std::{panic, thread};
 
 use anyhow::{Result, bail, ensure};
 
 use crate::agent::Binary;
-use crate::arch::Arch;
 use crate::guest::{Guest, Job};
 use crate::shell::{self, Run};
-use crate::{cross, tools};
+use crate::tools;
 
-/// All but the first run in a guest each, from tests/bench.
-const PARTS: [&str; 7] = ["size", "probes", "node", "events", "legacy", "engines", "stale"];
+/// Each has a guest of its own, and is in tests/bench. The longest start first.
+const PARTS: [&str; 5] = ["node", "legacy", "stale", "large", "probes"];
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Measure only these parts
     #[arg(value_parser = PARTS)]
     parts: Vec<String>,
+    /// How many guests run side by side. Each counts only its own instructions
+    #[arg(short, long, default_value = "2")]
+    jobs: NonZero<usize>,
     #[command(flatten)]
     binary: Binary,
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let binary = args.binary.path()?;
-    let mut missed = Vec::new();
-    eprintln!("==> Thousands and millions are instructions, and % is of one core.");
-    for part in PARTS {
-        if args.parts.is_empty() || args.parts.iter().any(|wanted| wanted == part) {
-            eprintln!("==> Measuring: {part}");
-            let started = Instant::now();
-            let meets_targets = match part {
-                "size" => size(&binary).map(|()| true)?,
-                // Only the image's binary ever writes Events.
-                "events" if !args.binary.is_named() => in_a_guest(part, &cross::agent(Arch::Amd64)?)?,
-                _ => in_a_guest(part, &binary)?,
-            };
-            eprintln!("==> Measuring: {part}: done after {} s", started.elapsed().as_secs());
-            if !meets_targets {
-                missed.push(part);
-            }
-        }
-    }
-    ensure!(missed.is_empty(), "these parts missed a target: {}", missed.join(", "));
+    let binary = args.binary.as_released()?;
+    eprintln!("==> Thousands, millions and billions are instructions, and % is of one core.");
+    println!("{} is {:.2} MB", binary.display(), binary.metadata()?.len() as f64 / 1e6);
+
+    let is_wanted = |part: &&str| args.parts.is_empty() || args.parts.iter().any(|wanted| wanted == part);
+    let queue = Mutex::new(PARTS.into_iter().filter(is_wanted));
+    let next_part = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
+    let work = || Vec::from_iter(std::iter::from_fn(next_part).filter(|part| !passes(part, &binary)));
+    let failed: Vec<_> = thread::scope(|scope| {
+        let workers = Vec::from_iter((0..args.jobs.get()).map(|_| scope.spawn(work)));
+        let ended = workers.into_iter().map(|worker| worker.join());
+        ended.flat_map(|failed| failed.unwrap_or_else(|cause| panic::resume_unwind(cause))).collect()
+    });
+    ensure!(failed.is_empty(), "these parts failed: {}", failed.join(", "));
     Ok(())
 }
 
-fn size(binary: &Path) -> Result<()> {
-    let megabytes = binary.metadata()?.len() as f64 / 1e6;
-    println!("{:<56}{megabytes:>9.2} MB", "the binary");
-    Ok(())
+fn passes(part: &str, binary: &Path) -> bool {
+    eprintln!("==> Measuring {part}: started");
+    let started = Instant::now();
+    let result = measure(part, binary);
+    let outcome = result.as_ref().map_or_else(|error| format!("{error:#}"), |()| "done".into());
+    eprintln!("==> Measuring {part}: {outcome} after {} s", started.elapsed().as_secs());
+    result.is_ok()
 }
 
-fn in_a_guest(part: &str, binary: &Path) -> Result<bool> {
+fn measure(part: &str, binary: &Path) -> Result<()> {
     let job = Job::python(&format!("bench {part}"), binary)?;
     if part == "probes" {
         shell::command(tools::program("gcc", "build-essential")?)
@@ -62,10 +64,10 @@ fn in_a_guest(part: &str, binary: &Path) -> Result<bool> {
             .read()?;
     }
     let time_limit = Duration::from_secs(3600);
-    let guest = Guest { bare: part != "engines", count_instructions: true, time_limit, ..Guest::default() };
-    match guest.run(&job, |line| println!("{line}"))? {
-        0 => Ok(true),
-        1 => Ok(false),
-        _ => bail!("the benchmark broke off"),
+    let guest = Guest { bare: true, count_instructions: true, time_limit, ..Guest::default() };
+    match guest.run(&job, |line| println!("{part:<8}{line}"))? {
+        0 => Ok(()),
+        1 => bail!("missed a target"),
+        _ => bail!("broke off"),
     }
 }

@@ -151,13 +151,13 @@ impl Guest {
                  SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1"
             }
         };
-        // The emulator translates a program anew for each address that it is loaded at.
-        let shortcuts = if self.count_instructions { "" } else { "norandmaps init_on_alloc=0" };
+        let shortcuts = if self.count_instructions { "" } else { "init_on_alloc=0" };
+        // norandmaps: the emulator translates a program anew for each address that it is loaded at.
         // no_timer_check: on a busy machine the boot-time check of the timer interrupt fails, and panics.
         // portleak.guest is how the tests know that they may break things here.
         format!(
             "root=/dev/nvme0n1 rw rootwait console={console} quiet panic=-1 mitigations=off no_timer_check \
-             cryptomgr.notests portleak.guest=1 {shortcuts} {init} {}",
+             cryptomgr.notests norandmaps portleak.guest=1 {shortcuts} {init} {}",
             self.kernel_args
         )
     }

@@ -52,7 +52,7 @@ pub fn write(name: &str, programs: &[(Arch, PathBuf)], output: &Path) -> Result<
 /// Writes an image for the amd64 guests: the real one, unless a binary was named. That one is wrapped
 /// together with the libraries that it needs.
 pub fn write_for_guest(binary: &agent::Binary, output: &Path) -> Result<()> {
-    let program = if binary.is_named() { binary.path()? } else { cross::agent(Arch::Amd64)? };
+    let program = binary.as_released()?;
     let root = root_with(&program)?;
     // ldd fails on some static binaries, which need nothing.
     let libraries = shell::command("ldd").arg(&program).read().unwrap_or_default();
