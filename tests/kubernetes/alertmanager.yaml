@@ -1,4 +1,4 @@
-# The test fills in the words in capitals.
+# xtask fills in the words in capitals.
 route:
   receiver: test
   group_by: ["..."]

@@ -1,4 +1,4 @@
-# The test fills in the words in capitals.
+# xtask fills in the words in capitals.
 global:
   scrape_interval: 5s
   evaluation_interval: 5s

@@ -1,4 +1,4 @@
-"""A stand-in for the Kubernetes API server, which can hang and refuse. The real one has its own test."""
+"""A stand-in for the Kubernetes API server, which can hang and refuse. rig/kubernetes has the real one."""
 
 import json
 import shutil

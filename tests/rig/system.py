@@ -8,7 +8,7 @@ import shlex
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -34,12 +34,27 @@ def defer(step: Callable[..., object], *args: object, **options: object) -> None
     _cleanup.append(functools.partial(step, *args, **options))
 
 
+@contextlib.contextmanager
+def beyond_the_case() -> Iterator[None]:
+    """What is started in this block lasts as long as the guest."""
+    steps = len(_cleanup)
+    yield
+    del _cleanup[steps:]
+
+
 def note(text: str) -> None:
     print(f"{time.monotonic() - _case_began:6.1f} {text}", flush=True)
 
 
+def attach(log: Path) -> None:
+    """A failed case shows its end, if it is among the last few."""
+    if log not in _logs:
+        _logs.append(log)
+
+
 def attached_logs() -> list[str]:
-    tails = {log: log.read_text(errors="replace").splitlines()[-25:] for log in _logs[-4:]}
+    logs = [log for log in _logs if log.exists()]
+    tails = {log: log.read_text(errors="replace").splitlines()[-25:] for log in logs[-4:]}
     return [f"{log.name}: {line:.400}" for log, lines in tails.items() for line in lines]
 
 
@@ -88,7 +103,7 @@ class Background:
         argv = [str(word) for word in words]
         note(f"$ {shlex.join(argv):.300} &")
         self._log = scratch() / f"{Path(argv[0]).name}.log"
-        _logs.append(self._log)
+        attach(self._log)
         with self._log.open("ab") as log:
             self.process = subprocess.Popen(
                 argv, stdout=log if stdout is None else stdout, stderr=log, env={**os.environ, **(env or {})}
@@ -128,15 +143,16 @@ def fill(directory: Path) -> Path:
     return directory / "filler"
 
 
-def eventually(probe: Callable[[], T | None], seconds: float = 60) -> T:
+def eventually(probe: Callable[[], T | None], seconds: float = 60, pause: float = 0.05) -> T:
     """Calls `probe` until it returns something true. A failed assertion or system call means "not yet"."""
-    deadline, pause = time.monotonic() + seconds, 0.05
+    deadline = time.monotonic() + seconds
+    longest_pause = max(pause, 1)
     while time.monotonic() < deadline:
         with contextlib.suppress(AssertionError, OSError):
             if found := probe():
                 return found
         time.sleep(pause)
-        pause = min(pause * 1.5, 1)
+        pause = min(pause * 1.5, longest_pause)
     found = probe()
     assert found, f"still {found!r} after {seconds} s"
     return found

@@ -14,7 +14,6 @@ mod files;
 mod first_release;
 mod guest;
 mod image;
-mod kubernetes;
 mod licences;
 mod lint;
 mod paths;

@@ -25,10 +25,10 @@ pub const SYSTEMS: [System; 5] = [
     System { os: "windows", arch: "amd64", target: "x86_64-pc-windows-gnu" },
 ];
 
-/// Returns the directory that it is in.
+/// For this machine, and unoptimised.
 pub fn build() -> Result<PathBuf> {
     shell::cargo().args(["build", "--locked", "--package", NAME]).run_as_step("Building the plugin")?;
-    Ok(paths::target("debug"))
+    Ok(paths::target("debug").join(NAME))
 }
 
 /// The program for each of `systems`, in their order.

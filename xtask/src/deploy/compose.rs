@@ -9,7 +9,7 @@ use crate::{agent, image, paths, tools};
 /// A job with the checkout, the image and this release of Compose.
 fn job(script: &str, binary: &agent::Binary, compose: &str) -> Result<Job> {
     let job = Job::new(&super::read(script)?)?;
-    image::write_for_guest(binary, &job.path().join("image.tar"))?;
+    image::write_for_guest(&binary.as_released()?, &job.path().join("image.tar"))?;
     for path in ["deploy", "dashboards"] {
         job.add(&format!("checkout/{path}"), paths::repo(path))?;
     }

@@ -14,17 +14,17 @@ pub const NAMES: [&str; 2] = ["fleet", "node"];
 const SELECTOR: &str = r#"{job=~"$job", instance=~"$instance""#;
 
 /// One query of one panel.
-pub struct Query {
-    pub panel: String,
+struct Query {
+    panel: String,
     expression: String,
 }
 
 impl Query {
     /// What Grafana would send, with its variables filled in.
-    pub fn for_node(&self, node: &str) -> String {
+    fn filled_in(&self) -> String {
         self.expression
             .replace("$job", "portleak")
-            .replace("$instance", node)
+            .replace("$instance", "node")
             .replace("$__rate_interval", "1m")
     }
 }
@@ -34,7 +34,7 @@ pub fn build(name: &str) -> Result<String> {
 }
 
 /// Every query of both dashboards, as they are checked in.
-pub fn queries() -> Result<Vec<Query>> {
+fn queries() -> Result<Vec<Query>> {
     let mut queries = Vec::new();
     for (title, panel) in panels()? {
         for target in panel["targets"].as_array().with_context(|| format!("{title} has no query"))? {
@@ -65,7 +65,7 @@ pub fn check(promtool: &Path) -> Result<()> {
         ensure!(count(SELECTOR) == count("{").max(1), "{panel} has a selector without job and instance");
         ensure!(count("[$__rate_interval]") == count("["), "{panel} has a fixed range");
         super::metrics::check_names(expression).with_context(|| panel.clone())?;
-        rules.push(json!({"record": format!("query{}", rules.len()), "expr": query.for_node("node")}));
+        rules.push(json!({"record": format!("query{}", rules.len()), "expr": query.filled_in()}));
     }
     // promtool parses PromQL only as part of a rule file, and JSON is YAML.
     let file = tempfile::NamedTempFile::new()?;

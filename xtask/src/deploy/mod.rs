@@ -3,7 +3,7 @@
 mod alerts;
 pub mod chart;
 pub mod compose;
-pub mod dashboards;
+mod dashboards;
 mod metrics;
 pub mod programs;
 

@@ -3,6 +3,7 @@
 use anyhow::Result;
 
 use super::Job;
+use super::cluster::Release;
 use super::image::build_as_root;
 use crate::arch::Arch;
 use crate::{dist, first_release, tools};
@@ -19,9 +20,21 @@ pub enum Extra {
     Firewalld,
     /// What `cargo xtask dist` wrote. On amd64 also the first release, rpm, a registry and skopeo
     Dist,
+    /// The guest is the node of a cluster
+    Kubernetes,
+    #[value(name = "kubernetes-1.17")]
+    Dockershim,
 }
 
 impl Extra {
+    pub fn kubernetes(self) -> Option<Release> {
+        match self {
+            Self::Kubernetes => Some(Release::Newest),
+            Self::Dockershim => Some(Release::Dockershim),
+            _ => None,
+        }
+    }
+
     /// Adds its programs to a job that [`Job::python`] made.
     pub fn add_to(self, job: &Job, arch: Arch) -> Result<()> {
         let debian = |package: &str| {
@@ -30,7 +43,8 @@ impl Extra {
             job.add("packages.tar", directory.join("files.tar")).map(drop)
         };
         match self {
-            Self::None => Ok(()),
+            // A cluster brings its own.
+            Self::None | Self::Kubernetes | Self::Dockershim => Ok(()),
             Self::Nomad => {
                 let nomad = tools::conda("nomad", &["nomad=1.11.3"])?.join("nomad");
                 job.add("overlay/usr/local/bin/nomad", nomad).map(drop)

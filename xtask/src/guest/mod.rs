@@ -1,5 +1,6 @@
 //! Throwaway QEMU guests. Probes, engines and firewall rules never touch the machine that runs the tests.
 
+mod cluster;
 mod docker;
 mod extra;
 mod foreign;
@@ -15,6 +16,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
+pub use self::cluster::Cluster;
 pub use self::docker::Docker;
 pub use self::extra::Extra;
 use self::foreign::Foreign;

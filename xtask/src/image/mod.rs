@@ -11,7 +11,7 @@ use self::archive::Archive;
 use crate::arch::Arch;
 use crate::files::{self, PROGRAM};
 use crate::shell::{self, Run};
-use crate::{agent, cross, licences, paths};
+use crate::{cross, licences, paths};
 
 pub const NAME: &str = concat!("localhost/portleak:", env!("CARGO_PKG_VERSION"));
 
@@ -49,13 +49,11 @@ pub fn write(name: &str, programs: &[(Arch, PathBuf)], output: &Path) -> Result<
     archive.write(output)
 }
 
-/// Writes an image for the amd64 guests: the real one, unless a binary was named. That one is wrapped
-/// together with the libraries that it needs.
-pub fn write_for_guest(binary: &agent::Binary, output: &Path) -> Result<()> {
-    let program = binary.as_released()?;
-    let root = root_with(&program)?;
+/// Writes an image for the amd64 guests. A program that is not static gets the libraries that it needs.
+pub fn write_for_guest(program: &Path, output: &Path) -> Result<()> {
+    let root = root_with(program)?;
     // ldd fails on some static binaries, which need nothing.
-    let libraries = shell::command("ldd").arg(&program).read().unwrap_or_default();
+    let libraries = shell::command("ldd").arg(program).read().unwrap_or_default();
     for library in libraries.split_whitespace().filter_map(|word| word.strip_prefix('/')) {
         files::copy(&Path::new("/").join(library), &root.path().join(library), PROGRAM)?;
     }

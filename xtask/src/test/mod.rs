@@ -19,14 +19,13 @@ use self::schedule::Work::{self, Building, InGuest};
 use crate::agent::{Alarmist, Binary};
 use crate::arch::Arch;
 use crate::guest::Kernel;
-use crate::kubernetes::Release;
-use crate::{deploy, kubernetes, plugin};
+use crate::{deploy, plugin};
 
 type Suite = fn(&Binary) -> Tally;
 
 /// Tests that are neither unit tests nor cases. All but the first take too long for CI.
 /// A name also picks those that begin with it.
-const SUITES: [(&str, Work, Suite); 9] = [
+const SUITES: [(&str, Work, Suite); 7] = [
     ("schema", Building, |_| Tally::attempt("schema", unit::goldens_fit_the_released_schema)),
     ("install", Building, |_| install::run()),
     ("plugin-builds", Building, |_| {
@@ -34,12 +33,6 @@ const SUITES: [(&str, Work, Suite); 9] = [
     }),
     ("dist-files", Building, |_| Tally::attempt("dist-files", artefacts::are_well_formed)),
     ("dist-reproducible", Building, |_| Tally::attempt("dist-reproducible", artefacts::are_reproducible)),
-    ("kubernetes-newest", InGuest, |binary| {
-        Tally::attempt("kubernetes-newest", || kubernetes::run(binary, Release::Newest))
-    }),
-    ("kubernetes-1.17", InGuest, |binary| {
-        Tally::attempt("kubernetes-1.17", || kubernetes::run(binary, Release::Dockershim))
-    }),
     ("compose-usual", InGuest, |binary| Tally::attempt("compose-usual", || deploy::compose::test(binary))),
     ("compose-old-docker", InGuest, |binary| {
         Tally::attempt("compose-old-docker", || deploy::compose::test_old_docker(binary))
@@ -49,7 +42,7 @@ const SUITES: [(&str, Work, Suite); 9] = [
 #[derive(clap::Args)]
 pub struct Args {
     /// Run only these: a case (docker-proxy-orphaned), a topic (docker-leaks), `guests`, `unit`, `schema`,
-    /// `alarmist`, `alarmist/CASE`, `install`, `plugin-builds`, `dist`, `kubernetes`, `kubernetes-1.17` or `compose`.
+    /// `alarmist`, `alarmist/CASE`, `install`, `plugin-builds`, `dist` or `compose`.
     /// Any other name picks unit tests.
     names: Vec<String>,
     /// Run what CI leaves out: other kernels, engines and architectures, the slow cases, the alarmist, the
@@ -112,7 +105,7 @@ pub fn run(args: Args) -> Result<()> {
     let names = match (&args.names[..], args.arch, args.wide) {
         ([], Some(_), _) => vec!["guests"],
         ([], None, false) => vec!["unit", "schema", "guests"],
-        ([], None, true) => vec!["guests", "alarmist", "dist", "install", "compose", "kubernetes"],
+        ([], None, true) => vec!["guests", "alarmist", "dist", "install", "compose"],
         (names, ..) => names.iter().map(String::as_str).collect(),
     };
     let (mut catalog, mut wide) = (catalog::read()?, args.wide);

@@ -12,7 +12,7 @@ use anyhow::{Result, bail};
 use super::catalog::{Case, Host};
 use super::{Tally, verdict};
 use crate::arch::Arch;
-use crate::guest::{Guest, Job, Running};
+use crate::guest::{Cluster, Guest, Job, Running};
 use crate::paths;
 
 const TIME_TO_BOOT: Duration = Duration::from_secs(300);
@@ -46,6 +46,12 @@ pub fn run(mut cases: Vec<Case>, binaries: &Binaries, jobs: NonZero<usize>, verb
     })
 }
 
+struct Booted {
+    guest: Running,
+    /// Runs as long as its node.
+    _cluster: Option<Cluster>,
+}
+
 struct Worker<'a> {
     queue: &'a Mutex<Vec<Case>>,
     binaries: &'a Binaries,
@@ -60,18 +66,18 @@ impl Worker<'_> {
         let mut host = Host { bare: self.starts_bare, ..Host::default() };
         let mut idle_guest = None;
         while let Some(case) = self.take_case(host) {
-            let mut guest = match idle_guest.take().filter(|_| case.host == host) {
-                Some(guest) => guest,
+            let mut booted = match idle_guest.take().filter(|_| case.host == host) {
+                Some(booted) => booted,
                 None => self.boot(case.host)?,
             };
             host = case.host;
             let started = Instant::now();
-            let (passed, mut log) = self.run_case(&mut guest, &case)?;
+            let (passed, mut log) = self.run_case(&mut booted.guest, &case)?;
             if passed.is_none() {
-                log += &guest.wait().map_or_else(|error| error.to_string(), |_| "the runner ended".into());
+                log += &booted.guest.wait().map_or_else(|error| error.to_string(), |_| "the runner ended".into());
                 log.push('\n');
             } else if passed == Some(true) {
-                idle_guest = Some(guest);
+                idle_guest = Some(booted);
             }
             print!("{}\n{log}", verdict(passed == Some(true), &case, started));
             tally += Tally::of(passed == Some(true));
@@ -87,8 +93,9 @@ impl Worker<'_> {
         (index < queue.len()).then(|| queue.remove(index))
     }
 
-    fn boot(&self, host: Host) -> Result<Running> {
-        let job = Job::python("rig serve", &self.binaries.agents[&host.arch])?;
+    fn boot(&self, host: Host) -> Result<Booted> {
+        let agent = &self.binaries.agents[&host.arch];
+        let job = Job::python("rig serve", agent)?;
         if let Some(alarmist) = &self.binaries.alarmist {
             job.add("overlay/usr/local/bin/portleak-alarmist", alarmist)?;
         }
@@ -99,12 +106,13 @@ impl Worker<'_> {
         host.extra.add_to(&job, host.arch)?;
         let Host { arch, kernel, cgroups, bare, .. } = host;
         let kernel_args = host.docker.kernel_args();
-        let guest =
-            Guest { arch, kernel, cgroups, bare, kernel_args, time_limit: TIME_TO_BOOT, ..Guest::default() };
+        let cluster = host.extra.kubernetes().map(|release| Cluster::start(release, &job, agent)).transpose()?;
+        let qemu_args = cluster.as_ref().map(Cluster::qemu_args).transpose()?.unwrap_or_default();
+        let guest = Guest { arch, kernel, cgroups, bare, kernel_args, qemu_args, time_limit: TIME_TO_BOOT, ..Guest::default() };
         let mut running = guest.start(&job)?;
         while let Some(line) = running.next_line() {
             if line == "ready" {
-                return Ok(running);
+                return Ok(Booted { guest: running, _cluster: cluster });
             }
             println!("{line}");
         }

@@ -22,6 +22,8 @@ pub enum Work {
 
 /// The usual cases go first, while all that the others need is built.
 pub fn run_cases(cases: Vec<Case>, args: &Args) -> Result<Tally> {
+    let (on_nodes, cases): (Vec<_>, Vec<_>) =
+        cases.into_iter().partition(|case| case.host.extra.kubernetes().is_some());
     let is_usual =
         |case: &Case| case.host.arch == Arch::Amd64 && case.host.extra != Extra::Dist && !case.has_alarmist();
     let (usual, others): (Vec<_>, Vec<_>) = cases.into_iter().partition(is_usual);
@@ -37,6 +39,11 @@ pub fn run_cases(cases: Vec<Case>, args: &Args) -> Result<Tally> {
         // The tests that need none of it still have something to say.
         Err(error) => Tally::attempt("building the alarmist, packages or other architectures", || Err(error)),
     };
+    if !on_nodes.is_empty() {
+        // Their image is the one that is released.
+        let agents = [(Arch::Amd64, args.binary.as_released()?)].into();
+        tally += run(on_nodes, Binaries { agents, alarmist: None })?;
+    }
     Ok(tally)
 }
 

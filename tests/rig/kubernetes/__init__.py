@@ -1,0 +1,1 @@
+"""The guest as the only node of a real cluster, whose control plane and monitoring xtask runs beside it."""
