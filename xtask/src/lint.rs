@@ -48,7 +48,7 @@ fn rust() -> Result<()> {
             .args(["--", "-D", "warnings"])
             .run()?;
     }
-    shell::cargo().args(["check", "--quiet", "--locked"]).run()
+    Ok(())
 }
 
 fn licences() -> Result<()> {

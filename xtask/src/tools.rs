@@ -1,7 +1,7 @@
 //! Installs what a task lacks. Only Debian packages touch the system; the rest goes into the cache.
 
-use std::env;
 use std::path::PathBuf;
+use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
@@ -23,6 +23,9 @@ pub fn apt(packages: &[&str]) -> Result<()> {
     if missing.is_empty() {
         return Ok(());
     }
+    // apt does not wait for another command's update of the index.
+    let lock = fs::File::create(paths::cache("apt.lock")?)?;
+    lock.lock()?;
     update_apt_index()?;
     shell::as_root("env")?
         .args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "install", "--yes", "--no-install-recommends"])
@@ -141,7 +144,7 @@ pub fn unpacked(name: &str, suite: &str, packages: &[&str]) -> Result<PathBuf> {
                 .args(debian_mirror()?)
                 .run_as_step(&format!("Fetching {packages} from Debian"))?;
             shell::command("tar").current_dir(directory).arg("-xf").arg(&archive).arg("./usr").read()?;
-            Ok(std::fs::remove_file(archive)?)
+            Ok(fs::remove_file(archive)?)
         })?;
     Ok(directory.join("usr"))
 }

@@ -58,23 +58,30 @@ impl Cluster {
             Release::Dockershim => "1.17.5",
         };
         let packages = ["server", "node", "client"].map(|part| format!("kubernetes-{part}={version}"));
-        let programs = tools::conda(&format!("kubernetes-{version}"), &packages.each_ref().map(String::as_str))?;
+        let programs =
+            tools::conda(&format!("kubernetes-{version}"), &packages.each_ref().map(String::as_str))?;
         let work = paths::target(format!("kubernetes/{}", STARTED.fetch_add(1, Ordering::Relaxed)));
         if work.exists() {
             fs::remove_dir_all(&work)?;
         }
         fs::create_dir_all(&work)?;
         let openssl = tools::program("openssl", "openssl")?;
-        shell::command(&openssl).current_dir(&work).args(["genrsa", "-out", "accounts.key", "2048"]).read()?;
+        shell::command(&openssl)
+            .current_dir(&work)
+            .args(["genrsa", "-out", "accounts.key", "2048"])
+            .read()?;
         let token = shell::command(openssl).args(["rand", "-hex", "16"]).read()?.trim().to_owned();
 
         let mut cluster = Self { release, programs, work, ports: Ports::free()?, token, servers: Vec::new() };
         cluster.equip(job, agent)?;
-        shell::step(&format!("Starting Kubernetes {version}, with logs in {}", cluster.work.display()), || {
-            cluster.start_api_server()?;
-            cluster.start_controllers()?;
-            cluster.start_monitoring()
-        })?;
+        shell::step(
+            &format!("Starting Kubernetes {version}, with logs in {}", cluster.work.display()),
+            || {
+                cluster.start_api_server()?;
+                cluster.start_controllers()?;
+                cluster.start_monitoring()
+            },
+        )?;
         Ok(cluster)
     }
 
@@ -157,7 +164,9 @@ impl Cluster {
         };
         let of_release = match self.release {
             Release::Newest => "endpointslice,root-ca-cert-publisher",
-            Release::Dockershim => "endpoint,serviceaccount-token --service-account-private-key-file=accounts.key",
+            Release::Dockershim => {
+                "endpoint,serviceaccount-token --service-account-private-key-file=accounts.key"
+            }
         };
         let flags = format!(
             "{client} --node-monitor-grace-period=10m --root-ca-file=certificates/apiserver.crt

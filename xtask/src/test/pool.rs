@@ -74,7 +74,10 @@ impl Worker<'_> {
             let started = Instant::now();
             let (passed, mut log) = self.run_case(&mut booted.guest, &case)?;
             if passed.is_none() {
-                log += &booted.guest.wait().map_or_else(|error| error.to_string(), |_| "the runner ended".into());
+                log += &booted
+                    .guest
+                    .wait()
+                    .map_or_else(|error| error.to_string(), |_| "the runner ended".into());
                 log.push('\n');
             } else if passed == Some(true) {
                 idle_guest = Some(booted);
@@ -106,9 +109,19 @@ impl Worker<'_> {
         host.extra.add_to(&job, host.arch)?;
         let Host { arch, kernel, cgroups, bare, .. } = host;
         let kernel_args = host.docker.kernel_args();
-        let cluster = host.extra.kubernetes().map(|release| Cluster::start(release, &job, agent)).transpose()?;
+        let cluster =
+            host.extra.kubernetes().map(|release| Cluster::start(release, &job, agent)).transpose()?;
         let qemu_args = cluster.as_ref().map(Cluster::qemu_args).transpose()?.unwrap_or_default();
-        let guest = Guest { arch, kernel, cgroups, bare, kernel_args, qemu_args, time_limit: TIME_TO_BOOT, ..Guest::default() };
+        let guest = Guest {
+            arch,
+            kernel,
+            cgroups,
+            bare,
+            kernel_args,
+            qemu_args,
+            time_limit: TIME_TO_BOOT,
+            ..Guest::default()
+        };
         let mut running = guest.start(&job)?;
         while let Some(line) = running.next_line() {
             if line == "ready" {
