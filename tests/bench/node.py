@@ -59,7 +59,10 @@ class Contest:
     def memory(self) -> None:
         own = self.agent.process.pid
         peer = self._exporter.pid
-        for what, field, at_most in (("resident memory", "VmRSS", 1), ("  of that anonymous", "RssAnon", None)):
+        for what, field, at_most in (
+            ("resident memory", "VmRSS", 1),
+            ("  of that anonymous", "RssAnon", None),
+        ):
             against(what, memory_mib(own, field), "MiB", "node_exporter", memory_mib(peer, field), at_most)
 
     def sees_every_port(self) -> None:
@@ -73,7 +76,9 @@ class Contest:
         webhook = self.agent.webhook
         assert webhook.wait_for("firing", dead.port, 30)["leak"]["owner"]["id"] == dead.sandbox
         assert self.agent.json("reclaim", dead.port, "--yes")["outcome"] == "done"
-        eventually(lambda: {reason for reason, _ in self.api.told()} == {"HostPortLeaked", "HostPortReleased"})
+        eventually(
+            lambda: {reason for reason, _ in self.api.told()} == {"HostPortLeaked", "HostPortReleased"}
+        )
         eventually(lambda: webhook.history() == [("firing", dead.port), ("resolved", dead.port)])
 
 

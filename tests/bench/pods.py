@@ -135,7 +135,7 @@ class Node:
             ip link add nowhere up type dummy
             ip address add 198.18.0.1/16 dev nowhere
         """)
-        # The first NAT rule turns conntrack on. The flows come before the rest, which each would walk through.
+        # A NAT rule turns conntrack on. The flows come before the other rules, so as not to walk them.
         kube_proxy.restore([*kube_proxy.BASE, *PORTMAP_BASE], tool)
         with socket.socket(type=socket.SOCK_DGRAM) as sender:
             for flow in range(size.flows):

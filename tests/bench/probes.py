@@ -49,7 +49,9 @@ def with_portleak(agent: Agent, alone: dict[str, float]) -> None:
     before = agent.metric("portleak_events_total", event="bind")
     for operation, name in OPERATIONS.items():
         cost = thousands(operation, AGENT_CGROUP)
-        against(f"{name}: with portleak", cost, "thousand", "alone", alone[operation], MOST_OVERHEAD[operation])
+        against(
+            f"{name}: with portleak", cost, "thousand", "alone", alone[operation], MOST_OVERHEAD[operation]
+        )
     uncounted = ROUNDS["bind"] - (agent.metric("portleak_events_total", event="bind") - before)
     row("events lost or not counted", max(uncounted, 0) + agent.metric("portleak_events_lost_total"), "", 0)
 

@@ -1,4 +1,4 @@
-"""The chart and the plugin on a real node, with the default graces and Prometheus and Alertmanager watching."""
+"""The chart and the plugin on a real node, with the default graces, and Prometheus watching."""
 
 import json
 import signal
@@ -35,7 +35,9 @@ def installed(*values: str) -> Chart:
 def paged(alert: str, pod: Pod) -> str:
     """Waits for this alert about this pod's port, and returns its description."""
     description: str = monitoring.page(alert, pod.port)["annotations"]["description"]
-    assert description.startswith(f"Port {pod.port}/tcp on {node.NAME} was left behind by pod shop/{pod.name}")
+    assert description.startswith(
+        f"Port {pod.port}/tcp on {node.NAME} was left behind by pod shop/{pod.name}"
+    )
     return description
 
 
@@ -85,7 +87,9 @@ def the_agent_becomes_ready_on_a_node_without_cni() -> None:
 def the_agent_sees_everything_under_a_pod_security_policy() -> None:
     chart = installed()
     assert chart.pod()["metadata"]["annotations"]["kubernetes.io/psp"] == "portleak"
-    kubectl("auth can-i use podsecuritypolicy/portleak -n portleak --as system:serviceaccount:portleak:portleak")
+    kubectl(
+        "auth can-i use podsecuritypolicy/portleak -n portleak --as system:serviceaccount:portleak:portleak"
+    )
     assert "-token-" not in str(chart.pod()["spec"]["volumes"])
     chart.sees_everything()
 
@@ -138,7 +142,9 @@ def two_leaks_page_worsen_outlast_the_agent_and_resolve() -> None:
     successor = Pod("successor", checkout.port)
     successor.ready()
     patiently(lambda: node.answer(successor.port) == stranger.name)
-    alerts = [(alert, pod) for alert in ("PortLeaked", "PortLeakBlocksWorkload") for pod in (gateway, checkout)]
+    alerts = [
+        (alert, pod) for alert in ("PortLeaked", "PortLeakBlocksWorkload") for pod in (gateway, checkout)
+    ]
     alerts.append(("PortLeakMisroutesTraffic", checkout))
     for alert, pod in alerts:
         paged(alert, pod)
@@ -171,7 +177,9 @@ def allow_reclaim_during_two_leaks(chart: Chart) -> None:
     assert len(before) == 2 and leaks(new) == before
     assert chart.may_kill()
     # By the time the rules have seen the new pod, an alert that had lapsed would have been resolved.
-    patiently(lambda: monitoring.holds(f'count(portleak:leak_info:last_known{{pod="{new}"}} offset 15s) == 2'))
+    patiently(
+        lambda: monitoring.holds(f'count(portleak:leak_info:last_known{{pod="{new}"}} offset 15s) == 2')
+    )
     assert not monitoring.pages("resolved")
 
 
@@ -189,7 +197,9 @@ def a_live_pod_that_loses_its_rule_pages() -> None:
 
 @on_both
 def a_blocked_pod_is_told_and_the_plugin_frees_its_port() -> None:
-    chart = installed(EVENTS, "reclaim.enabled=true", "plugin.readers[0].kind=User,plugin.readers[0].name=reader")
+    chart = installed(
+        EVENTS, "reclaim.enabled=true", "plugin.readers[0].kind=User,plugin.readers[0].name=reader"
+    )
     chart.sees_everything()
     described("nodes", "HostPortLeaked", "False")
     dead, stuck = blocked_pod(chart, "web", 80)
@@ -224,7 +234,7 @@ def a_reader_finds_the_leak() -> None:
         blind = f"Blind: {other}: it has no agent"
         found = ("worker-1 80/tcp", "shop/web-0", "blocks shop/web-1", blind)
         patiently(lambda: plugin_says("scan --as reader", 1, *found))
-        # If kubelet has tried to start web-0 again, that counts as blocked until the agent next lists the pods.
+        # If kubelet has tried to start web-0 again, that counts as blocked until the next list of pods.
         story = ("pod shop/web-0, which is dead", "Blocks pod shop/web-1")
         patiently(lambda: plugin_says("why pod/web-1 -n shop --as reader", 1, *story))
         plugin_says("why 81 --as reader", 3, "It is free on 1 node", blind)

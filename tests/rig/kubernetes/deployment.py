@@ -111,7 +111,9 @@ class Manifest(Deployment):
     def _install(self) -> None:
         api.kubectl("apply --validate=strict -f /job/deploy/kubernetes/portleak.yaml")
         # Not its namespace, which no controller here would finish deleting.
-        defer(api.kubectl, "-n portleak delete daemonset,role,serviceaccount -l app.kubernetes.io/name=portleak")
+        defer(
+            api.kubectl, "-n portleak delete daemonset,role,serviceaccount -l app.kubernetes.io/name=portleak"
+        )
 
 
 def _end_the_workloads() -> None:

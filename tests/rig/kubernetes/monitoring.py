@@ -1,4 +1,4 @@
-"""Prometheus with the chart's rules, and the receiver behind Alertmanager, which stands for whoever is on call."""
+"""Prometheus with the chart's rules, and the receiver behind Alertmanager that stands for the pager."""
 
 import functools
 import json

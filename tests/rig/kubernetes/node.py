@@ -80,7 +80,9 @@ def start(kubelet_flags: str = "") -> None:
     flags = f"--port {api.facts()['kubelet_port']} --node-ip {ADDRESS} --cloud-provider external"
     flags += f" --housekeeping-interval 60s {engine().kubelet_flags} {kubelet_flags}"
     _daemon("kubelet", f"/job/bin/kubelet {client} {flags}")
-    _daemon("kube-proxy", f"/job/bin/kube-proxy {client} --cluster-cidr 10.244.0.0/24 --conntrack-max-per-core 0")
+    _daemon(
+        "kube-proxy", f"/job/bin/kube-proxy {client} --cluster-cidr 10.244.0.0/24 --conntrack-max-per-core 0"
+    )
 
 
 def stop() -> None:
