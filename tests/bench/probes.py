@@ -92,7 +92,8 @@ def measure() -> None:
         run(LOAD, operation, 100)
     time.sleep(15)  # the kernel is still finishing its boot
 
-    alone = {operation: thousands(operation) for operation in OPERATIONS}
+    # Whatever else the guest does in a run would make every tracer look cheaper.
+    alone = {operation: min(thousands(operation), thousands(operation)) for operation in OPERATIONS}
     with_bcc(alone)
     agent = metered_agent()
     time.sleep(5)

@@ -65,7 +65,12 @@ fn measure(part: &str, binary: &Path) -> Result<()> {
     }
     let time_limit = Duration::from_secs(3600);
     let guest = Guest { bare: true, count_instructions: true, time_limit, ..Guest::default() };
-    match guest.run(&job, |line| println!("{part:<8}{line}"))? {
+    let show = |line: &str| {
+        if !line.is_empty() {
+            println!("{part:<8}{line}");
+        }
+    };
+    match guest.run(&job, show)? {
         0 => Ok(()),
         1 => bail!("missed a target"),
         _ => bail!("broke off"),
