@@ -1,12 +1,14 @@
 //! The command line. Help, completions and the manual page all come from here.
+//!
+//! The flags that are settings come from `settings::table`.
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
 
 use crate::model::{PortPattern, State, Subject};
+use crate::settings::flags;
 
 /// Tells why you cannot have a port, whose it was, and how to get it back.
 #[derive(Parser)]
@@ -162,109 +164,27 @@ pub struct Inside {
 }
 
 #[derive(Args)]
-pub struct Webhooks {
-    /// Is told when a leak starts and ends. slack=, teams=, discord= or pagerduty= may come first
-    #[arg(long, value_name = "URL")]
-    pub webhook: Vec<String>,
-    /// The same for a live container's port that traffic does not reach
-    #[arg(long, value_name = "URL", hide_short_help = true)]
-    pub broken_webhook: Vec<String>,
-    /// Has headers for the calls, one to a line
-    #[arg(long, value_name = "FILE", hide_short_help = true)]
-    pub webhook_headers_file: Option<String>,
-}
+#[command(args = flags::for_test_webhook())]
+pub struct TestWebhook {}
 
 #[derive(Args)]
-pub struct TestWebhook {
-    #[command(flatten)]
-    pub webhooks: Webhooks,
-    #[command(flatten)]
-    pub places: Places,
-}
-
-/// Where the agent and its settings are.
-#[derive(Args)]
-pub struct Places {
-    /// The agent's state and control socket [default: /run/portleak]
-    #[arg(long, hide_short_help = true, value_name = "DIR")]
-    pub state_dir: Option<String>,
-    /// A file of settings [default: /etc/portleak/config.toml]
-    #[arg(long, hide_short_help = true, value_name = "FILE")]
-    pub config: Option<PathBuf>,
-}
-
-/// How to judge. A running agent uses its own.
-#[derive(Args)]
-pub struct Judging {
-    /// How long a socket may outlive its container [default: 10s]
-    #[arg(long, hide_short_help = true, value_name = "DURATION")]
-    pub grace: Option<String>,
-    /// The same for a NAT rule or a UDP flow [default: 60s]
-    #[arg(long, hide_short_help = true, value_name = "DURATION")]
-    pub forward_grace: Option<String>,
-    /// An engine whose socket is not found by itself; KIND is docker, containerd or cri
-    #[arg(long, hide_short_help = true, value_name = "KIND=SOCKET")]
-    pub engine: Vec<String>,
-    /// error, warn, info or debug [default: info]
-    #[arg(long, hide_short_help = true, value_name = "LEVEL")]
-    pub log_level: Option<String>,
-    #[command(flatten)]
-    pub places: Places,
-}
-
-#[derive(Args)]
+#[command(args = flags::for_judging())]
 pub struct Common {
     /// The output's format
     #[arg(short, long, value_enum, default_value = "text", ignore_case = true)]
     pub output: Format,
-    #[command(flatten)]
-    pub judging: Judging,
 }
 
 #[derive(Args)]
-#[expect(clippy::duplicated_attributes, reason = "each is for another flag")]
-#[command(mut_arg("grace", shown), mut_arg("forward_grace", shown), mut_arg("config", shown))]
+#[command(args = flags::for_run())]
 pub struct Run {
-    /// Where to serve /metrics [default: 127.0.0.1:19642]
-    #[arg(long, value_name = "ADDRESS")]
-    pub listen: Option<String>,
-    #[command(flatten)]
-    pub webhooks: Webhooks,
-    /// Free leaks unasked: off, dry-run, on, or KIND=MODE [default: off]
-    #[arg(long, value_name = "MODE", value_delimiter = ',')]
-    pub auto_reclaim: Vec<String>,
-    /// How old a leak must be for that [default: 60s]
-    #[arg(long, value_name = "DURATION", hide_short_help = true)]
-    pub auto_reclaim_delay: Option<String>,
-    /// Where to keep the history, or off [default: /var/lib/portleak]
-    #[arg(long, value_name = "DIR")]
-    pub history_dir: Option<String>,
-    /// The longest time between two looks [default: 15s]
-    #[arg(long, hide_short_help = true, value_name = "DURATION")]
-    pub interval: Option<String>,
-    #[command(flatten)]
-    pub judging: Judging,
-    /// What to call this node [default: the host name]
-    #[arg(long, hide_short_help = true, value_name = "NAME")]
-    pub node_name: Option<String>,
-    /// Never judge these ports: 80, 53/udp, 8000-8099
-    #[arg(long, value_name = "PORT", value_delimiter = ',')]
-    pub ignore_port: Vec<String>,
-    /// Never judge the ports of these containers or pods; * stands for any text
-    #[arg(long, hide_short_help = true, value_name = "NAME", value_delimiter = ',')]
-    pub ignore_container: Vec<String>,
-    /// Never judge the ports of pods in these namespaces
-    #[arg(long, hide_short_help = true, value_name = "NAME", value_delimiter = ',')]
-    pub ignore_namespace: Vec<String>,
-    /// Do without these: bind, listen, release, exit, cgroup, iterator, fentry, all
-    #[arg(long, hide_short_help = true, value_name = "HOOK", value_delimiter = ',')]
-    pub disable_hooks: Vec<String>,
     /// Print the settings in force, and start nothing
-    #[arg(long)]
+    #[arg(long, display_order = 99)]
     pub check: bool,
 }
 
 #[derive(Args)]
+#[command(args = flags::for_finding_the_agent())]
 pub struct Watch {
     /// Only these ports: 80,443 or 9000-9010
     #[arg(long, value_delimiter = ',')]
@@ -275,11 +195,10 @@ pub struct Watch {
     /// The output's format; json prints one object to a line
     #[arg(short, long, value_enum, default_value = "text", ignore_case = true)]
     pub output: Format,
-    #[command(flatten)]
-    pub places: Places,
 }
 
 #[derive(Args)]
+#[command(args = flags::for_judging())]
 pub struct Ports {
     /// Only these ports: 80, 53/udp, 9000-9010
     #[arg(value_delimiter = ',')]
@@ -316,8 +235,6 @@ pub struct Ports {
     /// The same as naming it
     #[arg(long, hide = true, value_delimiter = ',')]
     pub port: Vec<PortPattern>,
-    #[command(flatten)]
-    pub judging: Judging,
 }
 
 #[derive(Args)]
@@ -349,6 +266,7 @@ pub struct Wait {
 }
 
 #[derive(Args)]
+#[command(args = flags::for_judging())]
 pub struct History {
     /// Ports, or the name or id of one container or pod [default: every port]
     #[arg(value_name = "PORTS|NAME")]
@@ -365,8 +283,6 @@ pub struct History {
     /// Where the history is [default: where the agent keeps it]
     #[arg(long, value_name = "DIR")]
     pub history_dir: Option<String>,
-    #[command(flatten)]
-    pub judging: Judging,
 }
 
 #[derive(Args)]
@@ -392,10 +308,6 @@ pub struct Reclaim {
     pub yes: bool,
     #[command(flatten)]
     pub common: Common,
-}
-
-fn shown(flag: clap::Arg) -> clap::Arg {
-    flag.hide_short_help(false)
 }
 
 /// A bare number is seconds.

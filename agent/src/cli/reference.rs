@@ -1,5 +1,8 @@
 //! `portleak completions`, `man` and `schema`, all made from the definitions that the code uses.
 
+#[cfg(test)]
+mod tests;
+
 use anyhow::Result;
 use clap::CommandFactory;
 use clap_mangen::Man;

@@ -1,18 +1,19 @@
 //! The config file, as people really save it.
 
-use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use toml::de::{DeTable, DeValue};
 
-use super::{Default, Given, KEYS};
+use super::layers::{Layers, Origin};
+use super::table::SETTINGS;
 use crate::model::text;
 
+pub(super) const DEFAULT_FILE: &str = "/etc/portleak/config.toml";
 const MAX_BYTES: u64 = 1 << 20;
 
-pub(super) fn read(path: &Path) -> Result<BTreeMap<&'static str, Given>> {
+pub(super) fn read(path: &Path) -> Result<Layers> {
     let mut bytes = Vec::new();
     std::fs::File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes)).map_err(
         |error| {
@@ -32,8 +33,10 @@ pub(super) fn read(path: &Path) -> Result<BTreeMap<&'static str, Given>> {
     parse(&bytes, &path.display().to_string())
 }
 
-pub(super) fn parse(bytes: &[u8], origin: &str) -> Result<BTreeMap<&'static str, Given>> {
-    let text = decode(bytes).map_err(|problem| anyhow!("{origin}{problem}; save it as UTF-8"))?;
+pub(super) fn parse(bytes: &[u8], origin: &str) -> Result<Layers> {
+    let (text, _, is_damaged) = encoding_rs::UTF_8.decode(bytes);
+    ensure!(!is_damaged, "{origin} is not UTF-8 text; save it as UTF-8");
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
     let line_of = |offset: usize| 1 + text.bytes().take(offset).filter(|byte| *byte == b'\n').count();
     let table = DeTable::parse(&text).map_err(|error| {
         let line = line_of(error.span().map_or(0, |span| span.start));
@@ -42,14 +45,14 @@ pub(super) fn parse(bytes: &[u8], origin: &str) -> Result<BTreeMap<&'static str,
     })?;
     let mut entries: Vec<_> = table.get_ref().iter().collect();
     entries.sort_by_key(|(key, _)| key.span().start);
-    let mut given = BTreeMap::new();
+    let mut given = Layers::default();
     for (name, value) in entries {
         let line = line_of(name.span().start);
         let place = format!("{origin}, line {line}");
         let normal = name.get_ref().trim().to_lowercase().replace('-', "_");
-        let Some((key, default)) = KEYS.into_iter().find(|(key, _)| *key == normal) else {
+        let Some(setting) = SETTINGS.iter().find(|setting| setting.key == normal) else {
             let name = text::name(name.get_ref().as_bytes());
-            match text::nearest(&normal, KEYS.map(|(key, _)| key)) {
+            match text::nearest(&normal, SETTINGS.iter().map(|setting| setting.key)) {
                 _ if matches!(value.get_ref(), DeValue::Table(_)) => {
                     bail!("{place}: the file has no sections; take out `{name}`")
                 }
@@ -57,21 +60,20 @@ pub(super) fn parse(bytes: &[u8], origin: &str) -> Result<BTreeMap<&'static str,
                 None => bail!("{place}: there is no key `{name}`; `portleak run --check` lists them all"),
             }
         };
-        let values = match (value.get_ref(), default) {
-            (DeValue::Array(items), Default::List) => {
+        let key = setting.key;
+        let values = match value.get_ref() {
+            DeValue::Array(items) if setting.is_list() => {
                 items.iter().map(|item| scalar(item.get_ref())).collect()
             }
-            (one, _) => scalar(one).map(|one| vec![one]),
+            one => scalar(one).map(|one| vec![one]),
         };
-        let wanted =
-            if matches!(default, Default::List) { "a list of texts in quotes" } else { "one text in quotes" };
+        let wanted = if setting.is_list() { "a list of texts in quotes" } else { "one text in quotes" };
         let values =
             values.ok_or_else(|| anyhow!("{place}: `{key}` has the wrong type; give it {wanted}"))?;
-        if let Some(Given { line: Some(first), .. }) =
-            given.insert(key, Given { values, origin: origin.to_owned(), line: Some(line) })
-        {
+        if let Origin::File { line: first, .. } = given.origin(key) {
             bail!("{place}: `{key}` is already set in line {first}; keep one of the two");
         }
+        given.set(setting, values, Origin::File { path: origin.to_owned(), line });
     }
     Ok(given)
 }
@@ -85,26 +87,12 @@ fn scalar(value: &DeValue) -> Option<String> {
     }
 }
 
-/// Windows editors add a byte-order mark, and PowerShell writes UTF-16.
-fn decode(bytes: &[u8]) -> Result<String, String> {
-    let (text, _, is_damaged) = encoding_rs::UTF_8.decode(bytes);
-    // A newline that was added to UTF-16 is half a character.
-    let text = text.trim_end_matches(char::REPLACEMENT_CHARACTER);
-    if is_damaged && let Some(line) = text.lines().position(|line| line.contains(char::REPLACEMENT_CHARACTER))
-    {
-        return Err(format!(", line {}: it is not UTF-8", line + 1));
-    }
-    if text.contains('\0') {
-        return Err(" has NUL bytes, as UTF-16 or a binary file does".to_owned());
-    }
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
-}
-
 fn hint(line: &str) -> String {
-    match line.split('#').next().unwrap_or_default().chars().find(|character| !character.is_ascii()) {
+    let is_odd = |character: &char| !character.is_ascii_graphic() && !character.is_ascii_whitespace();
+    match line.split('#').next().unwrap_or_default().chars().find(is_odd) {
         Some('“' | '”' | '‘' | '’') => "use straight quotes in place of the curly ones".to_owned(),
         Some(odd) if odd.is_whitespace() || text::plain(&odd.to_string()) != odd.to_string() => {
-            format!("take out the invisible character U+{:04X}", u32::from(odd))
+            format!("save it as UTF-8, without the invisible character U+{:04X}", u32::from(odd))
         }
         _ => "write each setting once, as in grace = \"10s\"".to_owned(),
     }

@@ -1,73 +1,29 @@
 //! Settings: a flag beats a variable, which beats the file, which beats the default.
 
 mod file;
+pub mod flags;
+mod layers;
+pub mod table;
 #[cfg(test)]
 mod tests;
 pub mod values;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt::Write;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, ensure};
 
+use self::file::DEFAULT_FILE;
+use self::layers::{Layers, Origin};
 use crate::ledger::{Ignore, Policy};
-use crate::model::{Api, AutoPolicy, text};
+use crate::model::{Api, AutoPolicy};
 use crate::notify::alerts::webhook::WebhookUrl;
 use crate::sources::probes::Hook;
 use crate::store::history::Retention;
 
-const DEFAULT_FILE: &str = "/etc/portleak/config.toml";
-const MAX_LIST: usize = 1000;
 const MAX_WEBHOOKS: usize = 8;
-
-#[derive(Clone, Copy)]
-enum Default {
-    One(&'static str),
-    List,
-}
-
-/// Each is a key of the file, a flag with dashes, and a variable in capitals after `PORTLEAK_`.
-const KEYS: [(&str, Default); 27] = [
-    ("listen", Default::One("127.0.0.1:19642")),
-    ("grace", Default::One("10s")),
-    ("forward_grace", Default::One("60s")),
-    ("interval", Default::One("15s")),
-    ("state_dir", Default::One("/run/portleak")),
-    ("node_name", Default::One("")),
-    ("webhook", Default::List),
-    ("broken_webhook", Default::List),
-    ("webhook_headers_file", Default::One("")),
-    ("engine", Default::List),
-    ("ignore_port", Default::List),
-    ("ignore_container", Default::List),
-    ("ignore_namespace", Default::List),
-    ("disable_hooks", Default::List),
-    ("log_level", Default::One("info")),
-    ("reclaim", Default::One("enabled")),
-    ("auto_reclaim", Default::List),
-    ("auto_reclaim_delay", Default::One("60s")),
-    ("auto_reclaim_per_hour", Default::One("10")),
-    ("auto_reclaim_breaker", Default::One("5")),
-    ("auto_reclaim_pause_file", Default::One("/etc/portleak/paused")),
-    ("history_dir", Default::One("/var/lib/portleak")),
-    ("history_mib", Default::One("32")),
-    ("history_age", Default::One("30d")),
-    ("kubernetes_events", Default::One("disabled")),
-    ("node_condition", Default::One("disabled")),
-    ("read_key_file", Default::One("")),
-];
-
-/// A setting's text, and where it came from.
-#[derive(Clone, Debug)]
-struct Given {
-    values: Vec<String>,
-    origin: String,
-    /// In the file.
-    line: Option<usize>,
-}
 
 #[derive(Debug)]
 pub struct Settings {
@@ -92,27 +48,6 @@ pub struct Settings {
     given: Layers,
 }
 
-#[derive(Debug)]
-struct Layers(BTreeMap<&'static str, Given>);
-
-impl Layers {
-    fn list<T>(&self, key: &str, parse: impl Fn(&str) -> Result<T, String>) -> Result<Vec<T>> {
-        let Some(given) = self.0.get(key) else { return Ok(Vec::new()) };
-        let place =
-            given.line.map_or(given.origin.clone(), |line| format!("{}, line {line}: {key}", given.origin));
-        ensure!(given.values.len() <= MAX_LIST, "{place}: there are more than {MAX_LIST} values; give fewer");
-        given
-            .values
-            .iter()
-            .map(|value| parse(value.trim()).map_err(|problem| anyhow!("{place}: {problem}")))
-            .collect()
-    }
-
-    fn one<T>(&self, key: &str, parse: impl Fn(&str) -> Result<T, String>) -> Result<T> {
-        self.list(key, parse)?.pop().ok_or_else(|| anyhow!("{key} has no value; give it one"))
-    }
-}
-
 impl Settings {
     /// `flags` gives the values that the command line has for a key.
     pub fn load(config: Option<&Path>, flags: impl Fn(&str) -> Vec<String>) -> Result<Self> {
@@ -131,45 +66,13 @@ impl Settings {
     }
 
     fn resolve(
-        mut given: BTreeMap<&'static str, Given>,
+        file: Layers,
         variables: &BTreeMap<String, String>,
         flags: impl Fn(&str) -> Vec<String>,
     ) -> Result<Self> {
-        for (key, default) in KEYS {
-            let name = format!("PORTLEAK_{}", key.to_uppercase());
-            if let Some(value) = variables.get(&name).filter(|value| !value.trim().is_empty()) {
-                given.insert(key, Given { values: vec![value.clone()], origin: name, line: None });
-            } else if !given.contains_key(key) {
-                let values =
-                    if let Default::One(value) = default { vec![value.to_owned()] } else { Vec::new() };
-                given.insert(key, Given { values, origin: "default".to_owned(), line: None });
-            }
-        }
-        // Kubernetes sets variables such as PORTLEAK_PORT itself, so only a near miss is a mistake.
-        for name in variables.keys() {
-            let key = name["PORTLEAK_".len()..].to_lowercase();
-            if let Some((meant, _)) =
-                KEYS.iter().find(|(known, _)| strsim::damerau_levenshtein(known, &key) == 1)
-            {
-                bail!("there is no variable {name}; the nearest is PORTLEAK_{}", meant.to_uppercase());
-            }
-        }
-        for (key, values) in
-            KEYS.map(|(key, _)| (key, flags(key))).into_iter().filter(|(_, values)| !values.is_empty())
-        {
-            given.insert(key, Given { values, origin: format!("--{}", key.replace('_', "-")), line: None });
-        }
-        for (key, _) in KEYS.iter().filter(|(_, default)| matches!(default, Default::List)) {
-            if let Some(list) = given.get_mut(key) {
-                list.values = list.values.iter().flat_map(|value| split(key, value)).collect();
-            }
-        }
-
-        let given = Layers(given);
-        let (bytes, age) = (
-            given.one("history_mib", |it| values::number(it, 1..=256))? << 20,
-            given.one("history_age", values::age)?,
-        );
+        let given = file.under(variables, flags)?;
+        let bytes = given.one("history_mib", |it| values::number(it, 1..=256))? << 20;
+        let age = given.one("history_age", values::age)?;
         let directory = given.one("history_dir", values::directory_or_off)?;
         let settings = Self {
             history: directory.map(|directory| Retention { directory, bytes: bytes as u64, age }),
@@ -217,66 +120,16 @@ impl Settings {
     }
 
     pub fn is_default(&self, key: &str) -> bool {
-        self.given.0.get(key).is_none_or(|given| given.origin == "default")
+        matches!(self.given.origin(key), Origin::Default)
     }
 
     /// Whether it is set in the file that the systemd unit reads.
     pub fn is_from_default_file(&self, key: &str) -> bool {
-        self.given.0.get(key).is_some_and(|given| given.origin == DEFAULT_FILE)
+        matches!(self.given.origin(key), Origin::File { path, .. } if path == DEFAULT_FILE)
     }
 
     /// The settings in force as a config file, each with its origin. Webhooks lose their secret part.
     pub fn describe(&self) -> String {
-        let duration = |duration: Duration| vec![values::spell_duration(duration)];
-        let mut out = String::new();
-        for (key, default) in KEYS {
-            let Some(given) = self.given.0.get(key) else { continue };
-            let trimmed = given.values.iter().map(|value| value.trim().to_owned());
-            let values: Vec<String> = match key {
-                "listen" => vec![self.listen.to_string()],
-                "grace" => duration(self.policy.grace),
-                "forward_grace" => duration(self.policy.forward_grace),
-                "interval" => duration(self.interval),
-                "auto_reclaim_delay" => duration(self.automatic.delay),
-                "node_name" => vec![self.node_name.clone()],
-                "webhook" => self.webhooks.iter().map(WebhookUrl::to_string).collect(),
-                "broken_webhook" => self.broken_webhooks.iter().map(WebhookUrl::to_string).collect(),
-                "ignore_port" | "disable_hooks" | "log_level" | "reclaim" | "auto_reclaim"
-                | "history_age" | "kubernetes_events" | "node_condition" => {
-                    trimmed.map(|value| value.to_lowercase()).collect()
-                }
-                _ => trimmed.collect(),
-            };
-            let quoted: Vec<String> =
-                values.iter().map(|value| serde_json::Value::from(value.as_str()).to_string()).collect();
-            let value = if matches!(default, Default::List) {
-                format!("[{}]", quoted.join(", "))
-            } else {
-                quoted.concat()
-            };
-            let origin = if given.line.is_some() { "config file" } else { &given.origin };
-            let _ = writeln!(out, "{:<48} # {origin}", text::plain(&format!("{key} = {value}")));
-        }
-        out
+        self.given.describe()
     }
-}
-
-/// A URL or a path may have commas of its own, so a list of them is split only where the next one begins.
-fn split(key: &str, list: &str) -> Vec<String> {
-    let begins_value = |part: &str| match key {
-        "webhook" | "broken_webhook" => values::begins_webhook(part),
-        "engine" => part.contains('=') || part.trim().starts_with('/'),
-        _ => true,
-    };
-    if list.trim().is_empty() {
-        return vec![String::new()];
-    }
-    let mut values: Vec<String> = Vec::new();
-    for part in list.split(',').filter(|part| !part.trim().is_empty()) {
-        match values.last_mut() {
-            Some(value) if !begins_value(part) => *value = format!("{value},{part}"),
-            _ => values.push(part.to_owned()),
-        }
-    }
-    values
 }

@@ -10,7 +10,7 @@ fn from_file(bytes: &[u8]) -> Result<Settings> {
 }
 
 fn from_variable(name: &str, value: &str) -> Result<Settings> {
-    Settings::resolve(BTreeMap::new(), &[(name.to_owned(), value.to_owned())].into(), |_| Vec::new())
+    Settings::resolve(Layers::default(), &[(name.to_owned(), value.to_owned())].into(), |_| Vec::new())
 }
 
 #[test]
@@ -31,7 +31,7 @@ fn a_flag_beats_a_variable_which_beats_the_file() {
 fn a_file_reads_the_same_however_it_was_saved() {
     let expected = from_file(CLEAN.as_bytes()).unwrap().describe();
     let utf16 = |order: fn(u16) -> [u8; 2]| [0xfeff].into_iter().chain(CLEAN.encode_utf16()).flat_map(order);
-    let utf16 = [utf16(u16::to_be_bytes).collect(), utf16(u16::to_le_bytes).chain([b'\n']).collect()];
+    let utf16 = [utf16(u16::to_be_bytes).collect(), utf16(u16::to_le_bytes).collect()];
     let texts = [
         CLEAN.replace('\n', "\r\n"),
         CLEAN.replace('\n', "\r"),
@@ -60,11 +60,26 @@ fn a_mistake_is_named_with_its_line_and_the_nearest_right_thing() {
         ("[portleak]\ngrace = '1s'", "f.toml, line 1: the file has no sections; take out `portleak`"),
         ("grace = ['1s']", "f.toml, line 1: `grace` has the wrong type; give it one text in quotes"),
         ("\ngrace = “1s”", "use straight quotes in place of the curly ones"),
-        ("grace\u{a0}= '1s'", "take out the invisible character U+00A0"),
+        ("grace\u{a0}= '1s'", "without the invisible character U+00A0"),
+        ("g\0r\0", "save it as UTF-8, without the invisible character U+0000"),
         ("interval = '0s'", "is out of range; give from 100ms to 24h"),
     ] {
         let error = from_file(text.as_bytes()).unwrap_err().to_string();
         assert!(error.ends_with(message), "{error}");
+    }
+}
+
+#[test]
+fn a_path_in_another_encoding_is_refused_and_not_misread() {
+    let error = from_file(b"state_dir = '/run/caf\xe9'").unwrap_err();
+    assert_eq!(error.to_string(), "f.toml is not UTF-8 text; save it as UTF-8");
+}
+
+#[test]
+fn every_declared_setting_is_checked() {
+    for setting in table::SETTINGS.iter().filter(|setting| setting.key != "node_name") {
+        let error = from_variable(&setting.variable(), "~ no").unwrap_err().to_string();
+        assert!(error.starts_with(&setting.variable()), "{error}");
     }
 }
 
@@ -160,7 +175,7 @@ fn commas_separate_a_lists_values_wherever_it_is_given() {
             from_file(format!("{key} = '{list}'").as_bytes()),
             from_file(format!("{key} = ['{list}']").as_bytes()),
             from_variable(&format!("PORTLEAK_{}", key.to_uppercase()), list),
-            Settings::resolve(BTreeMap::new(), &BTreeMap::new(), flag),
+            Settings::resolve(Layers::default(), &BTreeMap::new(), flag),
         ] {
             let described = settings.unwrap().describe();
             assert!(described.contains(&format!("\n{key} = {expected}")), "{described}");

@@ -38,6 +38,10 @@ pub fn listen(value: &str) -> Result<SocketAddr, String> {
     })
 }
 
+pub fn respell_listen(value: &str) -> String {
+    listen(value).map(|address| address.to_string()).unwrap_or_default()
+}
+
 fn duration(value: &str, shortest: Duration) -> Result<Duration, String> {
     // In capitals, M would be months.
     let lower = value.to_lowercase();
@@ -137,6 +141,10 @@ pub fn spell_duration(duration: Duration) -> String {
         0 => format!("{}s", duration.as_secs()),
         _ => format!("{}ms", duration.as_millis()),
     }
+}
+
+pub fn respell_duration(value: &str) -> String {
+    grace(value).map(spell_duration).unwrap_or_default()
 }
 
 pub fn directory(value: &str) -> Result<PathBuf, String> {
@@ -255,6 +263,11 @@ pub fn webhook(value: &str) -> Result<WebhookUrl, String> {
     }
 }
 
+/// Without its secret part.
+pub fn respell_webhook(value: &str) -> String {
+    webhook(value).map(|url| url.to_string()).unwrap_or_default()
+}
+
 fn url(value: &str) -> Result<hyper::Uri, String> {
     let has_good_port = |url: &hyper::Uri| {
         let authority = url.authority().map_or("", |authority| authority.as_str());
@@ -270,6 +283,11 @@ fn url(value: &str) -> Result<hyper::Uri, String> {
         let start = start.rsplit('@').next().unwrap_or_default();
         format!("the URL that begins {} is not an http or https URL; write it like https://hooks.example.com/path", quote(start))
     })
+}
+
+/// Whether what follows a comma is another engine, and not more of a path.
+pub fn begins_engine(text: &str) -> bool {
+    text.contains('=') || text.trim().starts_with('/')
 }
 
 pub fn engine(value: &str) -> Result<(Api, String), String> {
