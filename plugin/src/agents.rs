@@ -8,13 +8,13 @@ use std::sync::mpsc;
 use anyhow::{Context, Result, anyhow, ensure};
 use base64::Engine;
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
+use portleak_contract::sealed::{Key, Printed, QUESTION, Question, ROUTE, seconds_now};
 use serde::Deserialize;
 
 use crate::args::Options;
 use crate::kubectl::Kubectl;
 use crate::output::remark;
 use crate::pod::{List, Metadata, Pod};
-use crate::sealed::{Key, Printed, QUESTION, Question, ROUTE, seconds_now};
 
 pub struct Agents<'a> {
     kubectl: &'a Kubectl,

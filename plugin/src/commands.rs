@@ -3,6 +3,8 @@
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
+use portleak_contract::Verdict;
+use portleak_contract::text::count;
 use serde_json::Value;
 
 use crate::agents::Agents;
@@ -10,7 +12,6 @@ use crate::args::{Cli, Command, Format, Options};
 use crate::kubectl::Kubectl;
 use crate::output::{self, Answers, items};
 use crate::pod::Pod;
-use crate::text::count;
 
 /// So many nodes get their whole story told.
 const MAX_STORIES: usize = 10;
@@ -125,7 +126,7 @@ pub fn run(Cli { command, options }: Cli) -> Result<ExitCode> {
 
 fn is_worth_telling(command: &str, report: &Value) -> bool {
     match command {
-        "why" => report["verdict"] != "free",
+        "why" => report["verdict"] != Verdict::Free.name(),
         "history" => items(report, "entries").any(|entry| !entry["port"].is_null()),
         _ => items(report, "ports").next().is_some(),
     }

@@ -1,5 +1,6 @@
 //! `kubectl portleak`. It reaches the cluster through kubectl, so every kubeconfig and login works,
-//! and it reads only the JSON contract, so it works with agents of other versions.
+//! and it reads only the JSON contract, so it works with agents of other versions. It reads their answers field by
+//! field, since the contract's enums would refuse a kind or a state that a newer agent has added.
 
 mod agents;
 mod args;
@@ -7,11 +8,6 @@ mod commands;
 mod kubectl;
 mod output;
 mod pod;
-#[path = "../../agent/src/serve/remote/sealed.rs"]
-mod sealed;
-#[path = "../../agent/src/model/text.rs"]
-#[expect(dead_code, reason = "the agent uses the rest")]
-mod text;
 
 use std::process::ExitCode;
 

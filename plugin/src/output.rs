@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use anyhow::{Result, anyhow, bail};
+use portleak_contract::SCHEMA;
+use portleak_contract::sealed::Printed;
+use portleak_contract::text::{self, count, plain};
 use serde_json::{Value, json};
 use tabwriter::TabWriter;
-
-use crate::sealed::Printed;
-use crate::text::{self, count, plain};
 
 #[derive(Default)]
 pub struct Answers {
@@ -98,7 +98,7 @@ pub fn json(answers: &Answers) -> Result<()> {
         .iter()
         .map(|(node, (status, report))| json!({"node": node, "status": status, "report": report}));
     let blind = answers.blind.iter().map(|(node, reason)| json!({"node": node, "reason": reason}));
-    let all = json!({"schema": 1, "nodes": Vec::from_iter(nodes), "blind": Vec::from_iter(blind)});
+    let all = json!({"schema": SCHEMA, "nodes": Vec::from_iter(nodes), "blind": Vec::from_iter(blind)});
     print(format!("{}\n", text::json_for_terminal(&serde_json::to_string_pretty(&all)?)).as_bytes())
 }
 

@@ -1,6 +1,6 @@
 //! The commands' end of the control socket.
 
-use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
+use std::io::{self, BufRead, BufReader, ErrorKind, Write};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -74,10 +74,8 @@ pub fn send(state_dir: &Path, request: &Request, patience: Option<Duration>) -> 
     let line = serde_json::to_string(&Envelope { version: PROTOCOL.to_owned(), request })
         .map_err(io::Error::from)?;
     stream.write_all((line + "\n").as_bytes())?;
-    let mut reply = Reply(BufReader::new(stream));
-    let mut greeting = String::new();
-    reply.0.read_line(&mut greeting)?;
-    if let Greeting::Refused(why) = serde_json::from_str(&greeting).map_err(io::Error::from)? {
+    let mut reply = Reply(BufReader::with_capacity(64 << 10, stream));
+    if let Greeting::Refused(why) = reply.next()? {
         return Err(Failure::Unusable(why));
     }
     reply.0.get_ref().set_read_timeout(patience)?;
@@ -86,11 +84,12 @@ pub fn send(state_dir: &Path, request: &Request, patience: Option<Duration>) -> 
 
 impl Reply {
     pub fn next<T: DeserializeOwned>(&mut self) -> Result<T, Failure> {
-        let mut length = [0; 4];
-        self.0.read_exact(&mut length)?;
-        let mut frame = vec![0; u32::from_le_bytes(length) as usize];
-        self.0.read_exact(&mut frame)?;
-        postcard::from_bytes(&frame)
+        let mut line = String::new();
+        self.0.read_line(&mut line)?;
+        if !line.ends_with('\n') {
+            return Err(io::Error::from(ErrorKind::UnexpectedEof).into());
+        }
+        serde_json::from_str(&line)
             .map_err(|_| Failure::Unusable("it is another build of portleak".to_owned()))
     }
 }

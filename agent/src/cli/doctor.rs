@@ -6,16 +6,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use rustix::thread::CapabilitySet;
-use schemars::JsonSchema;
-use serde::Serialize;
 
 use super::Exit;
 use super::args::Format;
 use super::ledger_client::LedgerClient;
 use super::screen::{self, Screen, Tone};
 use crate::daemon::answers::mismatch;
-use crate::model::text;
-use crate::model::{Answer, Health, Problem, Query, SCHEMA, source};
+use crate::model::{Answer, Check, Diagnosis, Health, Problem, Query, SCHEMA, source, text};
 use crate::serve::control;
 use crate::settings::Settings;
 use crate::sources::cgroup;
@@ -25,45 +22,21 @@ use crate::sources::systemd::{UNIT, Unit};
 const OLDEST_KERNEL: (u32, u32) = (5, 10);
 const TIME_TO_START: Duration = Duration::from_secs(5);
 
-/// `portleak doctor -o json`
-#[derive(Serialize, JsonSchema)]
-pub struct Diagnosis {
-    schema: u32,
-    node: String,
-    checks: Vec<Check>,
-    #[serde(skip)]
-    has_no_agent: bool,
+pub fn diagnose(node: String, sources: impl Iterator<Item = Health>) -> Diagnosis {
+    Diagnosis { schema: SCHEMA, node, checks: sources.map(check).collect(), has_no_agent: false }
 }
 
-#[derive(Serialize, JsonSchema)]
-struct Check {
-    name: String,
-    ok: bool,
-    detail: String,
-    fix: Option<String>,
-}
-
-impl Diagnosis {
-    pub fn new(node: String, sources: impl Iterator<Item = Health>) -> Self {
-        Self { schema: SCHEMA, node, checks: sources.map(Check::from).collect(), has_no_agent: false }
-    }
-}
-
-impl From<Health> for Check {
-    fn from(health: Health) -> Self {
-        let name = if health.source == source::PROCESSES { "host_view".to_owned() } else { health.source };
-        let unreadable = health.unreadable.first().map(|first| {
-            let cause =
-                format!("{} in all cannot be read, among them this: {first}", health.unreadable.len());
-            Problem::new(cause, "report it, with the output of portleak scan")
-        });
-        let Some(mut problem) = health.failure.or(unreadable) else {
-            return Self { name, ok: true, detail: health.detail, fix: None };
-        };
-        let fix =
-            problem.fix.take().unwrap_or("run with --log-level debug, and see docs/limits.md".to_owned());
-        Self { name, ok: false, detail: problem.to_string(), fix: Some(fix) }
-    }
+fn check(health: Health) -> Check {
+    let name = if health.source == source::PROCESSES { "host_view".to_owned() } else { health.source };
+    let unreadable = health.unreadable.first().map(|first| {
+        let cause = format!("{} in all cannot be read, among them this: {first}", health.unreadable.len());
+        Problem::new(cause, "report it, with the output of portleak scan")
+    });
+    let Some(mut problem) = health.failure.or(unreadable) else {
+        return Check { name, ok: true, detail: health.detail, fix: None };
+    };
+    let fix = problem.fix.take().unwrap_or("run with --log-level debug, and see docs/limits.md".to_owned());
+    Check { name, ok: false, detail: problem.to_string(), fix: Some(fix) }
 }
 
 pub fn run(settings: &Settings, format: Format) -> Result<Exit> {
@@ -101,7 +74,7 @@ pub fn run(settings: &Settings, format: Format) -> Result<Exit> {
     let checks = (host.into_iter().map(|(name, outcome)| Health::new(name, outcome)))
         .chain(sources)
         .chain((!has_webhook).then(|| Health::new("webhook", Ok(no_webhook.to_owned()))));
-    let diagnosis = Diagnosis { has_no_agent: !client.is_agent(), ..Diagnosis::new(node, checks) };
+    let diagnosis = Diagnosis { has_no_agent: !client.is_agent(), ..diagnose(node, checks) };
     screen::print_as(format, &diagnosis, show)?;
     Ok(if diagnosis.checks.iter().all(|check| check.ok) { Exit::Fine } else { Exit::Trouble })
 }

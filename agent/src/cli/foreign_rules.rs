@@ -1,14 +1,14 @@
 //! Reads the rules that are no engine's for `why`, `ports` and `wait`. The agent pays nothing for them.
 
-use crate::model::{Answer, BlindSpot, ForeignRule, Query, Reach, source};
+use crate::model::{Answer, BlindSpot, Detail, ForeignRule, Query, Reach, source};
 use crate::report::foreign;
 use crate::sources::nat;
 
 pub fn add(answer: &mut Answer, query: &Query, counts_partial_rules: bool) {
     match (answer, query) {
-        (Answer::Ports(ports), Query::SomePorts { patterns, with_details }) => {
+        (Answer::Ports(ports), Query::Ports { patterns, detail }) => {
             let rules = read(&mut ports.blind_spots, counts_partial_rules).unwrap_or_default();
-            foreign::add_to_ports(ports, &rules, patterns, *with_details);
+            foreign::add_to_ports(ports, &rules, patterns, *detail == Detail::Full);
         }
         (Answer::Why(story, notes), Query::Why { subject, .. }) => {
             match read(&mut story.blind_spots, counts_partial_rules) {

@@ -6,11 +6,14 @@ use std::time::{Duration, UNIX_EPOCH};
 use clap::CommandFactory;
 use serde::Serialize;
 
-use super::reclaim::output::show_done;
+use super::reclaim::output::{self, show_done};
 use super::screen::Screen;
 use super::{args, doctor, history, ports, scan, watch, why};
 use crate::daemon::answers::reporter;
-use crate::model::*;
+use crate::model::{
+    Answer, Call, Connection, Detail, Done, Happening, Holder, Observation, Plan, PortFacts, Protocol, Query,
+    Reclaimed, WatchLine, planned,
+};
 use crate::notify::alerts::announcer::Announcer;
 use crate::serve::watch::{Filter, Watchers, subscription};
 use crate::store::history::reader::{self, Selection};
@@ -62,17 +65,18 @@ impl Transcript {
         else {
             panic!()
         };
-        let show = |screen: &mut Screen, report: &Reclaimed| report.show_plans(screen, &subject, false);
-        self.add(&format!("reclaim {word}"), "Reclaimed", &Reclaimed::new(node, &plans), show);
+        let show =
+            |screen: &mut Screen, report: &Reclaimed| output::show_plans(screen, report, &subject, false);
+        self.add(&format!("reclaim {word}"), "Reclaimed", &planned(node, &plans), show);
     }
 
     fn reclaim(&mut self, node: &Node, plan: &Plan) {
-        let mut report = Reclaimed::new(node.ledger.node().into(), std::slice::from_ref(plan));
+        let mut report = planned(node.ledger.node().into(), std::slice::from_ref(plan));
         let done = Done { what: "deleted the rule".into(), restore_command: Some("iptables -A".into()) };
         report.ports[0].done.push(done);
         self.add(&format!("reclaim {} --yes", plan.port), "Reclaimed", &report, |screen, report| {
             show_done(screen, &report.ports[0].done[0]);
-            report.show_result(screen);
+            output::show_result(screen, report);
         });
     }
 
@@ -98,7 +102,7 @@ impl Transcript {
             self.add(
                 "watch",
                 "WatchLine",
-                &WatchLine { time: "2026-03-01T10:15:00Z".into(), ..line },
+                &WatchLine { time: "2026-03-01T10:15:00Z".parse().unwrap(), ..line },
                 watch::show,
             );
         }
@@ -108,13 +112,14 @@ impl Transcript {
 fn transcribe(name: &str, node: &Node, words: &[&str]) {
     let now = UNIX_EPOCH + Duration::from_millis(node.snapshot().started.unix_millis);
     let mut out = Transcript { screen: Screen::plain(now), json: String::new() };
-    let answers = [Query::Scan, Query::Ports, Query::Health].map(|query| node.ask(&query));
+    let answers = [Query::Scan, Query::Ports { patterns: Vec::new(), detail: Detail::Usual }, Query::Health]
+        .map(|query| node.ask(&query));
     let [Answer::Scan(found), Answer::Ports(taken), Answer::Health { node: host, sources }] = answers else {
         panic!()
     };
     out.add("scan", "Scan", &found, scan::show);
     out.add("ports", "Ports", &taken, ports::show);
-    out.add("doctor", "Diagnosis", &doctor::Diagnosis::new(host, sources.into_iter()), doctor::show);
+    out.add("doctor", "Diagnosis", &doctor::diagnose(host, sources.into_iter()), doctor::show);
     let mut taken: Vec<String> = taken.ports.iter().map(|claim| claim.port.to_string()).collect();
     taken.dedup();
     for word in taken.iter().map(String::as_str).chain(words.iter().copied()) {

@@ -6,12 +6,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use chrono::{DateTime, Local, TimeZone};
+use chrono::{Local, TimeZone};
 
 use super::screen::{self, Screen, Tone};
 use super::{Exit, agent_socket, args, times};
 use crate::model::text::count;
-use crate::model::*;
+use crate::model::{
+    Answer, ClaimType, HistoryEvent, Holder, Port, Query, Span, Timeline, TimelineEntry, Timestamp,
+};
 use crate::serve::control::Request;
 use crate::settings::Settings;
 use crate::store::history::reader::{self, Selection};
@@ -61,20 +63,16 @@ pub fn run(settings: &Settings, args: args::History) -> Result<Exit> {
 /// With no agent, nothing is known to last.
 fn end_at_last_record(timeline: &mut Timeline) {
     for entry in timeline.entries.iter_mut().filter(|entry| entry.until.is_none()) {
-        (entry.until, entry.ended_unseen) = (timeline.ends.clone(), true);
+        (entry.until, entry.ended_unseen) = (timeline.ends, true);
     }
-}
-
-fn seconds(rfc3339: &str) -> i64 {
-    DateTime::parse_from_rfc3339(rfc3339).map_or(0, |time| time.timestamp())
 }
 
 /// A container's proxies and rules on one port are one row, and so is a storm that goes on.
 fn rows(entries: &[TimelineEntry]) -> Vec<Vec<&TimelineEntry>> {
     let mut rows: Vec<Vec<&TimelineEntry>> = Vec::new();
     for entry in entries {
-        let is_near = |a: Option<&String>, b: Option<&String>| match (a, b) {
-            (Some(a), Some(b)) => (seconds(a) - seconds(b)).abs() <= 30,
+        let is_near = |a: Option<Timestamp>, b: Option<Timestamp>| match (a, b) {
+            (Some(a), Some(b)) => a.unix_seconds().abs_diff(b.unix_seconds()) <= 30,
             _ => a == b,
         };
         let who = |it: &TimelineEntry| {
@@ -88,14 +86,12 @@ fn rows(entries: &[TimelineEntry]) -> Vec<Vec<&TimelineEntry>> {
             let is_another_part =
                 row.iter().all(|it| (it.address, it.r#type) != (entry.address, entry.r#type));
             match (first.event, entry.event) {
-                (HistoryEvent::Storm, HistoryEvent::Storm) => {
-                    is_near(last.until.as_ref(), Some(&entry.since))
-                }
+                (HistoryEvent::Storm, HistoryEvent::Storm) => is_near(last.until, Some(entry.since)),
                 (HistoryEvent::Held, HistoryEvent::Held) => {
                     (first.port, first.protocol, who(first)) == (entry.port, entry.protocol, who(entry))
                         && is_another_part
-                        && is_near(Some(&first.since), Some(&entry.since))
-                        && is_near(first.until.as_ref(), entry.until.as_ref())
+                        && is_near(Some(first.since), Some(entry.since))
+                        && is_near(first.until, entry.until)
                 }
                 _ => false,
             }
@@ -115,8 +111,8 @@ pub fn show<Zone: TimeZone<Offset: std::fmt::Display>>(
     most: usize,
     zone: &Zone,
 ) {
-    let local = |time: &str, format: &str| {
-        zone.timestamp_opt(seconds(time), 0)
+    let local = |time: Timestamp, format: &str| {
+        zone.timestamp_opt(time.unix_seconds().cast_signed(), 0)
             .single()
             .map(|time| time.format(format).to_string())
             .unwrap_or_default()
@@ -124,7 +120,6 @@ pub fn show<Zone: TimeZone<Offset: std::fmt::Display>>(
     let (node, rows) = (&timeline.node, rows(&timeline.entries));
     let reach = timeline
         .begins
-        .as_ref()
         .map(|begins| format!(" The history goes back to {}.", local(begins, "%F %T %:z")))
         .unwrap_or_default();
     match rows.iter().any(|row| row[0].port.is_some()) {
@@ -143,12 +138,12 @@ pub fn show<Zone: TimeZone<Offset: std::fmt::Display>>(
     }
     for row in &rows[left_out..] {
         let first = row[0];
-        if day != local(&first.since, "%F") {
-            day = local(&first.since, "%F");
+        if day != local(first.since, "%F") {
+            day = local(first.since, "%F");
             screen.blank();
             screen.paragraph(Tone::Strong, &day);
         }
-        let end = row.iter().map(|entry| entry.until.as_deref()).reduce(|a, b| Some(a?.max(b?))).flatten();
+        let end = row.iter().map(|entry| entry.until).reduce(|a, b| Some(a?.max(b?))).flatten();
         let until = match end {
             None => "to now".to_owned(),
             Some(end) if end == first.since && first.event != HistoryEvent::Held => String::new(),
@@ -164,7 +159,7 @@ pub fn show<Zone: TimeZone<Offset: std::fmt::Display>>(
             .map(|(number, protocol)| Span::ports(first.range, Port { number, protocol }));
         let (tone, event, what) = describe(row);
         let (since, ports) =
-            (local(&first.since, "%T"), ports.map(|ports| ports.to_string()).unwrap_or_default());
+            (local(first.since, "%T"), ports.map(|ports| ports.to_string()).unwrap_or_default());
         let columns = [
             (Tone::Plain, &*since, 9),
             (Tone::Plain, &*until, 16),

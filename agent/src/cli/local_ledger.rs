@@ -8,7 +8,10 @@ use tokio::runtime::Runtime;
 use super::screen;
 use crate::daemon::answers::answer;
 use crate::ledger::{LONGEST_WITHOUT_PROGRESS, Ledger};
-use crate::model::*;
+use crate::model::{
+    Answer, BlindSpot, Depth, Explanation, Extras, ListedContainer, Observation, PortRange, PortSet, Query,
+    Scan, Time, text,
+};
 use crate::settings::Settings;
 use crate::sources::census::Census;
 use crate::sources::clock;
@@ -71,7 +74,7 @@ impl<'a> LocalLedger<'a> {
             }
             Query::Scan => true,
             // Only a port that seems broken would be listed as something that it is not.
-            Query::SomePorts { patterns, .. } => {
+            Query::Ports { patterns, .. } => {
                 (patterns.is_empty() || patterns.iter().any(|it| it.overlaps(ports)))
                     && ledger.faults().any(|fault| fault.ports == ports)
             }

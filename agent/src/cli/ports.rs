@@ -10,22 +10,25 @@ use super::args::{self, Format, PortsFormat};
 use super::ledger_client::LedgerClient;
 use super::screen::{self, Row, Screen, Tone};
 use crate::daemon::answers::mismatch;
-use crate::model::*;
+use crate::model::{
+    Answer, ClaimReport, ClaimType, Detail, Owner, PortSet, Ports, Protocol, Query, State, text,
+};
 use crate::settings::Settings;
 use crate::sources::census;
 
 pub fn run(settings: &Settings, args: args::Ports) -> Result<Exit> {
-    let (is_wide, mut client) =
-        (args.output == PortsFormat::Wide, LedgerClient::inside(settings, args.inside.inside.as_deref())?);
+    let mut client = LedgerClient::inside(settings, args.inside.inside.as_deref())?;
     if args.output == PortsFormat::Json {
         client = client.without_grace();
     }
-    let with_details = is_wide || args.details;
-    let Answer::Ports(mut ports) =
-        client.ask(&Query::SomePorts { patterns: [&args.ports[..], &args.port].concat(), with_details })?
-    else {
-        return Err(mismatch());
+    let with_details = args.output == PortsFormat::Wide || args.details;
+    let detail = match args.output {
+        _ if with_details => Detail::Full,
+        PortsFormat::Json => Detail::Usual,
+        _ => Detail::Brief,
     };
+    let query = Query::Ports { patterns: [&args.ports[..], &args.port].concat(), detail };
+    let Answer::Ports(mut ports) = client.ask(&query)? else { return Err(mismatch()) };
     ports.ports.retain(|claim| is_wanted(&args, claim.protocol, claim.state, claim.owner.as_ref()));
     ports.broken.retain(|broken| is_wanted(&args, broken.protocol, State::Healthy, Some(&broken.owner)));
     if with_details && let Err(error) = census::add_details(&mut ports.ports) {
@@ -33,8 +36,6 @@ pub fn run(settings: &Settings, args: args::Ports) -> Result<Exit> {
     }
     let format = if args.output == PortsFormat::Json { Format::Json } else { Format::Text };
     screen::print_as(format, &ports, if with_details { show_wide } else { show })?;
-    // The process ends now, and freeing every row one by one would only delay that.
-    std::mem::forget(ports);
     Ok(Exit::Fine)
 }
 
@@ -74,7 +75,7 @@ fn show_wide(screen: &mut Screen, ports: &Ports) {
         let queue = cell(it.accept_queue.map(|queue| format!("{}/{}", queue.waiting, queue.limit)));
         let (unit, age) = (
             cell(claim.holders.first().and_then(|holder| holder.unit.clone())),
-            cell(it.since.map(|since| screen.age(&since))),
+            cell(it.since.map(|since| screen.age(since))),
         );
         let outside = if it.reachable_from_outside { "yes" } else { "no" }.into();
         (

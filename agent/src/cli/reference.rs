@@ -10,10 +10,9 @@ use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
 
 use super::args::Cli;
-use super::doctor::Diagnosis;
+
 use super::{Exit, screen};
-use crate::model::{Explanation, Ports, Reclaimed, Scan, Timeline, WatchLine};
-use crate::notify::alerts::announcer::Announcement;
+use crate::model::{Announcement, Diagnosis, Explanation, Ports, Reclaimed, Scan, Timeline, WatchLine};
 
 fn print(bytes: &[u8]) -> Result<Exit> {
     screen::print(&String::from_utf8_lossy(bytes)).map(|()| Exit::Fine)

@@ -38,7 +38,7 @@ pub fn show(screen: &mut Screen, scan: &Scan) {
         (leaks, _) => {
             screen.paragraph(Tone::Bad, &format!("{} on {node}", count(leaks, "leaked port")));
             screen.blank();
-            let rows: Vec<_> = scan.leaks.iter().map(|leak| row(leak, screen.age(&leak.since))).collect();
+            let rows: Vec<_> = scan.leaks.iter().map(|leak| row(leak, screen.age(leak.since))).collect();
             screen.table(["PORT", "KIND", "DEAD OWNER", "HELD BY", "FOR", "HARM"], rows.into_iter());
         }
     }
@@ -80,7 +80,7 @@ fn show_broken(screen: &mut Screen, scan: &Scan) {
     screen.blank();
     let row = |it: &BrokenPort| {
         let cells =
-            [it.ports().to_string(), it.kind.name().to_owned(), it.owner.label(), screen.age(&it.since)];
+            [it.ports().to_string(), it.kind.name().to_owned(), it.owner.label(), screen.age(it.since)];
         (Tone::Plain, cells.map(Into::into))
     };
     let rows: Vec<Row<4>> = scan.broken.iter().map(row).collect();

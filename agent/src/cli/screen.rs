@@ -9,8 +9,7 @@ use serde::Serialize;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 use super::args::Format;
-use crate::model::text;
-use crate::model::{BlindSpot, State};
+use crate::model::{BlindSpot, State, Timestamp, text};
 
 const WIDTH: usize = 100;
 const LABEL_WIDTH: usize = 11;
@@ -113,7 +112,7 @@ pub struct Screen {
     pub text: String,
     has_colour: bool,
     /// What ages are counted up to.
-    now: SystemTime,
+    now: Timestamp,
 }
 
 impl Screen {
@@ -127,13 +126,12 @@ impl Screen {
     }
 
     pub fn plain(now: SystemTime) -> Self {
-        Self { text: String::new(), has_colour: false, now }
+        Self { text: String::new(), has_colour: false, now: now.into() }
     }
 
     /// `3m 5s`
-    pub fn age(&self, rfc3339: &str) -> String {
-        let then = humantime::parse_rfc3339(rfc3339).ok();
-        match then.and_then(|then| self.now.duration_since(then).ok()).map_or(0, |age| age.as_secs()) {
+    pub fn age(&self, then: Timestamp) -> String {
+        match self.now.unix_seconds().saturating_sub(then.unix_seconds()) {
             seconds @ ..60 => format!("{seconds}s"),
             seconds @ ..3600 => format!("{}m {}s", seconds / 60, seconds % 60),
             seconds @ ..86_400 => format!("{}h {}m", seconds / 3600, seconds % 3600 / 60),

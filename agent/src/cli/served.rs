@@ -6,7 +6,10 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, UdpSocket};
 use std::time::{Duration, Instant};
 
 use super::ledger_client::LedgerClient;
-use crate::model::*;
+use crate::model::{
+    Answer, ClaimReport, ClaimType, ContainerId, Explanation, Holder, Owner, Port, PortIndex, PortPattern,
+    Protocol, Query, State, Subject, addresses_overlap, socket_covers,
+};
 use crate::sources::servers::{self, Ends};
 
 /// For a connection, and for a proxy to pass it on.
@@ -57,10 +60,10 @@ fn ways_in<'a>(claims: &PortIndex<&'a ClaimReport>, one: PortPattern) -> Vec<(Po
         on_port.sort_by_key(|claim| claim.r#type);
         for claim in on_port {
             let is_asked = match (claim.r#type, one.address) {
-                (ClaimType::Conntrack | ClaimType::Reservation, _) => false,
-                (_, None) => true,
+                (ClaimType::Forward | ClaimType::Socket, None) => true,
                 (ClaimType::Forward, Some(asked)) => addresses_overlap(claim.address, asked),
                 (ClaimType::Socket, Some(asked)) => socket_covers(claim.address, asked),
+                _ => false,
             };
             let hides = |rule: &IpAddr| {
                 addresses_overlap(*rule, claim.address) && (rule.is_unspecified() || *rule == claim.address)

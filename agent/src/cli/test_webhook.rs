@@ -7,7 +7,10 @@ use anyhow::{Result, ensure};
 use super::Exit;
 use super::screen::{Screen, Tone};
 use crate::daemon::sinks::sinks;
-use crate::model::*;
+use crate::model::{
+    Breakage, BrokenPort, Change, ClaimReport, ClaimType, Kind, Leak, Moment, Owner, Port, Protocol, Remedy,
+    State, leak_id_on,
+};
 use crate::notify::alerts::announcer::Announcer;
 use crate::notify::alerts::messages::Messenger;
 use crate::notify::alerts::sink::Bulletin;
@@ -58,12 +61,12 @@ fn made_up(now: Moment) -> [Change; 4] {
         by_hand: Vec::new(),
         reclaimable: false,
     };
-    let (since, evidence) = (now.rfc3339(), "it is made up".to_owned());
+    let (since, evidence) = (now.timestamp(), "it is made up".to_owned());
     let claim = ClaimReport {
         protocol,
         port: number,
         range: None,
-        is_for_one_port: false,
+        is_one_entry: false,
         state: State::Leaked,
         broken: None,
         reason: None,
@@ -85,8 +88,8 @@ fn made_up(now: Moment) -> [Change; 4] {
         protocol,
         port: number,
         range: None,
-        is_for_one_port: false,
-        since: since.clone(),
+        is_one_entry: false,
+        since,
         owner: Some(owner.clone()),
         owner_restarted: false,
         blocking: false,
@@ -101,7 +104,7 @@ fn made_up(now: Moment) -> [Change; 4] {
         protocol,
         port: number,
         range: None,
-        is_for_one_port: false,
+        is_one_entry: false,
         owner,
         since,
         evidence,

@@ -10,7 +10,9 @@ use super::ledger_client::LedgerClient;
 use super::screen::{self, Screen, Tone};
 use super::{Exit, ports, served, why};
 use crate::daemon::answers::mismatch;
-use crate::model::*;
+use crate::model::{
+    Answer, Breakage, ClaimNote, ClaimReport, ClaimType, Detail, Explanation, Query, State, Subject,
+};
 use crate::settings::Settings;
 use crate::sources::servers;
 
@@ -35,7 +37,7 @@ pub fn run(settings: &Settings, args: Wait) -> Result<Exit> {
     loop {
         let (asked, is_last) = (Instant::now(), began.elapsed() >= args.timeout);
         // Only the whole story has the engines' records and the connections, and it costs more.
-        let query = Query::SomePorts { patterns: subject.patterns().to_vec(), with_details: false };
+        let query = Query::Ports { patterns: subject.patterns().to_vec(), detail: Detail::Brief };
         let Answer::Ports(listed) = client.ask(&query)? else { return Err(mismatch()) };
         let is_in_the_kernel =
             |claim: &&ClaimReport| claim.r#type != ClaimType::Reservation && is_in_the_way(claim, &subject);

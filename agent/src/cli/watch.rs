@@ -6,8 +6,7 @@ use super::Exit;
 use super::agent_socket;
 use super::args::{Format, Watch};
 use super::screen::{self, Screen, Tone};
-use crate::model::text;
-use crate::model::{Activity, WatchLine};
+use crate::model::{Activity, WatchLine, text};
 use crate::serve::control::Request;
 use crate::serve::watch::Filter;
 use crate::settings::Settings;
@@ -46,7 +45,7 @@ pub fn show(screen: &mut Screen, line: &WatchLine) {
         _ => Tone::Plain,
     };
     let event = format!("  {:<10}", line.event.name());
-    screen.line(&[(Tone::Plain, &line.time), (tone, &event), (Tone::Plain, &line.text)]);
+    screen.line(&[(Tone::Plain, &line.time.to_string()), (tone, &event), (Tone::Plain, &line.text)]);
 }
 
 /// Being interrupted is how a watch is meant to end, so the status is 0.

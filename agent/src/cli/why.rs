@@ -9,7 +9,10 @@ use super::screen::{self, Screen, Tone};
 use super::{Exit, args};
 use crate::daemon::answers::mismatch;
 use crate::model::text::count;
-use crate::model::*;
+use crate::model::{
+    Answer, Blocked, Blocker, ClaimNote, ClaimReport, ClaimType, Conflict, Explanation, Holder, Leak, Owner,
+    Port, PortFacts, Query, Remedy, Span, State, Subject, Verdict,
+};
 use crate::settings::Settings;
 use crate::sources::census;
 
@@ -98,7 +101,7 @@ pub fn show(screen: &mut Screen, explanation: &Explanation, notes: &[ClaimNote])
         );
     }
     for conflict in explanation.conflicts.iter().take(MAX_OF_A_KIND) {
-        screen.field("Refused", &refused(conflict, &screen.age(&conflict.time)));
+        screen.field("Refused", &refused(conflict, &screen.age(conflict.time)));
     }
     for past in explanation.recent_leaks.iter().take(MAX_OF_A_KIND) {
         let owner = past.owner.as_ref().map(|owner| format!(" by {owner}")).unwrap_or_default();
@@ -108,7 +111,7 @@ pub fn show(screen: &mut Screen, explanation: &Explanation, notes: &[ClaimNote])
                 "{} was leaked{owner} ({}), and cleared {} ago",
                 Span::ports(past.range, Port { number: past.port, protocol: past.protocol }),
                 past.kind.name(),
-                screen.age(&past.until)
+                screen.age(past.until)
             ),
         );
     }
@@ -118,7 +121,7 @@ pub fn show(screen: &mut Screen, explanation: &Explanation, notes: &[ClaimNote])
     for broken in explanation.broken.iter().take(MAX_OF_A_KIND) {
         screen.field(
             "Broken",
-            &format!("{}, for {}: {}", broken.ports(), screen.age(&broken.since), broken.evidence),
+            &format!("{}, for {}: {}", broken.ports(), screen.age(broken.since), broken.evidence),
         );
         show_remedy(screen, &broken.remedy, ":", explanation.broken.len() == 1);
     }
@@ -132,7 +135,7 @@ fn show_owners(screen: &mut Screen, claims: &[ClaimReport], notes: &[ClaimNote])
     let mut lines: Vec<String> = Vec::new();
     for (claim, note) in claims.iter().zip(notes) {
         let Some(owner) = &claim.owner else { continue };
-        let life = match &claim.owner_died {
+        let life = match claim.owner_died {
             Some(time) => format!("died {} ago, at {time}", screen.age(time)),
             None if claim.state == State::Healthy && claim.reason.is_none() => "alive".to_owned(),
             None => "died before portleak looked".to_owned(),

@@ -8,6 +8,7 @@ use anyhow::Result;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::{Notify, mpsc, oneshot};
 
+use super::answers;
 use super::automatic::AutoReclaimer;
 use super::cluster::{self, Cluster};
 use super::history::History;
@@ -15,13 +16,14 @@ use super::look_pacing::LookPacing;
 use super::questions::Questions;
 use super::saving::Saving;
 use super::sinks::sinks;
-use super::{answers, memory};
 use crate::ledger::Ledger;
 use crate::logging::{self, HealthLog};
-use crate::model::*;
+use crate::model::{
+    Act, Answer, AutoReclaim, Change, Depth, Extras, Health, Leak, Mode, Moment, Observation, Port, Query,
+    Time, Unfinished,
+};
 use crate::notify::alerts::Alerts;
 use crate::notify::alerts::announcer::Announcer;
-use crate::notify::alerts::incidents::Unfinished;
 use crate::notify::alerts::messages::Messenger;
 use crate::notify::alerts::sink::Bulletin;
 use crate::serve::control::{Command, Deed, VERSION};
@@ -42,7 +44,6 @@ const EVENTS_PER_BATCH: usize = 512;
 const POLL: Duration = Duration::from_secs(5);
 /// How long a call waits for the state file.
 const PATIENCE_WITH_DISK: Duration = Duration::from_secs(2);
-const TRIM_DELAY: Duration = Duration::from_secs(1);
 
 pub struct Agent {
     pub observer: Observer,
@@ -69,7 +70,6 @@ pub struct Agent {
     engines_asked: Time,
     /// Set while calls wait for the state file.
     send_at: Option<Time>,
-    trim_at: Option<Time>,
     started: Moment,
 }
 
@@ -141,7 +141,6 @@ impl Agent {
             events_lost: 0,
             engines_asked: Time(0),
             send_at: None,
-            trim_at: None,
             started: clock::moment(),
         })
     }
@@ -156,10 +155,6 @@ impl Agent {
         let next_call = self.cluster.as_mut().and_then(|cluster| cluster.call_if_due(clock::moment()));
         self.answer_questions(now);
         let next_record = self.write_history_if_due(now);
-        if self.trim_at.take_if(|at| *at <= now).is_some() {
-            memory::give_back();
-            memory::unmap_start_up_code();
-        }
         let asked_for = self.questions.depth_needed();
         let for_reclaim = self.reclaimer.automatic.next_look(&self.ledger);
         let planned = for_reclaim.into_iter().fold(self.pacing.next_look(&self.ledger), Time::min);
@@ -170,14 +165,8 @@ impl Agent {
             self.observer.look(Extras { depth, ..extras });
         }
         let look_at = if self.observer.is_looking() { now + self.pacing.interval } else { look_at };
-        let others = [
-            self.questions.next_due(),
-            self.saving.next_due(),
-            self.send_at,
-            self.trim_at,
-            next_call,
-            next_record,
-        ];
+        let others =
+            [self.questions.next_due(), self.saving.next_due(), self.send_at, next_call, next_record];
         others.into_iter().flatten().fold(look_at, Time::min)
     }
 
@@ -207,7 +196,6 @@ impl Agent {
                 }
                 (_, answer) => self.questions.reply(question, answer),
             }
-            self.trim_soon();
         }
     }
 
@@ -221,13 +209,8 @@ impl Agent {
         let history = self.history.as_mut().filter(|_| self.pacing.has_looked())?;
         if history.recorder.next_due() <= now || history.writer.needs_chapter() {
             history.write(&self.ledger, None);
-            self.trim_at.get_or_insert(now + TRIM_DELAY);
         }
         Some(history.recorder.next_due())
-    }
-
-    fn trim_soon(&mut self) {
-        self.trim_at.get_or_insert(clock::now() + TRIM_DELAY);
     }
 
     pub fn take_events(&mut self) {
@@ -275,9 +258,6 @@ impl Agent {
             }
             self.questions.looked(started, depth, now, is_needed);
         }
-        if look.is_none_or(|(_, depth)| depth >= Depth::Containers) {
-            self.trim_soon();
-        }
         self.ledger_ports = interests.ports;
         self.aim_probes();
         if let Some(probes) = &mut self.probes {
@@ -313,7 +293,6 @@ impl Agent {
         if let Some(cluster) = &mut self.cluster {
             cluster.take_outcome(outcome, &mut self.ledger);
         }
-        self.trim_soon();
     }
 
     pub fn note_reclaim(&mut self, leak: Leak, act: Act) {
@@ -377,7 +356,6 @@ impl Agent {
 
     pub fn note_write(&mut self, has_worked: bool) {
         self.saving.note_write(has_worked, clock::now());
-        self.trim_soon();
     }
 
     fn save_if_due(&mut self, now: Time) {

@@ -14,10 +14,7 @@ pub fn answer(ledger: &Ledger, query: &Query, fresh_since: Time) -> Answer {
     let (reporter, node) = (reporter(ledger), ledger.node().to_owned());
     match query {
         Query::Scan => Answer::Scan(reporter.scan()),
-        Query::Ports => Answer::Ports(reporter.ports()),
-        Query::SomePorts { patterns, with_details } => {
-            Answer::Ports(reporter.some_ports(patterns, *with_details))
-        }
+        Query::Ports { patterns, detail } => Answer::Ports(reporter.ports(patterns, *detail)),
         Query::Why { subject, facts } => reporter.why(subject, facts),
         Query::Locate(name) => reporter.locate(name),
         Query::History => Answer::History(None),

@@ -8,9 +8,12 @@ use anyhow::{Context, Result, ensure};
 use tokio::sync::{mpsc, oneshot};
 
 use super::answers;
-use super::reclaiming::{self, News};
+use super::reclaiming::{self, News, Reclaiming};
 use crate::ledger::Ledger;
-use crate::model::*;
+use crate::model::{
+    Act, Answer, Api, AutoMemory, AutoOutcome, AutoReclaim, Backup, Change, DeletedRule, Forward, Health,
+    Leak, Mode, Outcome, Owner, PastLeak, Plan, Problem, Query, Reclaimed, Stop, Subject, Time, planned,
+};
 use crate::reclaim::automatic::{Automatic, Due};
 use crate::reclaim::execute;
 use crate::reclaim::veto::Veto;
@@ -127,7 +130,7 @@ impl AutoReclaimer {
             }
             (.., Mode::On) => {
                 self.automatic.note_attempt(ports, clock::now());
-                self.start_freeing(leak, query, veto, Reclaimed::new(node, &plans));
+                self.start_freeing(leak, query, veto, planned(node, &plans));
                 return None;
             }
             _ => {
@@ -146,7 +149,7 @@ impl AutoReclaimer {
         self.attempt = Some(ended);
     }
 
-    fn start_freeing(&mut self, leak: Leak, query: Query, veto: Veto, mut report: Reclaimed) {
+    fn start_freeing(&mut self, leak: Leak, query: Query, veto: Veto, report: Reclaimed) {
         let agent = self.agent.clone();
         let pause_file = self.pause_file.clone();
         let state_dir = self.state_dir.clone();
@@ -166,12 +169,14 @@ impl AutoReclaimer {
                 }
                 log::log!(level, "automatic reclaim: {}: {}", deed.ports, deed.what);
             };
-            let ended = reclaiming::carry_out(&mut ask, &query, &veto, &mut report, &state_dir, &mut tell);
+            let mut work = Reclaiming::new(report);
+            let ended = reclaiming::carry_out(&mut ask, &query, &veto, &mut work, &state_dir, &mut tell);
+            let Reclaiming { report, deleted, .. } = work;
             let act = summarise(&report, ended);
             if report.outcome == Outcome::Refused && act.steps.is_empty() {
                 return Ended::Vetoed(leak, act);
             }
-            let deleted = deleted_rules(&leak, report.deleted);
+            let deleted = deleted_rules(&leak, deleted);
             Ended::Acted(leak, act, deleted)
         });
     }
@@ -220,8 +225,8 @@ fn deleted_rules(leak: &Leak, deleted: Vec<(Forward, Backup)>) -> Vec<DeletedRul
         port: leak.port,
         range: leak.range,
         owner: leak.owner.clone(),
-        since: leak.since.clone(),
-        until: now.rfc3339(),
+        since: leak.since,
+        until: now.timestamp(),
     };
     let keep = |(Forward { mapping, rule, .. }, backup): (Forward, Backup)| DeletedRule {
         at: now.time,

@@ -7,8 +7,7 @@ use tokio::sync::mpsc::{Receiver, Sender, channel};
 
 use super::answers::reporter;
 use crate::ledger::Ledger;
-use crate::model::*;
-use crate::notify::alerts::Tally;
+use crate::model::{BrokenPort, Change, Health, Leak, Moment, Observation, Pod, Problem, Tally, Time};
 use crate::notify::events::{self, Condition, Events, Receipt};
 use crate::sources::clock;
 use crate::sources::kubernetes::{self, Failure};

@@ -2,12 +2,11 @@
 
 use anyhow::{Context, Result};
 
+use super::answers::reporter;
 use crate::ledger::Ledger;
 use crate::model::{Health, Time};
 use crate::sources::clock;
 use crate::store::history::{Recorder, Retention, Then, Writer};
-
-use super::answers::reporter;
 
 pub struct History {
     pub recorder: Recorder,

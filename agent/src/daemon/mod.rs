@@ -6,7 +6,7 @@ mod automatic;
 mod cluster;
 mod history;
 mod look_pacing;
-mod memory;
+
 mod questions;
 pub mod reclaiming;
 mod saving;
@@ -45,7 +45,7 @@ pub fn run(settings: Settings) -> Result<()> {
         rustix::process::geteuid().is_root() || may_inspect,
         "the agent needs root, to load its probes and to see every process; start it with sudo"
     );
-    memory::tune();
+
     logging::write_in_background()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.context("cannot start the event loop")?;

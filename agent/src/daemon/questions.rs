@@ -12,8 +12,6 @@ const PATIENCE_WITH_ENGINES: Duration = Duration::from_secs(2);
 
 /// An answer takes up to a kilobyte for each claim. Beyond so many in all, the next one waits its turn.
 const CLAIMS_IN_ANSWERS: usize = 32_768;
-/// Each makes its own frame, which is a quarter of the answer's size.
-const SHARING_AN_ANSWER: usize = 5;
 const BETWEEN_TURNS: Duration = Duration::from_millis(20);
 
 pub struct Question {
@@ -55,9 +53,7 @@ impl Questions {
 
     /// Only an engine knows whether it would refuse a port that looks free.
     pub fn need_all_engines(&self) -> bool {
-        self.waiting.iter().any(|question| {
-            !matches!(question.query, Query::Ports | Query::SomePorts { .. } | Query::History)
-        })
+        self.waiting.iter().any(|question| !matches!(question.query, Query::Ports { .. } | Query::History))
     }
 
     pub fn has(&self, query: &Query) -> bool {
@@ -105,16 +101,17 @@ impl Questions {
         Some(self.waiting.remove(ready))
     }
 
-    pub fn reply(&mut self, question: Question, answer: Answer) {
+    pub fn reply(&mut self, question: Question, mut answer: Answer) {
+        answer.keep_ranges_whole();
         let answer = Arc::new(answer);
         self.unsent.push(Arc::downgrade(&answer));
         // Whoever has had their look and wants the same list gets this one.
         let is_same = |other: &mut Question| {
-            matches!(other.query, Query::SomePorts { .. })
+            matches!(other.query, Query::Ports { .. })
                 && other.query == question.query
                 && other.answer_by.is_some()
         };
-        for other in self.waiting.extract_if(.., is_same).take(SHARING_AN_ANSWER) {
+        for other in self.waiting.extract_if(.., is_same) {
             let _ = other.reply.send(answer.clone());
         }
         let _ = question.reply.send(answer);
@@ -132,7 +129,7 @@ mod tests {
             let mut replies = Vec::new();
             for _ in 0..2 {
                 let (reply, answer) = oneshot::channel();
-                questions.add(Query::Ports, reply, Time(0));
+                questions.add(Query::Scan, reply, Time(0));
                 replies.push(answer);
             }
             questions.looked(Time(1), Depth::Full, Time(2), false);

@@ -1,6 +1,6 @@
 //! Carries plans out and checks the result, for the command and the automatic mode alike.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::time::Duration;
 
@@ -8,8 +8,8 @@ use anyhow::Result;
 
 use super::answers::mismatch;
 use crate::model::{
-    Answer, ClaimReport, Done, Effect, Operation, Outcome, Plan, PortIndex, PortRange, PortReport, Query,
-    Reclaimed, Sign, SignKind, text,
+    Answer, Backup, ClaimReport, Detail, Done, Effect, Forward, Operation, Outcome, Plan, PortIndex,
+    PortRange, PortReport, Query, Reclaimed, Sign, SignKind, text,
 };
 use crate::reclaim::execute::{self, Progress};
 use crate::reclaim::veto::Veto;
@@ -58,12 +58,43 @@ pub fn journal(state_dir: &Path, ports: PortRange, what: &str) {
     }
 }
 
+/// A report that is being filled in.
+pub struct Reclaiming {
+    pub report: Reclaimed,
+    /// The rules that were deleted, each with its copy.
+    pub deleted: Vec<(Forward, Backup)>,
+    /// Where each port and each range is in the report.
+    places: BTreeMap<PortRange, usize>,
+}
+
+impl Reclaiming {
+    pub fn new(report: Reclaimed) -> Self {
+        let mut places = BTreeMap::new();
+        for (at, one) in report.ports.iter().enumerate() {
+            places.entry(PortRange::new(one.protocol, one.port, one.port)).or_insert(at);
+            places.entry(one.ports()).or_insert(at);
+        }
+        Self { report, deleted: Vec::new(), places }
+    }
+
+    fn port(&mut self, plan: &Plan) -> &mut PortReport {
+        let names = [plan.port.into(), plan.ports];
+        let known = names.iter().filter_map(|ports| self.places.get(ports)).min().copied();
+        let at = known.unwrap_or(self.report.ports.len());
+        if known.is_none() {
+            self.places.extend(names.map(|ports| (ports, at)));
+            self.report.ports.push(plan.report());
+        }
+        &mut self.report.ports[at]
+    }
+}
+
 /// Each step, the failure of one and each veto go to `reclaim.log` and then to `tell`.
 pub fn carry_out(
     ask: Ask,
     query: &Query,
     veto: &Veto,
-    report: &mut Reclaimed,
+    work: &mut Reclaiming,
     state_dir: &Path,
     tell: &mut dyn FnMut(Deed, News),
 ) -> Result<()> {
@@ -77,69 +108,71 @@ pub fn carry_out(
                 let undo =
                     done.restore_command.as_ref().map(|command| format!("; to put it back: {command}"));
                 record(plan, done.what.clone() + &undo.unwrap_or_default(), News::Done(&done));
-                report.port(plan).done.push(done);
+                work.port(plan).done.push(done);
             }
             if let (Operation::DeleteRule(rule), Effect::DeletedRules(_, backup)) = (&step.operation, effect)
             {
-                report.deleted.push((rule.clone(), backup));
+                work.deleted.push((rule.clone(), backup));
             }
         }
         Progress::Step(step, Err(error)) => {
-            let failure = report.port(plan).failure.insert(format!("cannot {}: {error:#}", step.action));
+            let failure = work.port(plan).failure.insert(format!("cannot {}: {error:#}", step.action));
             record(plan, failure.clone(), News::Failed);
         }
         Progress::Vetoed(sign) => {
             let refusal = report::veto::refusal(&sign, plan.port);
             let stopped = format!("stopped, because {}", refusal.reason);
             record(plan, stopped.clone(), News::Vetoed(sign.kind()));
-            let port = report.port(plan);
+            let port = work.port(plan);
             port.sign = Some(sign.kind());
             if port.done.is_empty() {
                 port.refusal = Some(refusal);
                 port.steps.clear();
-                report.outcome = Outcome::Refused;
+                work.report.outcome = Outcome::Refused;
             } else {
                 port.failure = Some(stopped);
             }
         }
     };
     execute::carry_out(|| Ok(plans(ask, query)?.1), veto, take)?;
-    match report.ports.iter().all(|port| port.refusal.is_some()) {
+    match work.report.ports.iter().all(|port| port.refusal.is_some()) {
         true => Ok(()),
-        false => check(ask, query, report),
+        false => check(ask, query, work),
     }
 }
 
 /// Looks at what takes each port now. A leak on another address or of another owner is not ours to clear.
-fn check(ask: Ask, query: &Query, report: &mut Reclaimed) -> Result<()> {
+fn check(ask: Ask, query: &Query, work: &mut Reclaiming) -> Result<()> {
     let began = clock::now();
     let uncleared = loop {
         let (_, mut fresh) = plans(ask, query)?;
         fresh.retain(|plan| {
-            (plan.leaked || (plan.broken && plan.refusal.is_none())) && report.port(plan).refusal.is_none()
+            (plan.leaked || (plan.broken && plan.refusal.is_none())) && work.port(plan).refusal.is_none()
         });
-        let Answer::Ports(now) = ask(&Query::Ports)? else { return Err(mismatch()) };
+        let Answer::Ports(now) = ask(&Query::Ports { patterns: Vec::new(), detail: Detail::Usual })? else {
+            return Err(mismatch());
+        };
         let taken: PortIndex<usize> = now.ports.iter().map(ClaimReport::ports).zip(0..).collect();
-        for port in &mut report.ports {
+        for port in &mut work.report.ports {
             let places = BTreeSet::from_iter(port.ports().each().flat_map(|one| taken.on(one)));
             port.remaining = places.into_iter().map(|at| now.ports[*at].clone()).collect();
         }
-        let is_reserved = report.ports.iter().any(PortReport::is_reserved);
+        let is_reserved = work.report.ports.iter().any(PortReport::is_reserved);
         let limit = began + if is_reserved { TIME_FOR_ENGINE } else { TIME_TO_CLEAR };
         if (fresh.is_empty() && !is_reserved) || clock::now() > limit {
             break fresh;
         }
         std::thread::sleep(Duration::from_millis(250));
     };
-    let is_cleared = uncleared.is_empty() && !report.ports.iter().any(PortReport::is_reserved);
+    let is_cleared = uncleared.is_empty() && !work.report.ports.iter().any(PortReport::is_reserved);
     for plan in uncleared {
-        let port = report.port(&plan);
+        let port = work.port(&plan);
         let stopped = plan.refusal.map(|refusal| format!("stopped, because {}", refusal.reason));
         let is_back = plan.broken.then(|| "flows still pass the rule by".to_owned());
         port.failure = port.failure.take().or(stopped).or(is_back);
     }
-    let has_failed = report.ports.iter().any(|port| port.failure.is_some());
-    report.outcome = match report.outcome {
+    let has_failed = work.report.ports.iter().any(|port| port.failure.is_some());
+    work.report.outcome = match work.report.outcome {
         _ if !is_cleared => Outcome::Failed,
         Outcome::Planned if has_failed => Outcome::Failed,
         Outcome::Planned => Outcome::Done,

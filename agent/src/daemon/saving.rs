@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use crate::ledger::Digests;
-use crate::model::Time;
-use crate::notify::alerts::incidents::Unfinished;
+use crate::model::{Time, Unfinished};
 use crate::store::state::{State, StateWriter};
 
 const AFTER_PORTS_CHANGE: Duration = Duration::from_millis(500);

@@ -1,6 +1,7 @@
 //! Only for tests: a ledger that calls every claim leaked, with a witness, so that the veto stands alone.
 
-use crate::model::*;
+use crate::ledger::state::{Attribution, Claim, Evidence, Ownership, Resource};
+use crate::model::{Forward, Kind, Owner, RuleOwner};
 
 pub fn accuse(claim: &Claim, sound: Attribution) -> Attribution {
     let named = match &claim.resource {

@@ -6,7 +6,10 @@ use super::Ledger;
 use super::attribution::flows;
 use super::failed_binds::count_binds;
 use super::grace::Release;
-use crate::model::*;
+use crate::ledger::state::{
+    Attribution, Claim, ClaimKey, EngineNeeds, Evidence, LedgerChange, Ownership, Resource,
+};
+use crate::model::{Change, ClaimType, Kind, Process, Snapshot, Time};
 
 impl Ledger {
     /// Brings the claims up to a snapshot, and returns the leaked ones that it shows to be gone.
@@ -20,10 +23,7 @@ impl Ledger {
         self.claims.values_mut().for_each(|claim| claim.in_last_look = claim.reservation().is_some());
         // Of two equal rules the first wins, so it is entered last.
         let forwards = snapshot.forwards.iter().rev().flat_map(|forward| self.policy.ignore.split(forward));
-        let resources = (snapshot.sockets.iter().cloned().map(Resource::Socket))
-            .chain(forwards.map(Resource::Forward))
-            .chain(snapshot.flows.into_iter().map(Resource::Flows));
-        for resource in resources {
+        for resource in Resource::all_in(&snapshot, forwards) {
             let claim = match self.claims.entry(resource.key()) {
                 Entry::Vacant(entry) => {
                     entry.insert(Claim { was_seen_to_appear: has_looked_before, ..Claim::new(resource, now) })
@@ -36,9 +36,10 @@ impl Ledger {
                     known
                 }
             };
-            (claim.in_last_look, claim.is_new) = (true, claim.first_seen == now);
-            claim.is_from_partial_look =
-                (claim.is_new || claim.is_from_partial_look) && !snapshot.complete.lists_all(&claim.resource);
+            claim.in_last_look = true;
+            claim.is_new = claim.first_seen == now;
+            claim.is_from_partial_look = (claim.is_new || claim.is_from_partial_look)
+                && !claim.resource.is_covered_by(snapshot.complete);
             claim.released_at = claim.released_at.filter(|at| *at >= now);
             if let (Resource::Flows(entries), true) = (&claim.resource, snapshot.complete.processes) {
                 claim.flow_timer = Some(flows::read_timer(claim.flow_timer, entries, now));
@@ -55,7 +56,7 @@ impl Ledger {
                 ClaimType::Socket => !(claim.is_leaked() && self.look.unlisted_ports.covers(key.port)),
                 _ => true,
             };
-            if !(snapshot.complete.lists_all(&claim.resource) && was_sought) {
+            if !(claim.resource.is_covered_by(snapshot.complete) && was_sought) {
                 // Only what the last complete look had is kept unseen, and that bounds the table.
                 if claim.is_leaked()
                     || (claim.attribution.ownership.run().is_some() && !claim.is_from_partial_look)

@@ -2,7 +2,8 @@
 //! [`ConfirmedBypass`], and only those can be planned for.
 
 use super::Ledger;
-use crate::model::*;
+use crate::ledger::state::{Claim, Fault, Obstacle, Resource};
+use crate::model::{Breakage, Flows, Forward, Protocol, State, Time, source};
 
 /// The claims of a leak, as a complete and fresh look has shown them. The owner's death has
 /// a witness, or nothing has the address that they lead to.

@@ -1,11 +1,14 @@
 //! What the other rooms may read of the ledger.
 
 use std::collections::{BTreeMap, BTreeSet};
-
 use std::sync::Arc;
 
 use super::{Ledger, Policy, Runs};
-use crate::model::*;
+use crate::ledger::state::{Claim, ClaimKey, Fault, OpenLeak, Resource, Run};
+use crate::model::{
+    Health, Mapping, Moment, Owner, PastLeak, Port, PortRange, PortSet, Protocol, RuleOwner, Runtime, State,
+    Subject, source,
+};
 use crate::profiles;
 
 impl Ledger {
@@ -152,8 +155,9 @@ impl Ledger {
     /// One daemon may answer while another does not. A run goes by the one that has listed it.
     pub fn is_silent(&self, engine: Runtime, run: Option<&Run>) -> bool {
         let health = profiles::of(engine).source().and_then(|source| self.health.get(source));
-        let is_its =
-            |name: &Arc<str>| run.is_none_or(|run| run.engines.is_empty() || run.engines.contains(name));
+        let is_its = |name: &Arc<str>| {
+            run.is_none_or(|run| run.engine.listed_by.is_empty() || run.engine.listed_by.contains(name))
+        };
         health.is_some_and(|health| health.failure.is_some() && !health.answering.iter().any(is_its))
     }
 

@@ -5,7 +5,11 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::Ledger;
-use crate::model::*;
+use crate::ledger::state::{Claim, ClaimKey, LedgerChange, Resource};
+use crate::model::{
+    Blocker, Change, Conflict, Event, FailedBind, Happening, Holder, Owner, Port, RefusedStart, Runtime,
+    State, Time, socket_covers,
+};
 
 /// One record counts all the tries of one program on one address and port.
 const MAX_RECORDS: usize = 256;
@@ -210,7 +214,7 @@ impl Ledger {
                 protocol: record.port.protocol,
                 port: record.port.number,
                 address: record.address,
-                time: self.look.started.at(record.time).rfc3339(),
+                time: self.look.started.at(record.time).timestamp(),
                 count: record.count,
                 pid: record.pid,
                 comm: record.comm.clone(),

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::Ledger;
-use crate::model::{Claim, PortRange, Runtime, State, Time};
+use crate::ledger::state::Claim;
+use crate::model::{PortRange, Runtime, State, Time};
 use crate::profiles;
 
 /// Our own questions must not reach this, though on a slow node they take a fifth of a CPU.

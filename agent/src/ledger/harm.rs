@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use super::Ledger;
-use crate::model::*;
+use crate::ledger::state::{Claim, KnownHarm, LeakRecord, LedgerChange, OpenLeak};
+use crate::model::{Blocked, Change, Harm, Owner, Pod, Port, PortRange, Time, socket_covers};
 
 const MAX_BLOCKED: usize = 8;
 

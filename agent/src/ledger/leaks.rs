@@ -4,7 +4,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Ledger;
-use crate::model::*;
+use crate::ledger::state::{Claim, LeakRecord, LedgerChange, OpenLeak, Resource};
+use crate::model::{
+    Change, Forward, LeakSummary, Mapping, Moment, PastLeak, Port, PortRange, Protocol, Reservation, Span,
+    Timestamp, addresses_overlap, socket_covers,
+};
 
 const MAX_PAST_LEAKS: usize = 256;
 /// Fewer neighbours may well have been published one by one, such as 8080 and 8081.
@@ -94,8 +98,8 @@ impl Ledger {
             port: record.ports.first,
             range: Span::of(record.ports),
             owner: summary.owner.cloned(),
-            since: summary.since.rfc3339(),
-            until: self.look.started.rfc3339(),
+            since: summary.since.timestamp(),
+            until: self.look.started.timestamp(),
         };
         self.past_leaks.truncate(MAX_PAST_LEAKS - 1);
         self.past_leaks.push_front(past);
@@ -105,9 +109,12 @@ impl Ledger {
     /// Keeps the ages of past leaks right if the wall clock has been set since the last look.
     pub(super) fn follow_clock(&mut self, now: Moment) {
         let (before, after) = (self.look.started, self.look.started.as_of(now));
-        for past in self.past_leaks.iter_mut().filter(|_| before != after) {
-            follow_clock(&mut past.since, before, after);
-            follow_clock(&mut past.until, before, after);
+        let step = after.unix_millis.checked_signed_diff(before.unix_millis).unwrap_or(0);
+        let moved =
+            |time: Timestamp| Timestamp::from_unix_millis(time.unix_millis().saturating_add_signed(step));
+        for past in self.past_leaks.iter_mut().filter(|_| step != 0) {
+            past.since = moved(past.since);
+            past.until = moved(past.until);
         }
     }
 
@@ -135,7 +142,7 @@ impl Ledger {
             ports,
             leaked_ports: claims.iter().map(|claim| claim.resource.ports()).collect(),
             kind: claims.iter().filter_map(|claim| claim.attribution.kind).min()?,
-            leak,
+            began: leak.since,
             since: leak.since.as_of(self.look.started),
             owner: self.owner_of(first).or(named),
             holder: claims

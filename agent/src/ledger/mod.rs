@@ -13,13 +13,14 @@ mod faults;
 mod grace;
 mod harm;
 mod leaks;
-mod old_ranges;
+
 mod policy;
 mod reservations;
 mod saving;
 mod schedule;
 mod sharing;
 mod starts;
+pub mod state;
 mod verdict;
 
 use std::cell::OnceCell;
@@ -41,7 +42,12 @@ use self::grace::Releases;
 use self::reservations::StoreSeen;
 use self::schedule::Schedule;
 use self::starts::Starts;
-use crate::model::*;
+use crate::ledger::state::{Claim, ClaimKey, Fault, FaultKey, LedgerChange, OpenLeak, Resource};
+use crate::model::{
+    Breakage, Call, Change, Completeness, Depth, EngineReport, Event, Happening, Health, Moment, Network,
+    Observation, PastLeak, Pod, PortIndex, PortRange, PortSet, ProcessKey, Reservation, RunKey, Runtime,
+    Snapshot, State, Target, Time, source,
+};
 
 /// What remains of the latest snapshot once its claims have been taken out.
 #[derive(Default)]
@@ -201,20 +207,18 @@ impl Ledger {
         }
         self.credit_engines(claims.iter_mut().map(|claim| &mut **claim));
         self.give_verdicts(&mut claims);
-        self.runs.iter_mut().for_each(|(_, run)| run.ports_held.clear());
+        self.runs.iter_mut().for_each(|(_, run)| run.ports.held.clear());
         for (claim, before) in claims.into_iter().zip(as_leaked) {
             ended.extend(before.filter(|_| !claim.is_leaked()).map(|before| *before));
             if let Some(run) = claim.attribution.ownership.run().and_then(|key| self.runs.get_mut(key)) {
-                run.ports_held.insert(claim.resource.ports());
+                run.ports.held.insert(claim.resource.ports());
             }
             if claim.state != State::Releasing {
                 changes.extend(count_binds(claim, claim.is_leaked()));
             }
         }
-        // A flow or a reservation is a claim only while its owner is dead.
         table.retain(|_, claim| {
-            matches!(claim.resource, Resource::Socket(_) | Resource::Forward(_))
-                || claim.attribution.ownership.is_dead()
+            claim.resource.is_a_claim_of_the_living() || claim.attribution.ownership.is_dead()
         });
         (self.claims, self.living_by_holder) = (table, OnceCell::new());
         self.update_leaks(ended, changes);
@@ -267,10 +271,10 @@ impl Ledger {
             let Some(run) = self.runs.get(key) else { continue };
             changes.push(Change::Died {
                 owner: run.owner.clone(),
-                ports: run.ports_held.iter().copied().collect(),
+                ports: run.ports.held.iter().copied().collect(),
             });
             self.schedule.look_at(now);
-            if !run.ports_held.is_empty() || run.ever_published_ports().next().is_some() {
+            if !run.ports.held.is_empty() || run.ever_published_ports().next().is_some() {
                 self.schedule.follow_up(now);
             }
         }

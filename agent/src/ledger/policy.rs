@@ -17,7 +17,7 @@ impl Policy {
     pub fn grace_for(&self, claim: ClaimType) -> Duration {
         match claim {
             ClaimType::Socket => self.grace,
-            ClaimType::Forward | ClaimType::Conntrack | ClaimType::Reservation => self.forward_grace,
+            _ => self.forward_grace,
         }
     }
 }

@@ -5,7 +5,11 @@ use std::sync::Arc;
 use foldhash::HashSet;
 
 use super::Ledger;
-use crate::model::*;
+use crate::ledger::state::{Claim, Resource};
+use crate::model::{
+    ContainerId, EngineRecord, EngineReport, EngineState, EngineStore, Kept, ListedContainer, Mapping,
+    PortIndex, Proxy, Reservation, Role, Runtime, Serves, Snapshot, Socket, Time, same_host_address,
+};
 
 /// What the engine with a store said last.
 pub(super) struct StoreSeen {

@@ -5,8 +5,9 @@ use std::hash::{BuildHasher, Hash, Hasher};
 
 use foldhash::quality::FixedState;
 
-use super::{Ledger, Runs, old_ranges};
-use crate::model::*;
+use super::{Ledger, Runs};
+use crate::ledger::state::{Claim, Run, Saved};
+use crate::model::Time;
 
 /// Each changes when that part of what is saved does. The times of looks and answers do not count.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -32,13 +33,11 @@ impl Ledger {
     pub fn restore(&mut self, saved: Saved) {
         self.look.started = saved.last_look;
         self.runs = Runs::restore(saved.runs);
-        let claims = old_ranges::join(saved.claims).into_iter();
-        self.claims = claims.map(|claim| (claim.resource.key(), claim)).collect();
+        self.claims = saved.claims.into_iter().map(|claim| (claim.resource.key(), claim)).collect();
         self.index_ranges();
         let known = BTreeMap::from_iter(saved.leaks);
-        let find = |ports: PortRange| known.get(&ports).or(known.get(&ports.first_port().into())).copied();
         let leaks = self.assign_claims_to_leaks().into_iter();
-        self.leaks = leaks.filter_map(|ports| Some((ports, find(ports)?))).collect();
+        self.leaks = leaks.filter_map(|ports| Some((ports, *known.get(&ports)?))).collect();
         self.past_leaks = saved.past_leaks.into();
         self.faults = saved.faults.into_iter().map(|fault| (fault.key(), fault)).collect();
     }
@@ -67,8 +66,22 @@ fn has_history(claim: &Claim) -> bool {
 }
 
 fn digest_run(run: &Run, digest: &mut impl Hasher) {
-    (&run.owner, run.born, run.death, run.init, run.netns, &run.addresses, &run.engine_addresses)
+    (
+        &run.owner,
+        run.born,
+        run.death,
+        run.kernel.init,
+        run.kernel.netns,
+        &run.kernel.addresses,
+        &run.engine.addresses,
+    )
         .hash(digest);
-    (run.populated, run.exit_confirmed, run.listed_running, run.engines.len()).hash(digest);
-    (run.listing.as_ref().map(|listing| &listing.ports), &run.past_mappings, &run.lost_rules).hash(digest);
+    (run.kernel.populated, run.exit_confirmed, run.engine.listed_running, run.engine.listed_by.len())
+        .hash(digest);
+    (
+        run.engine.listing.as_ref().map(|listing| &listing.ports),
+        &run.ports.past_mappings,
+        &run.ports.lost_rules,
+    )
+        .hash(digest);
 }

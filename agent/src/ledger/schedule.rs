@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use super::Ledger;
 use super::containers::START_UP;
-use crate::model::*;
+use crate::ledger::state::{Basis, Claim, Fault, Ownership, Resource, Run};
+use crate::model::{Breakage, ContainerId, Depth, Extras, Port, PortRange, PortSet, Protocol, State, Time};
 
 /// A container's rules and sockets come and go in the seconds around its start and its end.
 const FOLLOW_UPS: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(6)];
@@ -119,7 +120,8 @@ impl Ledger {
     /// Its container has processes, but its engine has once said that it is dead.
     fn is_listed_down(&self, claim: &Claim) -> bool {
         let Ownership::Live(key) = claim.attribution.ownership else { return false };
-        let began = self.runs.get(key).and_then(|run| Some(run.listed_down_since?.max(run.born + START_UP)));
+        let began =
+            self.runs.get(key).and_then(|run| Some(run.engine.listed_down_since?.max(run.born + START_UP)));
         began.is_some_and(|began| self.look.started.time < began + PATIENCE)
     }
 
@@ -172,7 +174,7 @@ impl Ledger {
         let claimed =
             claimed.filter(|mapping| mapping.protocol == Protocol::Udp).map(|mapping| mapping.ports());
         let unchecked =
-            self.runs.iter().map(|(_, run)| run).filter(|run| !run.is_alive() && !run.flows_checked);
+            self.runs.iter().map(|(_, run)| run).filter(|run| !run.is_alive() && !run.ports.flows_checked);
         claimed.chain(unchecked.flat_map(Run::udp_ports)).collect()
     }
 
@@ -193,16 +195,21 @@ impl Ledger {
             interests.ask_engines |= !claim.is_live() || is_unconfirmed || self.is_listed_down(claim);
             // An engine's list leaves out what is not running, whether it has ended or is yet to start.
             let is_unsettled = |run: &Run| {
-                if run.is_alive() { run.listed_down_since.is_some() } else { claim.attribution.lacks_witness }
+                if run.is_alive() {
+                    run.engine.listed_down_since.is_some()
+                } else {
+                    claim.attribution.lacks_witness
+                }
             };
             ids.extend(
                 run.filter(|run| run.owner.name.is_none() || is_unsettled(run)).map(|run| &run.owner.id),
             );
         }
-        let is_new = |run: &Run| run.is_alive() && now < run.born + PATIENCE && !run.ever_listed_running;
+        let is_new =
+            |run: &Run| run.is_alive() && now < run.born + PATIENCE && !run.engine.ever_listed_running;
         let mut newcomers = Vec::new();
         for (_, run) in self.runs.iter() {
-            interests.pids.extend(run.init.filter(|_| run.is_alive()).map(|init| init.pid));
+            interests.pids.extend(run.kernel.init.filter(|_| run.is_alive()).map(|init| init.pid));
             interests.ask_engines |= is_new(run);
             if is_new(run) && run.owner.name.is_none() {
                 newcomers.push(&run.owner.id);

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::Ledger;
-use crate::model::*;
+use crate::ledger::state::{Claim, Resource};
+use crate::model::{Forward, PortRange, ProcessKey, State};
 
 fn is_dead_beyond_doubt(claim: &Claim) -> bool {
     matches!(claim.state, State::Leaked | State::Releasing)

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use crate::model::*;
+use crate::model::{
+    ContainerId, EngineReport, EngineState, Init, Owner, ProcessKey, Published, Snapshot, Time,
+};
 
 const MAX_STARTS: usize = 1024;
 

@@ -1,7 +1,8 @@
 //! A claim's state. No other file sets it.
 
 use super::Ledger;
-use crate::model::*;
+use crate::ledger::state::{Claim, Ownership};
+use crate::model::{Depth, Kept, PortIndex, State, Time};
 
 impl Ledger {
     pub(super) fn give_verdicts(&self, claims: &mut [&mut Claim]) {
@@ -62,7 +63,7 @@ impl Ledger {
         claim.attribution.doubt.is_none()
             && claim.in_last_look
             && complete.processes
-            && complete.lists_all(&claim.resource)
+            && claim.resource.is_covered_by(complete)
     }
 
     /// A flow that nobody sends on any more expires by itself, and an engine may have dropped its record.

@@ -5,14 +5,13 @@ mod queue;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 use std::sync::{LazyLock, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
 use self::queue::LogQueue;
-use crate::model::text;
-use crate::model::{Health, Problem};
+use crate::model::{Health, Problem, Timestamp, text};
 
 const LAST_LINES: Duration = Duration::from_secs(1);
 
@@ -49,7 +48,7 @@ impl Log for Stderr {
             let (level, message) = (record.level(), record.args().to_string());
             let line = match *IS_JOURNAL {
                 true => format!("<{}>{level:<5} {}\n", priority(level), text::plain(&message)),
-                false => format!("{} {level:<5} {}\n", now_in_words(), text::plain(&message)),
+                false => format!("{} {level:<5} {}\n", now(), text::plain(&message)),
             };
             match QUEUE.get() {
                 Some(queue) => queue.add(&line),
@@ -124,6 +123,6 @@ impl HealthLog {
 }
 
 /// The wall clock, for stamping a line.
-pub fn now_in_words() -> String {
-    humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string()
+pub fn now() -> Timestamp {
+    SystemTime::now().into()
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::model::Time;
+use super::Time;
 
 /// A bucket of tokens, kept as the time at which it will be full again.
 #[derive(Default)]

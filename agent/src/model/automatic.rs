@@ -4,11 +4,8 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-
 use super::report::named_enum;
-use super::{Backup, Kind, Leak, Mapping, PastLeak, PortRange, RuleOwner, RunKey, Time};
+use super::{Act, Backup, Kind, Leak, Mapping, PastLeak, PortRange, RuleOwner, RunKey, Time};
 
 named_enum! {
     Mode {
@@ -26,17 +23,6 @@ named_enum! {
         PortComesBack = "port_comes_back",
         Budget = "budget",
         RuleWasNeeded = "rule_was_needed",
-    }
-}
-
-named_enum! {
-    AutoOutcome {
-        Done = "done",
-        Failed = "failed",
-        Refused = "refused",
-        Stopped = "stopped",
-        DryRun = "dry_run",
-        PutBack = "put_back",
     }
 }
 
@@ -90,39 +76,9 @@ pub struct Trip {
     pub leaks: Vec<PortRange>,
 }
 
-/// What the automatic mode did about a leak, or why it did nothing.
-#[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
-pub struct Act {
-    pub outcome: AutoOutcome,
-    /// Why it failed, refused, was stopped or put a rule back.
-    pub reason: Option<String>,
-    /// What was done, or in a dry run would have been.
-    pub steps: Vec<String>,
-}
-
 #[derive(Clone, Debug, PartialEq)]
 pub struct AutoReclaim {
     pub leak: Leak,
     pub is_still_leaked: bool,
     pub act: Act,
-}
-
-impl Act {
-    pub fn without_steps(outcome: AutoOutcome, reason: String) -> Self {
-        Self { outcome, reason: Some(reason), steps: Vec::new() }
-    }
-
-    /// It follows "automatic reclaim".
-    pub fn in_words(&self) -> String {
-        let (reason, steps) = (self.reason.as_deref().unwrap_or_default(), self.steps.join("; "));
-        match self.outcome {
-            AutoOutcome::Done => format!("has freed it: {steps}"),
-            AutoOutcome::Failed if steps.is_empty() => format!("has failed: {reason}"),
-            AutoOutcome::Failed => format!("has failed: {reason}. Before that it {steps}"),
-            AutoOutcome::Refused => format!("refuses: {reason}"),
-            AutoOutcome::Stopped => format!("is stopped: {reason}"),
-            AutoOutcome::PutBack => format!("was wrong to free it, because {reason}. It has {steps}"),
-            AutoOutcome::DryRun => format!("is a dry run, and would {steps}"),
-        }
-    }
 }

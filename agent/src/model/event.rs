@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{
-    AutoReclaim, BrokenPort, ClaimType, EngineReport, Fault, Harm, Health, Leak, LeakRecord, Owner, Pod,
-    Port, PortRange, Protocol, Snapshot, Time,
+    AutoReclaim, BrokenPort, ClaimType, EngineReport, Harm, Health, Leak, Owner, Pod, Port, PortRange,
+    Protocol, Snapshot, Time,
 };
 
 #[derive(Clone, Debug)]
@@ -107,9 +107,6 @@ pub struct FailedBind {
 
 /// The name of the thread with which a command tries whether a port can be bound. Its tries are no events.
 pub const TRIAL_THREAD: &str = "portleak-trial";
-
-/// The ledger tells of things by its own records, which `report` puts into words.
-pub type LedgerChange = Change<LeakRecord, Fault>;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Change<L = Leak, B = BrokenPort> {

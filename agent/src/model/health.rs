@@ -1,9 +1,8 @@
 //! How the agent and its sources are doing.
 
 use std::fmt;
-use std::time::Duration;
-
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 

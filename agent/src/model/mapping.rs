@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Port, PortRange, Protocol, addresses_overlap};
+use super::{ForwardedSpan, Port, PortRange, Protocol, addresses_overlap};
 
 /// Traffic for `host` goes to `target`, and that for each further port to the next port there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -29,6 +29,13 @@ impl Mapping {
 
     pub fn ports(&self) -> PortRange {
         PortRange { first: self.host.port(), protocol: self.protocol, more_ports: self.more_ports }
+    }
+
+    /// `None` unless it is for a range.
+    pub fn span(&self) -> Option<ForwardedSpan> {
+        let ports = self.ports();
+        let span = ForwardedSpan { first: ports.first, last: ports.last(), one_target: self.has_one_target };
+        ports.has_several().then_some(span)
     }
 
     /// What it does with those of its ports that are among `ports`.

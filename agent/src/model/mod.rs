@@ -1,60 +1,55 @@
-//! The plain data that passes between the rooms, and the JSON contract.
+//! The plain data that passes between the rooms. It also hands on the types of the JSON contract.
 
+mod alerts;
 mod allowance;
 mod automatic;
-mod claim;
 mod container;
 mod digest;
 mod event;
-mod evidence;
-mod fault;
 mod forward;
 mod health;
-mod history;
 mod kubernetes;
 mod leak;
 mod mapping;
 mod net;
 mod network;
-mod per_port;
 mod plan;
+mod port_list;
 mod process;
 mod query;
-mod ranges;
-mod reclaimed;
-mod report;
 mod reservation;
-mod run;
 mod snapshot;
-pub mod text;
 mod time;
 mod veto;
 
-pub use allowance::Allowance;
-pub use automatic::*;
-pub use claim::*;
-pub use container::*;
-pub use digest::digest;
-pub use event::*;
-pub use evidence::*;
-pub use fault::*;
-pub use forward::*;
-pub use health::*;
-pub use history::*;
-pub use kubernetes::*;
-pub use leak::*;
-pub use mapping::*;
-pub use net::*;
-pub use network::*;
-pub use per_port::claims_per_port;
-pub use plan::*;
-pub use process::*;
-pub use query::*;
-pub use ranges::*;
-pub use reclaimed::*;
-pub use report::*;
-pub use reservation::*;
-pub use run::*;
-pub use snapshot::*;
-pub use time::*;
-pub use veto::*;
+pub use portleak_contract::{
+    About, AcceptQueue, Act, Activity, Announcement, AutoOutcome, BlindSpot, Blocked, Blocker, Breakage,
+    BrokenPort, Check, ClaimReport, ClaimType, Conflict, Connection, ContainerId, Details, Diagnosis, Done,
+    Explanation, ForwardedSpan, Harm, HistoryEvent, Holder, Kind, Leak, Outcome, Owner, PastLeak,
+    PlannedStep, Port, PortIndex, PortRange, PortReport, PortSet, Ports, Protocol, Reclaimed, Refusal,
+    Remedy, Runtime, SCHEMA, Scan, SignKind, Span, State, Status, Timeline, TimelineEntry, Timestamp,
+    Verdict, WatchLine, is_hex_id, leak_id_on, named_enum, short_id, text,
+};
+
+pub use self::alerts::{Open, Outbox, Tally, Unfinished};
+pub use self::allowance::Allowance;
+pub use self::automatic::{AutoMemory, AutoPolicy, AutoReclaim, DeletedRule, Mode, RecentLeak, Stop, Trip};
+pub use self::container::{
+    EngineReport, EngineState, Init, ListedContainer, Published, RefusedStart, RunKey, Sighting, StartSeen,
+};
+pub use self::digest::digest;
+pub use self::event::{BindFailure, Call, Change, Event, FailedBind, Happening, Observation, TRIAL_THREAD};
+pub use self::forward::{Flows, ForeignRule, Forward, Keeper, PodName, Reach, Rule, RuleOwner};
+pub use self::health::{Api, EVENT_NAMES, EventCounts, Health, Problem, Usage, source};
+pub use self::kubernetes::{ApiWrite, Pod};
+pub use self::leak::LeakSummary;
+pub use self::mapping::Mapping;
+pub use self::net::{PortPattern, addresses_overlap, same_host_address, socket_covers};
+pub use self::network::{EmptyNetwork, Network, Purpose, Target};
+pub use self::plan::{Backup, Effect, KernelRule, Operation, OperationKey, Plan, Removed, Step, planned};
+pub use self::process::{Account, Isolation, OwnCgroup, Process, ProcessKey, Proxy, Role, Serves};
+pub use self::query::{Answer, ClaimNote, Detail, PortFacts, Query, Subject};
+pub use self::reservation::{EngineNetwork, EngineRecord, EngineStore, Kept, Reservation};
+pub use self::snapshot::{Completeness, Depth, Extras, Origin, Snapshot, Socket, Tunnel, TunnelDevice};
+pub use self::time::{Moment, Time};
+pub use self::veto::{Intent, Object, Reply, Sign};

@@ -1,63 +1,15 @@
 //! What `reclaim` decides, and what it does.
 
-use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
-use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Claim, ContainerId, Doubt, Fault, Forward, Intent, Keeper, Kind, Mapping, Object, Owner, Port, PortRange,
-    Process, ProcessKey, Reservation,
+    ContainerId, Forward, Intent, Mapping, Object, Outcome, Owner, PlannedStep, Port, PortRange, PortReport,
+    ProcessKey, Reclaimed, Refusal, SCHEMA, Span,
 };
 
-/// How to free one port, or why not to.
-pub struct Decision<'a> {
-    pub port: Port,
-    /// A range is freed as a whole, whichever of its ports was asked for.
-    pub ports: PortRange,
-    pub leaked: Vec<&'a Claim>,
-    /// Set only where nothing is leaked.
-    pub broken: Option<&'a Fault>,
-    pub outcome: Result<Vec<Operation>, Obstacle<'a>>,
-    /// The dead container's other ports, which go with this one.
-    pub other_ports: BTreeSet<PortRange>,
-}
-
-pub enum Obstacle<'a> {
-    /// With the gravest claim on the port, if it has one.
-    NoLeak(Option<&'a Claim>),
-    /// No look has ended since the question was put.
-    StaleLook,
-    IncompleteLook,
-    Doubted(&'a Doubt),
-    NoWitness(&'a Claim),
-    /// The automatic mode acts only after a death that it has a witness of.
-    DeathUnseen,
-    KindIsManual(Kind),
-    /// This proxy's container would get the very same rule.
-    SuccessorStarting(&'a Claim),
-    InFlight,
-    Protected(&'a Process, Protection),
-    AlsoServes(&'a Claim),
-    KeptBy(Keeper, &'a Claim),
-    /// The engine would go on refusing the port.
-    Reserved(&'a Reservation),
-    /// Its container is alive, and only its engine can write the rule again.
-    LostForward(&'a Fault),
-}
-
-/// Why a holder is not signalled.
-#[derive(Clone, Copy)]
-pub enum Protection {
-    ServiceManager,
-    Daemon,
-    OnlyReceived,
-    NotProvenOwn,
-    OtherUser,
-}
-
-/// A [`Decision`] in words.
+/// How to free one port or range, or why not to, in words.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Plan {
     pub port: Port,
@@ -98,6 +50,25 @@ impl Plan {
             refusal: Some(refusal),
             notes: Vec::new(),
             is_engine_unheard: false,
+        }
+    }
+
+    pub fn report(&self) -> PortReport {
+        let step = |step: &Step| PlannedStep { action: step.action.clone(), commands: step.commands.clone() };
+        PortReport {
+            protocol: self.port.protocol,
+            port: self.port.number,
+            range: Span::of(self.ports),
+            owner: self.owner.clone(),
+            steps: self.steps.iter().map(step).collect(),
+            done: Vec::new(),
+            refusal: self.refusal.clone(),
+            sign: None,
+            failure: None,
+            remaining: Vec::new(),
+            notes: self.notes.clone(),
+            is_engine_unheard: self.is_engine_unheard,
+            is_broken: self.broken,
         }
     }
 
@@ -153,16 +124,6 @@ impl Operation {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Refusal {
-    pub reason: String,
-    /// What to do in its place.
-    pub instead: String,
-    pub commands: Vec<String>,
-    /// What those commands would stop.
-    pub would_stop: Option<String>,
-}
-
 /// What an operation has done.
 pub enum Effect {
     DeletedRules(Vec<Removed>, Backup),
@@ -194,9 +155,15 @@ pub struct Removed {
     pub restore_command: String,
 }
 
-#[derive(Serialize, JsonSchema)]
-pub struct Done {
-    pub what: String,
-    /// Puts a deleted rule back.
-    pub restore_command: Option<String>,
+/// The report on plans that have not been carried out.
+pub fn planned(node: String, plans: &[Plan]) -> Reclaimed {
+    let is_refused = plans.is_empty() || plans.iter().any(|plan| plan.refusal.is_some());
+    let outcome = if is_refused { Outcome::Refused } else { Outcome::Planned };
+    Reclaimed {
+        schema: SCHEMA,
+        node,
+        outcome,
+        refusal: None,
+        ports: plans.iter().map(Plan::report).collect(),
+    }
 }

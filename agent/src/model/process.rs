@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::{ContainerId, Runtime, Time};
+use super::{ContainerId, Holder, Runtime, Time};
 
 /// Pids are reused; a pid with its start time is not.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -132,4 +132,10 @@ pub enum Serves {
     /// It had a pipe to a conmon, and the other end is gone.
     Nobody,
     Unreadable,
+}
+
+impl From<&Process> for Holder {
+    fn from(process: &Process) -> Self {
+        Self { pid: process.key.pid, comm: process.comm.clone(), unit: process.unit.clone() }
+    }
 }

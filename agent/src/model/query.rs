@@ -10,11 +10,10 @@ use super::{Connection, Explanation, Health, Kind, Owner, Plan, Port, PortPatter
 #[serde(rename_all = "snake_case")]
 pub enum Query {
     Scan,
-    Ports,
     /// With no pattern, every port.
-    SomePorts {
+    Ports {
         patterns: Vec<PortPattern>,
-        with_details: bool,
+        detail: Detail,
     },
     Why {
         subject: Subject,
@@ -34,6 +33,16 @@ pub enum Query {
     History,
 }
 
+/// How much a list of ports says of each claim.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Detail {
+    /// Without its evidence, which no table shows.
+    Brief,
+    Usual,
+    /// With its `details`.
+    Full,
+}
+
 /// What `why` reads of its ports that no look does.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct PortFacts {
@@ -47,7 +56,7 @@ pub struct PortFacts {
 #[serde(rename_all = "snake_case")]
 pub enum Answer {
     Scan(Scan),
-    Ports(Ports),
+    Ports(#[serde(with = "super::port_list")] Ports),
     /// With a note for each of its claims.
     Why(Explanation, Vec<ClaimNote>),
     NoSuchContainer {
@@ -68,6 +77,23 @@ pub enum Answer {
     },
     /// With the history's directory, unless the agent keeps none.
     History(Option<String>),
+}
+
+impl Answer {
+    /// For the control socket: a range crosses it as one entry, and the command spells its ports out.
+    pub fn keep_ranges_whole(&mut self) {
+        let (claims, leaks, broken) = match self {
+            Self::Scan(it) => {
+                (vec![&mut it.unknown, &mut it.releasing, &mut it.ignored], &mut it.leaks, &mut it.broken)
+            }
+            Self::Why(it, _) => (vec![&mut it.claims], &mut it.leaks, &mut it.broken),
+
+            _ => return,
+        };
+        claims.into_iter().flatten().for_each(|claim| claim.is_one_entry = true);
+        leaks.iter_mut().for_each(|leak| leak.is_one_entry = true);
+        broken.iter_mut().for_each(|broken| broken.is_one_entry = true);
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

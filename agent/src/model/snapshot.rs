@@ -4,11 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
 use super::{
-    ContainerId, Flows, Forward, Health, Keeper, Moment, Network, Owner, Port, PortSet, Process, ProcessKey,
-    Protocol, Resource, Runtime, Sighting, StartSeen, Target,
+    ContainerId, Flows, Forward, Health, Moment, Network, Owner, Port, PortSet, Process, ProcessKey,
+    Protocol, Runtime, Sighting, StartSeen, Target,
 };
 
 /// How much a look reads anew. Each depth includes those before it.
@@ -90,18 +88,6 @@ impl Completeness {
     pub fn shows_all_claims(self) -> bool {
         self.processes && self.sockets && self.forwards
     }
-
-    /// Whether the snapshot has everything of this one's sort.
-    pub fn lists_all(self, resource: &Resource) -> bool {
-        match resource {
-            Resource::Socket(_) => self.sockets,
-            Resource::Forward(forward) if forward.rule.keeper == Some(Keeper::Cilium) => !self.lacks_cilium,
-            Resource::Forward(_) => self.forwards,
-            Resource::Flows(_) => self.flows,
-            // Engines tell of these, and no look does.
-            Resource::Reservation(_) => true,
-        }
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -154,21 +140,4 @@ pub enum Origin {
     /// In a cgroup that is gone, and whose name only an iterator could read.
     RemovedCgroup,
     Unknown,
-}
-
-/// A connected socket. It is never a claim, but it can make a bind fail.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
-pub struct Connection {
-    pub protocol: Protocol,
-    pub local: SocketAddr,
-    pub peer: SocketAddr,
-    /// As `ss` writes it: `ESTAB`, `TIME-WAIT`.
-    pub state: String,
-    /// Until the kernel lets go of a connection that has been closed.
-    pub seconds_left: Option<u32>,
-    pub holders: Vec<super::Holder>,
-    /// True if it came in through a listener, and false if it went out. Null if its ports do not tell.
-    pub accepted: Option<bool>,
-    /// Whether a server that sets SO_REUSEADDR can bind the port in spite of it. Null if that was not tried.
-    pub reusable: Option<bool>,
 }

@@ -1,9 +1,11 @@
 //! Time as the ledger knows it: a number that it is told.
 
 use std::ops::Add;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+
+use super::Timestamp;
 
 /// Milliseconds since boot. It outlives the agent, and no change of the wall clock moves it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -49,22 +51,7 @@ impl Moment {
         if moved.unix_millis.abs_diff(self.unix_millis) > DRIFT_MILLIS { moved } else { self }
     }
 
-    /// `2026-03-01T10:15:02Z`
-    pub fn rfc3339(self) -> String {
-        const END_OF_YEAR_9999: u64 = 253_402_300_799;
-        let seconds = Duration::from_secs((self.unix_millis / 1000).min(END_OF_YEAR_9999));
-        humantime::format_rfc3339_seconds(UNIX_EPOCH + seconds).to_string()
+    pub fn timestamp(self) -> Timestamp {
+        Timestamp::from_unix_millis(self.unix_millis)
     }
-}
-
-/// Moves a time in RFC 3339 as far as the wall clock was set, from `before` to `after`.
-pub fn follow_clock(stamp: &mut String, before: Moment, after: Moment) {
-    let Some(then) =
-        humantime::parse_rfc3339(stamp).ok().and_then(|then| then.duration_since(UNIX_EPOCH).ok())
-    else {
-        return;
-    };
-    let unix_millis =
-        (then.as_millis() as u64).saturating_add(after.unix_millis).saturating_sub(before.unix_millis);
-    *stamp = Moment { unix_millis, ..after }.rfc3339();
 }

@@ -2,22 +2,8 @@
 
 use std::net::SocketAddr;
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-
 use super::report::named_enum;
-use super::{ContainerId, Mapping, Owner};
-
-named_enum! {
-    /// The sorts of [`Sign`], for the metric and the JSON.
-    SignKind {
-        Supervised = "supervised",
-        Running = "running",
-        Starting = "starting",
-        Answers = "answers",
-        Unchecked = "unchecked",
-    }
-}
+use super::{ContainerId, Mapping, Owner, SignKind};
 
 /// All that the veto is told of a step: what it would end or cut off, and whose that is supposed to be.
 #[derive(Clone, Debug)]

@@ -6,7 +6,10 @@ use std::time::Duration;
 
 use super::safety;
 use crate::ledger::Ledger;
-use crate::model::*;
+use crate::model::{
+    AutoMemory, AutoOutcome, AutoPolicy, DeletedRule, Kind, Mode, Owner, PortRange, RecentLeak, Stop, Time,
+    Trip,
+};
 
 const HOUR: Duration = Duration::from_secs(60 * 60);
 /// Leaks that begin within this time have appeared at once.

@@ -3,8 +3,12 @@
 use std::collections::BTreeSet;
 
 use super::safety;
+use crate::ledger::state::{Claim, Decision, Fault, Obstacle, Resource};
 use crate::ledger::{ConfirmedBypass, ConfirmedLeak, Ledger};
-use crate::model::*;
+use crate::model::{
+    ClaimType, Kind, Mapping, Operation, Port, PortPattern, PortRange, Protocol, Reservation, Subject, Time,
+    addresses_overlap, socket_covers,
+};
 
 /// `reclaim` asks again after each step, and so gets to the rest.
 pub const MAX_PLANS: usize = 100;

@@ -1,7 +1,8 @@
 //! What the ledger's own facts rule out, even for a confirmed leak. The veto checks again without them.
 
+use crate::ledger::state::{Claim, Decision, Obstacle, Protection, Resource, Run};
 use crate::ledger::{ConfirmedLeak, Ledger};
-use crate::model::*;
+use crate::model::{Kind, Process, Role};
 
 /// One holder that may not be signalled stops it all, since ending the others would free nothing.
 pub fn check<'a>(ledger: &'a Ledger, leak: &ConfirmedLeak<'a>) -> Result<(), Obstacle<'a>> {
@@ -46,8 +47,8 @@ pub fn deciding_kinds(leaked: &[&Claim]) -> impl Iterator<Item = Kind> {
 
 fn protection(ledger: &Ledger, claim: &Claim, holder: &Process) -> Option<Protection> {
     let live_run = holder.container.as_ref().and_then(|id| ledger.runs().live(id));
-    let is_of_live_run =
-        live_run.is_some_and(|(_, run)| run.init.is_none_or(|init| init.started <= holder.key.started));
+    let is_of_live_run = live_run
+        .is_some_and(|(_, run)| run.kernel.init.is_none_or(|init| init.started <= holder.key.started));
     let is_own = claim.attribution.own_holders.contains(&holder.key) && !is_of_live_run;
     let may_be_own = claim.attribution.kind == Some(Kind::SurvivingProcess) && holder.isolation.is_some();
     let protections = [
@@ -63,7 +64,8 @@ fn protection(ledger: &Ledger, claim: &Claim, holder: &Process) -> Option<Protec
 /// Any user can make up a container, so what a user's container has left may cost only that user's
 /// processes. Where the container was never seen, the socket says whose it was.
 fn is_same_user(ledger: &Ledger, claim: &Claim, holder: &Process) -> bool {
-    match (ledger.run_of(claim).filter(|run| run.last_seen.is_some()), &claim.resource, holder.account) {
+    match (ledger.run_of(claim).filter(|run| run.kernel.last_seen.is_some()), &claim.resource, holder.account)
+    {
         (Some(run), ..) if run.user.is_none() => true,
         (Some(run), _, Some(account)) => run.user == Some(account.user),
         (None, Resource::Socket(socket), Some(account)) => {

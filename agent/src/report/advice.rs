@@ -3,8 +3,13 @@
 use std::net::SocketAddr;
 
 use super::Reporter;
+use crate::ledger::state::{Claim, Decision, Resource, Run};
 use crate::model::text::{count, shell_word};
-use crate::model::*;
+use crate::model::{
+    Act, AutoOutcome, AutoPolicy, DeletedRule, Done, Effect, Forward, Kind, Leak, Mapping, Operation, Owner,
+    PastLeak, Plan, Port, PortIndex, PortRange, PortSet, Protocol, Refusal, Remedy, Removed, Reservation,
+    Runtime, Step, Stop, Time,
+};
 use crate::profiles;
 use crate::profiles::profile::{Aftermath, Fix, Profile};
 
@@ -122,7 +127,7 @@ impl Reporter<'_> {
         let gone = run.filter(|run| self.ledger.runs().live(&run.owner.id).is_none());
         (profile.after_reclaim)(&Aftermath {
             id: gone.map(|run| shell_word(run.owner.short_id()).into_owned()),
-            is_listed_running: run.is_some_and(|run| run.listed_running),
+            is_listed_running: run.is_some_and(|run| run.engine.listed_running),
             is_engine_down: profile.runtime.is_some_and(|engine| self.ledger.is_silent(engine, run)),
         })
     }
@@ -261,8 +266,8 @@ pub fn put_back(
         protocol: past.protocol,
         port: past.port,
         range: past.range,
-        is_for_one_port: false,
-        since: past.since.clone(),
+        is_one_entry: false,
+        since: past.since,
         owner: past.owner.clone(),
         owner_restarted: past.owner.as_ref().is_some_and(|owner| owner.id == needed_by.id),
         blocking: false,

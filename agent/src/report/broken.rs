@@ -2,8 +2,9 @@
 
 use super::Reporter;
 use super::advice::untranslated_flows_command;
+use crate::ledger::state::{Claim, Fault, Resource};
 use crate::model::text::{count, shell_word};
-use crate::model::*;
+use crate::model::{Breakage, BrokenPort, Owner, PortRange, Protocol, Reach, Remedy, Runtime, Span};
 use crate::profiles::profile::{Fix, LostRule};
 use crate::profiles::{self, kubernetes};
 
@@ -52,9 +53,9 @@ impl<'a> Reporter<'a> {
             protocol: port.protocol,
             port: port.number,
             range: Span::of(fault.ports),
-            is_for_one_port: false,
+            is_one_entry: false,
             owner: self.owner_at_fault(fault)?.clone(),
-            since: fault.since?.as_of(self.ledger.now()).rfc3339(),
+            since: fault.since?.as_of(self.ledger.now()).timestamp(),
             evidence: self.symptom(fault),
             remedy,
         })

@@ -1,7 +1,11 @@
 //! The words for evidence and for doubts.
 
 use super::Reporter;
-use crate::model::*;
+use crate::ledger::state::{Attribution, Claim, Destination, Doubt, Evidence, Ownership, Resource, Saved};
+use crate::model::{
+    Forward, Kept, Mapping, Owner, Process, Proxy, Reservation, Role, RuleOwner, RunKey, Serves, State, Time,
+    TunnelDevice, text,
+};
 
 impl Reporter<'_> {
     pub(super) fn evidence(self, claim: &Claim) -> String {
@@ -81,7 +85,7 @@ impl Reporter<'_> {
         let container = container.map_or("a container".to_owned(), Owner::to_string);
         format!(
             "{container}, which has been starting since {} or earlier",
-            self.ledger.now().at(since).rfc3339()
+            self.ledger.now().at(since).timestamp()
         )
     }
 

@@ -1,6 +1,9 @@
 //! Adds the rules that are no engine's to an answer. They are never leaks, and never reclaimed.
 
-use crate::model::*;
+use crate::model::{
+    ClaimNote, ClaimReport, ClaimType, Details, Explanation, ForeignRule, Owner, PortIndex, PortPattern,
+    PortSet, Ports, Reach, State, Subject, Verdict, addresses_overlap, socket_covers,
+};
 
 /// So many rules are searched for one that takes someone's traffic.
 const MAX_TOLD: usize = 64;
@@ -30,12 +33,8 @@ fn claim(rule: &ForeignRule) -> ClaimReport {
     ClaimReport {
         protocol: ports.protocol,
         port: ports.first,
-        range: ports.has_several().then(|| ForwardedSpan {
-            first: ports.first,
-            last: ports.last(),
-            one_target: mapping.has_one_target,
-        }),
-        is_for_one_port: false,
+        range: mapping.span(),
+        is_one_entry: false,
         state: State::Healthy,
         broken: None,
         reason: None,
@@ -158,6 +157,6 @@ fn is_behind(claim: &ClaimReport, rule: &ForeignRule) -> bool {
         && match claim.r#type {
             ClaimType::Socket => socket_covers(claim.address, address),
             ClaimType::Forward => rule.is_before_engines && addresses_overlap(claim.address, address),
-            ClaimType::Conntrack | ClaimType::Reservation => false,
+            _ => false,
         }
 }

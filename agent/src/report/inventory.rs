@@ -1,17 +1,19 @@
-//! Some of the ports, in more detail than `ports` has by default, and where a container runs.
+//! The list of ports, and where a container runs.
 
 use super::Reporter;
-use crate::model::*;
+use crate::ledger::state::{Claim, Fault, Run};
+use crate::model::{Answer, Breakage, ClaimReport, Detail, Details, PortPattern, Ports, SCHEMA, text};
 
 impl Reporter<'_> {
-    pub fn some_ports(self, patterns: &[PortPattern], with_details: bool) -> Ports {
+    pub fn ports(self, patterns: &[PortPattern], detail: Detail) -> Ports {
         let is_asked = |claim: &&Claim| {
             patterns.is_empty()
                 || patterns.iter().any(|it| it.is_taken_by(claim.resource.ports(), claim.resource.address()))
         };
-        let report = |claim| ClaimReport {
-            details: with_details.then(|| Box::new(self.details(claim))),
-            ..self.claim(claim)
+        let report = |claim| match detail {
+            Detail::Brief => self.claim_without_evidence(claim),
+            Detail::Usual => self.claim(claim),
+            Detail::Full => ClaimReport { details: Some(Box::new(self.details(claim))), ..self.claim(claim) },
         };
         let ports = self.ledger.claims().filter(is_asked).map(report).collect();
         let is_asked = |it: &&Fault| patterns.is_empty() || patterns.iter().any(|own| own.overlaps(it.ports));
@@ -29,17 +31,12 @@ impl Reporter<'_> {
     fn details(self, claim: &Claim) -> Details {
         let run = self.ledger.run_of(claim);
         let oldest_holder = claim.resource.holders().iter().map(|holder| holder.key.started).min();
-        let started = oldest_holder.max(run.and_then(|run| Some(run.init?.started)));
+        let started = oldest_holder.max(run.and_then(|run| Some(run.kernel.init?.started)));
         let since = if claim.was_seen_to_appear { Some(claim.first_seen) } else { started };
-        let takes_packets = match &claim.resource {
-            Resource::Socket(socket) => socket.listening || socket.protocol == Protocol::Udp,
-            Resource::Forward(forward) => forward.reach != Reach::HostOnly,
-            Resource::Flows(_) | Resource::Reservation(_) => false,
-        };
         Details {
-            image: run.and_then(|run| run.image.as_deref()).map(str::to_owned),
-            since: since.map(|time| self.ledger.now().at(time).rfc3339()),
-            reachable_from_outside: takes_packets
+            image: run.and_then(|run| run.engine.image.as_deref()).map(str::to_owned),
+            since: since.map(|time| self.ledger.now().at(time).timestamp()),
+            reachable_from_outside: claim.resource.takes_packets()
                 && !claim.resource.address().is_loopback()
                 && self.ledger.breakage_of(claim) != Some(Breakage::LostForward),
             ..Details::default()
@@ -50,12 +47,12 @@ impl Reporter<'_> {
         let live = self.ledger.runs().iter().map(|(_, run)| run).filter(|run| run.is_alive());
         let found: Vec<(&Run, u32)> = live
             .filter(|run| run.owner.answers_to(name))
-            .filter_map(|run| Some((run, run.init.or(run.oldest)?.pid)))
+            .filter_map(|run| Some((run, run.kernel.init.or(run.kernel.oldest)?.pid)))
             .collect();
         match found[..] {
             [] => self.no_such_container(name),
             // The containers of one pod share their network.
-            [(first, pid), ..] if found.iter().all(|(run, _)| run.netns == first.netns) => {
+            [(first, pid), ..] if found.iter().all(|(run, _)| run.kernel.netns == first.kernel.netns) => {
                 Answer::Located { owner: first.owner.clone(), pid }
             }
             _ => Answer::SeveralContainers(found.iter().take(8).map(|(run, _)| run.owner.clone()).collect()),

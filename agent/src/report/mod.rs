@@ -4,6 +4,7 @@ pub mod advice;
 mod broken;
 mod evidence;
 pub mod foreign;
+mod holdings;
 mod inventory;
 mod notes;
 mod refusals;
@@ -14,8 +15,13 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 pub use self::broken::BrokenSummary;
+pub use self::holdings::Held;
 use crate::ledger::Ledger;
-use crate::model::*;
+use crate::ledger::state::{Claim, LeakRecord, LedgerChange, Obstacle, OpenLeak, Resource, Run};
+use crate::model::{
+    BlindSpot, BrokenPort, Call, Change, ClaimReport, ClaimType, Event, Happening, Health, Holder, Leak,
+    LeakSummary, Operation, Owner, PortRange, Problem, Protocol, SCHEMA, Scan, Span, State, Time,
+};
 
 /// `reclaim`'s own planner, so that advice passes the very same checks.
 pub type Planner = for<'a> fn(&'a Ledger, &[&'a Claim], Time) -> Result<Vec<Operation>, Obstacle<'a>>;
@@ -59,10 +65,6 @@ impl<'a> Reporter<'a> {
         }
     }
 
-    pub fn ports(self) -> Ports {
-        self.some_ports(&[], false)
-    }
-
     pub fn gauges(self) -> Gauges<'a> {
         let ledger = self.ledger;
         let summarise = |(ports, leak): (&PortRange, &OpenLeak)| {
@@ -75,10 +77,6 @@ impl<'a> Reporter<'a> {
             graces: ClaimType::ALL.iter().map(|claim| (*claim, ledger.policy().grace_for(*claim))).collect(),
             sources: ledger.sources().values().collect(),
         }
-    }
-
-    pub fn ledger_claims(self) -> impl Iterator<Item = (&'a Claim, Option<&'a Owner>)> {
-        self.ledger.claims().map(|claim| (claim, self.ledger.owner_of(claim)))
     }
 
     pub fn identify(self, container: &Owner) -> Owner {
@@ -159,8 +157,8 @@ impl<'a> Reporter<'a> {
             protocol: port.protocol,
             port: port.number,
             range: Span::of(ports),
-            is_for_one_port: false,
-            since: summary.since.rfc3339(),
+            is_one_entry: false,
+            since: summary.since.timestamp(),
             owner: summary.owner.cloned(),
             owner_restarted: summary.owner.is_some_and(|owner| self.ledger.runs().live(&owner.id).is_some()),
             blocking: summary.blocking,
@@ -172,42 +170,37 @@ impl<'a> Reporter<'a> {
     }
 
     fn claim(self, claim: &Claim) -> ClaimReport {
-        let (ports, run) = (claim.resource.ports(), self.ledger.run_of(claim));
-        let (listening, rule, target) = match &claim.resource {
-            Resource::Socket(socket) => (
-                (ports.protocol == Protocol::Tcp).then_some(socket.listening),
-                None,
-                claim.attribution.target,
-            ),
-            Resource::Forward(forward) => {
-                (None, Some(forward.rule.place.clone()), Some(forward.mapping.target))
-            }
-            Resource::Flows(Flows { mapping, .. }) | Resource::Reservation(Reservation { mapping, .. }) => {
-                (None, None, Some(mapping.target))
-            }
+        ClaimReport { evidence: self.evidence(claim), ..self.claim_without_evidence(claim) }
+    }
+
+    fn claim_without_evidence(self, claim: &Claim) -> ClaimReport {
+        let ports = claim.resource.ports();
+        let run = self.ledger.run_of(claim);
+        let mapping = claim.resource.mapping();
+        let listening = match &claim.resource {
+            Resource::Socket(socket) if socket.protocol == Protocol::Tcp => Some(socket.listening),
+            _ => None,
         };
+        let rule =
+            if let Resource::Forward(it) = &claim.resource { Some(it.rule.place.clone()) } else { None };
         ClaimReport {
             protocol: ports.protocol,
             port: ports.first,
-            range: ports.has_several().then(|| ForwardedSpan {
-                first: ports.first,
-                last: ports.last(),
-                one_target: matches!(&claim.resource, Resource::Forward(rule) if rule.mapping.has_one_target),
-            }),
-            is_for_one_port: false,
+            range: mapping.and_then(|mapping| mapping.span()),
+            is_one_entry: false,
             state: claim.state,
             broken: self.ledger.breakage_of(claim),
             reason: self.reason(claim),
             r#type: claim.resource.claim_type(),
             address: claim.resource.address(),
-            target,
+            target: mapping.map(|mapping| mapping.target).or(claim.attribution.target),
             owner: run.map(|run| run.owner.clone()),
-            owner_died: run.and_then(Run::witnessed_death).map(|at| self.ledger.now().at(at).rfc3339()),
+            owner_died: run.and_then(Run::witnessed_death).map(|at| self.ledger.now().at(at).timestamp()),
             holders: claim.resource.holders().iter().map(|process| Holder::from(&**process)).collect(),
             listening,
             rule,
             foreign: false,
-            evidence: self.evidence(claim),
+            evidence: String::new(),
             details: None,
         }
     }

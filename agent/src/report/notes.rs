@@ -7,8 +7,11 @@ use super::Reporter;
 use super::evidence::stray_holder;
 use super::refusals::end_holders;
 use super::why::is_in_the_way;
+use crate::ledger::state::{Claim, Fault, Resource, Run};
 use crate::model::text::shell_word;
-use crate::model::*;
+use crate::model::{
+    BindFailure, Connection, FailedBind, Owner, PortFacts, PortPattern, Protocol, Role, Subject,
+};
 use crate::profiles;
 
 const RECENT: Duration = Duration::from_secs(60 * 60);
@@ -129,7 +132,7 @@ impl Reporter<'_> {
     pub(super) fn unheard_engine(self, subject: &Subject) -> Option<String> {
         let lists_port = |run: &Run| run.listed_ports().any(|it| subject.is_about(it.port().into(), None));
         let mut dead = self.ledger.runs().iter().rev().map(|(_, run)| run).filter(|run| !run.is_alive());
-        let run = dead.find(|run| run.listed_running && lists_port(run))?;
+        let run = dead.find(|run| run.engine.listed_running && lists_port(run))?;
         self.still_to_do(profiles::of(run.owner.runtime?), Some(run))
     }
 }

@@ -2,8 +2,9 @@
 
 use super::Reporter;
 use super::evidence::{recorded, stray_holder};
+use crate::ledger::state::{Claim, Obstacle, Protection, Resource};
 use crate::model::text::{count, shell_word};
-use crate::model::*;
+use crate::model::{Keeper, Owner, Port, Process, Refusal, Role, State};
 use crate::profiles;
 use crate::profiles::profile::{Fix, Part};
 

@@ -4,8 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Reporter;
 use super::evidence::stray_holder;
+use crate::ledger::state::{Claim, ClaimKey, Evidence, Ownership, Resource};
 use crate::model::text::count;
-use crate::model::*;
+use crate::model::{
+    Answer, Breakage, BrokenPort, ClaimNote, ClaimType, Conflict, Connection, Explanation, Leak, Owner, Port,
+    PortFacts, PortPattern, PortRange, PortSet, Role, SCHEMA, Span, State, Subject, Verdict,
+    addresses_overlap,
+};
 
 impl Reporter<'_> {
     pub fn why(self, subject: &Subject, facts: &PortFacts) -> Answer {

@@ -1,7 +1,7 @@
 //! The agent's end of the control socket. The protocol is private, and both ends must be of one
-//! version. The request and the greeting are a line of JSON each, so that any version can read
-//! them. What follows is frames of postcard, because for `ports` JSON costs as much as the look.
+//! version. Each message is a line of JSON.
 
+use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -12,7 +12,6 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Semaphore, mpsc, oneshot};
-use tokio::time::timeout;
 
 use super::connection_limit::ConnectionLimit;
 use super::watch::{self, Filter, Subscriber};
@@ -20,12 +19,11 @@ use crate::model::{Answer, Owner, PortRange, Query, SignKind};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The number goes up whenever an answer changes its shape, since `reclaim` acts on what it decodes.
-pub const PROTOCOL: &str = concat!(env!("CARGO_PKG_VERSION"), ", protocol 5");
+pub const PROTOCOL: &str = concat!(env!("CARGO_PKG_VERSION"), ", protocol 6");
 const MAX_CONNECTIONS: usize = 32;
 const MAX_REQUEST_BYTES: u64 = 64 * 1024;
 const TIME_TO_ASK: Duration = Duration::from_secs(5);
 const TIME_TO_READ: Duration = Duration::from_secs(30);
-const BYTES_IN_TIME_TO_READ: usize = 1 << 20;
 
 #[derive(Serialize, Deserialize)]
 pub struct Envelope<T> {
@@ -139,11 +137,8 @@ async fn reply(request: Request, mut stream: UnixStream, agent: mpsc::Sender<Com
             agent.send(Command::Ask(query, reply)).await.ok()?;
             write_line(&mut stream, &Greeting::Accepted).await?;
             let answer = answer.await.ok()?;
-            let frame = frame(&*answer)?;
-            for part in frame.chunks(BYTES_IN_TIME_TO_READ) {
-                timeout(TIME_TO_READ, stream.write_all(part)).await.ok()?.ok()?;
-            }
-            Some(())
+            let stream = stream.into_std().ok()?;
+            tokio::task::spawn_blocking(move || write_answer(&stream, &answer)).await.ok()?.ok()
         }
         Request::Watch(filter) => {
             let ((subscriber, mut feed), (subscribed, is_subscribed)) =
@@ -153,7 +148,7 @@ async fn reply(request: Request, mut stream: UnixStream, agent: mpsc::Sender<Com
             let mut is_open = write_line(&mut stream, &Greeting::Accepted).await;
             while is_open.is_some() {
                 is_open = tokio::select! {
-                    Some(line) = feed.next() => stream.write_all(&frame(&line)?).await.ok(),
+                    Some(line) = feed.next() => write_line(&mut stream, &line).await,
                     _ = stream.read_u8() => None,
                 };
             }
@@ -169,9 +164,12 @@ async fn write_line(stream: &mut UnixStream, value: &impl Serialize) -> Option<(
     stream.write_all(&line).await.ok()
 }
 
-fn frame(value: &impl Serialize) -> Option<Vec<u8>> {
-    let mut frame = postcard::to_extend(value, vec![0; 4]).ok()?;
-    let length = u32::try_from(frame.len() - 4).ok()?;
-    frame[..4].copy_from_slice(&length.to_le_bytes());
-    Some(frame)
+/// A large answer takes a while, so it is written off the event loop, and as it is made.
+fn write_answer(stream: &std::os::unix::net::UnixStream, answer: &Answer) -> io::Result<()> {
+    stream.set_nonblocking(false)?;
+    stream.set_write_timeout(Some(TIME_TO_READ))?;
+    let mut out = BufWriter::with_capacity(64 << 10, stream);
+    serde_json::to_writer(&mut out, answer)?;
+    out.write_all(b"\n")?;
+    out.flush()
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use prometheus_client::metrics::histogram::Histogram;
 
-use crate::model::*;
+use crate::model::{AutoOutcome, Change, ClaimType, Event, Happening, Kind, Protocol, SignKind};
 
 /// Failed binds are counted by port for this many.
 const MAX_PORTS: usize = 100;

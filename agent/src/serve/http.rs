@@ -13,12 +13,13 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
+use portleak_contract::sealed::ROUTE;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::{mpsc, oneshot};
 
 use super::connection_limit::ConnectionLimit;
 use super::metrics;
-use super::remote::{self, Remote};
+use super::remote::Remote;
 
 const MAX_CONNECTIONS: usize = 64;
 const MAX_REQUEST_BYTES: usize = 16 * 1024;
@@ -108,7 +109,7 @@ async fn respond(
     remote: Option<Arc<Remote>>,
     has_key: Arc<AtomicBool>,
 ) -> Result<Response<Full<Bytes>>, Infallible> {
-    if let Some((remote, question)) = remote.zip(request.uri().path().strip_prefix(remote::ROUTE)) {
+    if let Some((remote, question)) = remote.zip(request.uri().path().strip_prefix(ROUTE)) {
         let answer = async {
             let accepted = remote.accept(question).await?;
             has_key.store(true, Ordering::Relaxed);

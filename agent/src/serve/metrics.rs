@@ -14,8 +14,10 @@ use prometheus_client::registry::Registry;
 pub use prometheus_text::CONTENT_TYPE;
 
 use super::counters::Counters;
-use crate::model::*;
-use crate::notify::alerts::Tally;
+use crate::model::{
+    Blocked, Breakage, EVENT_NAMES, EventCounts, Kind, LeakSummary, Owner, PortRange, PortSet, Protocol,
+    Stop, Tally, Usage, text,
+};
 use crate::report::Gauges;
 
 /// Leaks or broken ports past this many have no series of their own, and are only counted.

@@ -8,7 +8,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
-use crate::model::*;
+use crate::model::{
+    Activity, BrokenPort, Call, Change, Event, Happening, Leak, Moment, Owner, Port, PortPattern, PortRange,
+    SCHEMA, Span, WatchLine,
+};
 use crate::report::Reporter;
 
 const MAX_QUEUED_LINES: usize = 1024;
@@ -61,7 +64,7 @@ impl Feed {
 fn line(event: Activity, port: Option<Port>, text: String) -> WatchLine {
     WatchLine {
         schema: SCHEMA,
-        time: crate::logging::now_in_words(),
+        time: crate::logging::now(),
         event,
         protocol: port.map(|port| port.protocol),
         port: port.map(|port| port.number),
@@ -198,7 +201,7 @@ impl Watchers {
             }
         };
         let text = container.as_ref().map_or(text.clone(), |container| format!("{text} ({container})"));
-        let time = now.at(event.time).rfc3339();
+        let time = now.at(event.time).timestamp();
         let (pid, comm) = (Some(event.pid).filter(|pid| *pid != 0), Some(event.comm.clone()));
         self.publish_to(
             is_meant,

@@ -1,5 +1,5 @@
 use super::node::*;
-use crate::model::*;
+use crate::model::{Harm, Role};
 use crate::notify::alerts::announcer::Announcer;
 use crate::notify::alerts::formats::Format;
 use crate::notify::alerts::messages::{Messenger, News};

@@ -1,7 +1,10 @@
 use std::time::Duration;
 
 use super::node::*;
-use crate::model::*;
+use crate::model::{
+    Answer, AutoMemory, AutoPolicy, Backup, DeletedRule, Kind, Leak, Mode, PastLeak, PortFacts, Query, Stop,
+    Subject,
+};
 use crate::reclaim::automatic::Automatic;
 
 const DELAY: u64 = 30;

@@ -1,5 +1,5 @@
 use super::node::*;
-use crate::model::*;
+use crate::model::{Port, Reach};
 
 fn served(port: Port) -> (Node, Container) {
     let mut node = Node::new();

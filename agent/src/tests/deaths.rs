@@ -1,5 +1,7 @@
 use super::node::*;
-use crate::model::*;
+use crate::model::{
+    Change, EngineReport, EngineState, Happening, ListedContainer, Observation, Owner, Runtime,
+};
 
 fn with_listener(has_shim: bool) -> (Node, Container) {
     let mut node = Node::new();

@@ -1,5 +1,8 @@
 use super::node::*;
-use crate::model::*;
+use crate::model::{
+    Api, EngineReport, EngineState, Flows, ListedContainer, Mapping, Observation, Owner, Port, Problem,
+    Protocol, RuleOwner, Runtime, State,
+};
 
 #[test]
 fn a_rule_that_comes_back_gets_its_owners_name_and_the_longer_grace() {

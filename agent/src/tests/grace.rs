@@ -1,6 +1,6 @@
 use super::node::*;
 use crate::ledger::{Ignore, LONGEST_WITHOUT_PROGRESS, Ledger, Policy};
-use crate::model::*;
+use crate::model::{Mapping, Protocol};
 
 /// Workers on ports from 8000, which then all die at once.
 fn after_mass_death(count: u16) -> Node {

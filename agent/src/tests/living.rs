@@ -1,7 +1,10 @@
 //! What is alive, though it does not look it.
 
 use super::node::*;
-use crate::model::*;
+use crate::model::{
+    EngineReport, EngineState, Isolation, Kind, ListedContainer, Network, Observation, Origin, OwnCgroup,
+    Owner, Process, Purpose, Role, RuleOwner, State, Target,
+};
 
 /// A container has made port 80's socket, and dies. `holder` keeps the socket.
 fn after_death(is_watched: bool, holder: impl Fn(&mut Node, &Container) -> Process) -> Node {

@@ -1,7 +1,7 @@
 //! Very many leaks. With time that grew as their square, these would not end.
 
 use super::node::*;
-use crate::model::*;
+use crate::model::{Mapping, Protocol, Subject, Target};
 
 #[test]
 fn twenty_thousand_stale_rules_are_announced_listed_and_planned() {

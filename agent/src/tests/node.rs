@@ -7,7 +7,14 @@ use std::time::Duration;
 
 use crate::daemon::answers::{answer, reporter};
 use crate::ledger::{Ignore, Ledger, Policy};
-use crate::model::*;
+use crate::model::{
+    Account, Answer, Api, BrokenPort, Call, Change, Completeness, ContainerId, Depth, EmptyNetwork,
+    EngineNetwork, EngineRecord, EngineReport, EngineState, EngineStore, Event, Flows, Forward, Happening,
+    Health, Init, Isolation, Kept, Leak, ListedContainer, Mapping, Moment, Network, Observation, Origin,
+    OwnCgroup, Owner, Plan, Pod, Port, PortSet, Problem, Process, ProcessKey, Protocol, Proxy, Published,
+    Purpose, Query, Reach, Reservation, Role, Rule, RuleOwner, Runtime, Scan, Serves, Sighting, Snapshot,
+    Socket, StartSeen, State, Subject, Target, Time,
+};
 use crate::store::state;
 
 pub const GRACE: u64 = 10;

@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use super::node::*;
-use crate::model::*;
+use crate::model::{
+    Api, Flows, Health, Keeper, Kept, Observation, Origin, Owner, Problem, Process, Proxy, Purpose, Role,
+    RuleOwner, Runtime, Serves, Target, Tunnel, TunnelDevice, source,
+};
 
 /// A leak of each type of claim, a live container, a leak that has ended and a clean release.
 pub fn troubled_node() -> Node {

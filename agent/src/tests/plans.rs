@@ -1,5 +1,7 @@
 use super::node::*;
-use crate::model::*;
+use crate::model::{
+    Account, Change, Completeness, Observation, Operation, Origin, Process, Role, Runtime, Step, Subject,
+};
 
 #[test]
 fn only_a_confirmed_leak_has_a_plan() {

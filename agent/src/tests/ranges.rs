@@ -4,8 +4,12 @@ use serde_json::{Value, json, to_value};
 
 use super::node::*;
 use crate::daemon::answers::reporter;
-use crate::model::*;
-use crate::notify::alerts::announcer::{About, Announcement, Announcer};
+use crate::model::{
+    About, Announcement, Answer, ClaimReport, Flows, Forward, Leak, Mapping, Operation, Port, PortFacts,
+    PortRange, Protocol, Query, RuleOwner, State, Subject,
+};
+use crate::notify::alerts::announcer::Announcer;
+use crate::store::state;
 
 /// Host ports 1000 to 1099 go to ports 80 to 179.
 fn range(container: &Container, protocol: Protocol) -> Mapping {
@@ -221,7 +225,9 @@ fn an_upgrade_joins_the_leaks_that_an_older_agent_kept_for_each_port() {
     saved.leaks = ports.each().map(|port| (port.into(), leak)).collect();
 
     let mut upgraded = Node { forwards: vec![whole], now: node.now, ..Node::new() };
-    upgraded.ledger.restore(saved);
+    let mut file = Vec::new();
+    state::State { ledger: saved, ..Default::default() }.write("boot", &mut file).unwrap();
+    upgraded.ledger.restore(state::State::parse(&file, "boot", upgraded.now).unwrap().ledger);
     upgraded.pass(FORWARD_GRACE * 2);
     assert_eq!((upgraded.leaks(), upgraded.announced()), (vec!["1000 stale_forward media".into()], (0, 0)));
     assert_eq!(ids(&upgraded), ids(&node));

@@ -1,5 +1,5 @@
 use super::node::*;
-use crate::model::*;
+use crate::model::{Kept, Observation};
 
 /// Docker has forgotten the container that had port 80, and the kernel has nothing of it.
 fn forgotten(kept: Kept) -> (Node, Container) {

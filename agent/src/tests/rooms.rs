@@ -14,8 +14,8 @@ const MAY_USE: [(&str, &[&str]); 11] = [
     ("path", &["model", "profiles"]),
     ("logging", &["model", "report"]),
     ("notify", &["model", "report", "logging"]),
-    ("store", &["model", "report", "logging", "notify"]),
-    ("serve", &["model", "report", "logging", "notify"]),
+    ("store", &["model", "report", "logging", "ledger::state"]),
+    ("serve", &["model", "report", "logging"]),
 ];
 
 /// Each module as `room::file`, with its code: no comments and no tests.

@@ -7,7 +7,7 @@ use proptest::test_runner::{RngAlgorithm, TestRng};
 use super::node::*;
 use super::world::*;
 use crate::daemon::answers::reporter;
-use crate::model::*;
+use crate::model::{Change, Completeness, Depth, Observation, Operation, Port, Subject, Time};
 use crate::reclaim;
 
 struct Simulation {

@@ -1,5 +1,5 @@
 use super::node::*;
-use crate::model::*;
+use crate::model::{Change, Completeness, Mapping, Origin, Process, Protocol, Role, Runtime, State, Time};
 
 #[test]
 fn a_proxy_and_its_rule_are_one_leak_from_the_end_of_the_grace_until_both_are_gone() {

@@ -1,7 +1,10 @@
 //! A start is no leak, however long it takes.
 
 use super::node::*;
-use crate::model::*;
+use crate::model::{
+    Answer, Depth, EngineReport, EngineState, Observation, Owner, PortFacts, Purpose, Query, Snapshot,
+    StartSeen, State, Subject, Target,
+};
 
 const LONG: u64 = 10 * FORWARD_GRACE;
 

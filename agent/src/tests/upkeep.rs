@@ -1,7 +1,7 @@
 //! What keeps the agent small and right over months: bounds, saving, the depth of looks, and the clock.
 
 use super::node::*;
-use crate::model::*;
+use crate::model::{Depth, Observation, Snapshot, State};
 
 fn leaking_node() -> Node {
     let mut node = Node::new();
@@ -44,11 +44,11 @@ fn claims_do_not_pile_up_while_part_of_the_rules_is_unreadable() {
 fn ages_and_ids_survive_a_step_of_the_wall_clock() {
     let mut node = leaking_node();
     let before = node.scan().leaks.remove(0);
-    assert_eq!(before.since, "2026-03-01T10:13:31Z");
+    assert_eq!(before.since.to_string(), "2026-03-01T10:13:31Z");
     node.unix_millis += 3 * 3_600_000;
     node.pass(1);
     let after = node.scan().leaks.remove(0);
-    assert_eq!((&after.id, &*after.since), (&before.id, "2026-03-01T13:13:31Z"));
+    assert_eq!((&after.id, &*after.since.to_string()), (&before.id, "2026-03-01T13:13:31Z"));
 
     node.free(tcp(80));
     node.look();
@@ -56,7 +56,7 @@ fn ages_and_ids_survive_a_step_of_the_wall_clock() {
     node.pass(1);
     let past = node.ledger.past_leaks().next().unwrap();
     assert_eq!(
-        (&past.id, &*past.since, &*past.until),
+        (&past.id, &*past.since.to_string(), &*past.until.to_string()),
         (&before.id, "2026-03-01T08:13:31Z", "2026-03-01T08:13:34Z")
     );
 }

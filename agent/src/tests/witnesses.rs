@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::node::*;
-use crate::model::*;
+use crate::model::{Depth, EngineReport, EngineState, Observation, Snapshot, State, Target};
 
 /// Looks for a while, and after each look `engine` answers in place of Docker.
 fn pass_with(node: &mut Node, engine: impl Fn(EngineReport) -> Vec<EngineReport>) {

@@ -8,7 +8,10 @@ use proptest::prelude::*;
 use proptest::test_runner::TestRng;
 
 use super::node::*;
-use crate::model::*;
+use crate::model::{
+    Flows, Happening, Isolation, Keeper, Mapping, Observation, Origin, Port, Process, Protocol, Proxy,
+    Purpose, Role, Rule, RuleOwner, Runtime, Serves, Time,
+};
 
 pub const TICK: u64 = 500;
 pub const PORTS: [Port; 7] = {

@@ -11,11 +11,11 @@ use super::ledger_client::{AgentUnheard, LedgerClient};
 use super::screen::{self, Screen};
 use super::{Exit, agent_socket};
 use crate::daemon::answers::mismatch;
-use crate::daemon::reclaiming::{self, News, plans};
+use crate::daemon::reclaiming::{self, News, Reclaiming, plans};
 use crate::ledger::LONGEST_WITHOUT_PROGRESS;
 use crate::model::{
-    Answer, ClaimReport, ClaimType, Outcome, Plan, PortRange, PortSet, Query, Reclaimed, Refusal, State,
-    Subject,
+    Answer, ClaimReport, ClaimType, Detail, Outcome, Plan, PortRange, PortSet, Query, Reclaimed, Refusal,
+    State, Subject, planned,
 };
 use crate::reclaim::plan::MAX_PLANS;
 use crate::reclaim::veto::Veto;
@@ -49,7 +49,7 @@ fn refuse(
 ) -> Result<Reclaimed> {
     let refused = |ports: PortRange| Plan::refused(ports, unheard.refusal());
     let asked = subject.patterns().iter().flat_map(|pattern| pattern.ranges().take(1));
-    let mut report = Reclaimed::new(settings.node_name.clone(), &Vec::from_iter(asked.map(refused)));
+    let mut report = planned(settings.node_name.clone(), &Vec::from_iter(asked.map(refused)));
     report.refusal = Some(unheard.refusal());
     if is_text {
         let mut screen = Screen::new();
@@ -79,7 +79,7 @@ fn reclaim(settings: &Settings, args: &Reclaim, subject: &Subject) -> Result<Rec
     if args.yes && !settings.may_reclaim {
         plans.iter_mut().filter(|plan| plan.refusal.is_none()).for_each(switch_off);
     }
-    let mut report = Reclaimed::new(node, &plans);
+    let mut report = planned(node, &plans);
     report.ports.iter_mut().zip(signs).for_each(|(port, sign)| port.sign = sign);
     if may_be_nothing && plans.is_empty() {
         report.outcome = if args.yes { Outcome::Done } else { Outcome::Planned };
@@ -90,7 +90,7 @@ fn reclaim(settings: &Settings, args: &Reclaim, subject: &Subject) -> Result<Rec
     }
     let (mut screen, is_text) = (Screen::new(), args.common.output == Format::Text);
     if is_text {
-        report.show_plans(&mut screen, subject, args.yes);
+        output::show_plans(&mut screen, &report, subject, args.yes);
         screen.flush()?;
     }
     if will_act && any_is_open {
@@ -107,12 +107,14 @@ fn reclaim(settings: &Settings, args: &Reclaim, subject: &Subject) -> Result<Rec
                 let _ = screen.flush();
             }
         };
+        let mut work = Reclaiming::new(report);
         let ended =
-            reclaiming::carry_out(ask, &query(begun), &veto, &mut report, &settings.state_dir, &mut tell);
+            reclaiming::carry_out(ask, &query(begun), &veto, &mut work, &settings.state_dir, &mut tell);
+        report = work.report;
         // Some steps may have been taken, so this is no refusal.
         ended.map_err(|error| anyhow!("{error:#}"))?;
         if is_text {
-            report.show_result(&mut screen);
+            output::show_result(&mut screen, &report);
             screen.flush()?;
         }
     }
@@ -126,7 +128,7 @@ fn wait_out_the_grace(settings: &Settings, client: &mut LedgerClient, subject: &
         clock::now() + settings.policy.grace + settings.policy.forward_grace + LONGEST_WITHOUT_PROGRESS;
     let mut awaited: Option<PortSet> = None;
     while clock::now() < limit {
-        let query = Query::SomePorts { patterns: subject.patterns().to_vec(), with_details: false };
+        let query = Query::Ports { patterns: subject.patterns().to_vec(), detail: Detail::Brief };
         let Answer::Ports(now) = client.ask(&query)? else { return Err(mismatch()) };
         let is_awaited = |claim: &&ClaimReport| {
             (claim.state == State::Releasing && claim.r#type != ClaimType::Conntrack)

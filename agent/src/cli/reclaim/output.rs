@@ -1,78 +1,77 @@
 //! What `reclaim` prints.
 
 use super::super::screen::{Screen, Tone};
-use crate::model::{ClaimType, Done, Outcome, Reclaimed, Refusal, State, Subject};
+use crate::model::{ClaimType, Done, Outcome, PortReport, Reclaimed, Refusal, State, Subject};
 
-impl Reclaimed {
-    pub(in crate::cli) fn show_plans(&self, screen: &mut Screen, subject: &Subject, will_act: bool) {
-        if self.ports.is_empty() && self.outcome != Outcome::Refused {
-            screen
-                .paragraph(Tone::Good, &format!("Nothing to reclaim: portleak finds no leak of {subject}."));
-        } else if self.ports.is_empty() {
-            screen.paragraph(
-                Tone::Warning,
-                &format!(
-                    "Nothing to reclaim: no port is taken for {subject}. portleak scan lists the leaks."
-                ),
-            );
-        }
-        for port in &self.ports {
-            if let Some(refusal) = &port.refusal {
-                show_refusal(screen, &port.name(), refusal);
-                continue;
-            }
-            let by = if port.is_broken { "published by" } else { "leaked by" };
-            let owner = port.owner.as_ref().map(|owner| format!(", {by} {owner}")).unwrap_or_default();
-            screen.paragraph(Tone::Strong, &format!("Plan for {}{owner}", port.name()));
-            for (step, number) in port.steps.iter().zip(1..) {
-                screen.field(&format!("Step {number}"), &step.action);
-            }
-            port.notes.iter().filter(|_| !will_act).for_each(|note| screen.field("Note", note));
-        }
-        if self.ports.iter().any(|port| port.refusal.is_none()) {
-            screen.blank();
-            if !will_act {
-                screen.paragraph(Tone::Plain, "Nothing has been changed. To carry the plan out, add --yes.");
-            }
-        }
+pub fn show_plans(screen: &mut Screen, report: &Reclaimed, subject: &Subject, will_act: bool) {
+    if report.ports.is_empty() && report.outcome != Outcome::Refused {
+        screen.paragraph(Tone::Good, &format!("Nothing to reclaim: portleak finds no leak of {subject}."));
+    } else if report.ports.is_empty() {
+        screen.paragraph(
+            Tone::Warning,
+            &format!("Nothing to reclaim: no port is taken for {subject}. portleak scan lists the leaks."),
+        );
     }
-
-    pub(in crate::cli) fn show_result(&self, screen: &mut Screen) {
+    for port in &report.ports {
+        if let Some(refusal) = &port.refusal {
+            show_refusal(screen, &name_of(port), refusal);
+            continue;
+        }
+        let by = if port.is_broken { "published by" } else { "leaked by" };
+        let owner = port.owner.as_ref().map(|owner| format!(", {by} {owner}")).unwrap_or_default();
+        screen.paragraph(Tone::Strong, &format!("Plan for {}{owner}", name_of(port)));
+        for (step, number) in port.steps.iter().zip(1..) {
+            screen.field(&format!("Step {number}"), &step.action);
+        }
+        port.notes.iter().filter(|_| !will_act).for_each(|note| screen.field("Note", note));
+    }
+    if report.ports.iter().any(|port| port.refusal.is_none()) {
         screen.blank();
-        let mut notes: Vec<&String> = Vec::new();
-        for port in self.ports.iter().filter(|port| port.sign.is_some()) {
-            port.refusal.iter().for_each(|refusal| show_refusal(screen, &port.name(), refusal));
+        if !will_act {
+            screen.paragraph(Tone::Plain, "Nothing has been changed. To carry the plan out, add --yes.");
         }
-        for port in self.ports.iter().filter(|port| port.refusal.is_none()) {
-            port.failure.iter().for_each(|failure| screen.field("Failed", failure));
-            let (name, it_is) = (port.name(), port.ports().is_or_are());
-            match port.remaining.iter().max_by_key(|claim| claim.state) {
-                _ if port.is_broken && port.failure.is_some() => {}
-                _ if port.is_broken => {
-                    screen.paragraph(Tone::Good, &format!("No flow passes by the rule for {name} now."))
-                }
-                None if port.is_engine_unheard => {
-                    screen.paragraph(Tone::Warning, &format!("No socket or rule takes {name} now."))
-                }
-                None => screen.paragraph(Tone::Good, &format!("{it_is} free.")),
-                Some(claim) if claim.state == State::Leaked || claim.r#type == ClaimType::Reservation => {
-                    screen.paragraph(Tone::Bad, &format!("{it_is} still leaked: {}.", claim.evidence))
-                }
-                Some(claim) => screen.paragraph(
-                    Tone::Good,
-                    &format!(
-                        "The leak on {name} is gone. What takes {} now is {}: {}.",
-                        if port.range.is_some() { claim.ports().to_string() } else { "the port".to_owned() },
-                        claim.state.name(),
-                        claim.evidence
-                    ),
-                ),
-            }
-            notes.extend(port.notes.last());
-        }
-        notes.dedup();
-        notes.into_iter().for_each(|note| screen.field("Note", note));
     }
+}
+
+pub fn show_result(screen: &mut Screen, report: &Reclaimed) {
+    screen.blank();
+    let mut notes: Vec<&String> = Vec::new();
+    for port in report.ports.iter().filter(|port| port.sign.is_some()) {
+        port.refusal.iter().for_each(|refusal| show_refusal(screen, &name_of(port), refusal));
+    }
+    for port in report.ports.iter().filter(|port| port.refusal.is_none()) {
+        port.failure.iter().for_each(|failure| screen.field("Failed", failure));
+        let (name, it_is) = (name_of(port), port.ports().is_or_are());
+        match port.remaining.iter().max_by_key(|claim| claim.state) {
+            _ if port.is_broken && port.failure.is_some() => {}
+            _ if port.is_broken => {
+                screen.paragraph(Tone::Good, &format!("No flow passes by the rule for {name} now."))
+            }
+            None if port.is_engine_unheard => {
+                screen.paragraph(Tone::Warning, &format!("No socket or rule takes {name} now."))
+            }
+            None => screen.paragraph(Tone::Good, &format!("{it_is} free.")),
+            Some(claim) if claim.state == State::Leaked || claim.r#type == ClaimType::Reservation => {
+                screen.paragraph(Tone::Bad, &format!("{it_is} still leaked: {}.", claim.evidence))
+            }
+            Some(claim) => screen.paragraph(
+                Tone::Good,
+                &format!(
+                    "The leak on {name} is gone. What takes {} now is {}: {}.",
+                    if port.range.is_some() { claim.ports().to_string() } else { "the port".to_owned() },
+                    claim.state.name(),
+                    claim.evidence
+                ),
+            ),
+        }
+        notes.extend(port.notes.last());
+    }
+    notes.dedup();
+    notes.into_iter().for_each(|note| screen.field("Note", note));
+}
+
+fn name_of(port: &PortReport) -> String {
+    format!("{} {}", if port.range.is_some() { "ports" } else { "port" }, port.ports())
 }
 
 pub fn show_refusal(screen: &mut Screen, what: &str, refusal: &Refusal) {

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use super::index::AttributionIndex;
-use crate::model::*;
+use crate::ledger::state::{Attribution, Basis, Claim, Destination, Evidence, FlowTimer, Ownership, Run};
+use crate::model::{Flows, Kind, Time};
 
 /// The kernel reports whole seconds, and reads them some time after the snapshot began.
 const TIMER_NOISE: Duration = Duration::from_millis(2500);
@@ -11,7 +12,7 @@ const TIMER_NOISE: Duration = Duration::from_millis(2500);
 pub fn attribute(index: &AttributionIndex, claim: &Claim, flows: &Flows) -> Attribution {
     let (port, target) = (flows.mapping.first_port(), flows.mapping.target);
     let did_publish = |run: &Run| {
-        run.past_mappings.iter().any(|mapping| mapping.target_of(port) == Some(target))
+        run.ports.past_mappings.iter().any(|mapping| mapping.target_of(port) == Some(target))
             || (run.has_address(target.ip())
                 && run.listed_on(port).any(|published| published.container_port == target.port()))
     };

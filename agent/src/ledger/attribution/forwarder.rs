@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::index::{AttributionIndex, Crio, Occupant};
-use crate::model::*;
+use crate::ledger::state::{Basis, Claim, NetworkHistory, Run};
+use crate::model::{Mapping, Process, RuleOwner, RunKey, Runtime};
 
 /// A proxy that has outlived its engine, and is this much older than a container, was not launched for it.
 pub const LONGEST_START: Duration = Duration::from_secs(120);
@@ -58,7 +59,8 @@ impl<'a> Forwarder<'a> {
             matches!(self.occupant, Occupant::Empty(_))
                 && run.death.is_some_and(|death| self.claim.first_seen > death.at + JUST_DIED)
         };
-        let has_ended = |run: &Run| (run.is_proven_dead() || run.listed_exited) && !is_for_next_run(run);
+        let has_ended =
+            |run: &Run| (run.is_proven_dead() || run.engine.listed_exited) && !is_for_next_run(run);
         let is_unattended = matches!(self.occupant, Occupant::Empty(_))
             && matches!(self.mark, Some(RuleOwner::Text(id)) if self.index.is_unattended(id));
         is_unattended || self.named_runs().iter().any(|(_, run)| run.is_alive() || has_ended(run))
@@ -120,7 +122,7 @@ impl<'a> Forwarder<'a> {
     pub fn did_publish(&self, run: &Run) -> bool {
         let mapping = &self.mapping;
         self.could_be_makers(run)
-            && (run.publishes(mapping) || run.past_mappings.iter().any(|past| past.covers(mapping)))
+            && (run.publishes(mapping) || run.ports.past_mappings.iter().any(|past| past.covers(mapping)))
     }
 
     pub fn last_publisher(&self) -> Option<RunKey> {

@@ -1,7 +1,8 @@
 //! What a process that holds a socket is to the containers.
 
 use super::index::AttributionIndex;
-use crate::model::*;
+use crate::ledger::state::{Basis, Claim, Ownership, Run};
+use crate::model::{ContainerId, Origin, Owner, Process, RunKey, Socket};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Relation {
@@ -48,11 +49,11 @@ fn has_witness(index: &AttributionIndex, socket: &Socket, holder: &Process, id: 
 
 fn without_home(index: &AttributionIndex, claim: &Claim, socket: &Socket, holder: &Process) -> Relation {
     // Had it been the container's, a look would have shown it there.
-    let watched_until = claim.history.owner.and_then(|key| index.runs.get(key)?.last_seen);
+    let watched_until = claim.history.owner.and_then(|key| index.runs.get(key)?.kernel.last_seen);
     let was_outside = watched_until.is_some_and(|until| holder.key.started < until);
     let may_be_makers_child = || match &socket.origin {
         Origin::Container { id, .. } => {
-            let seen = index.runs.of(id).filter(|(_, run)| run.last_seen.is_some());
+            let seen = index.runs.of(id).filter(|(_, run)| run.kernel.last_seen.is_some());
             seen.map(|(_, run)| run.born).min().is_none_or(|born| born <= holder.key.started)
         }
         origin => *origin == Origin::RemovedCgroup,
@@ -77,7 +78,7 @@ fn home(index: &AttributionIndex, claim: &Claim, holder: &Process) -> Option<Own
     let Some(id) = holder.container.as_ref().or(holder.mounts_of()) else {
         return remembered.map(|key| index.ownership_of(key));
     };
-    let is_younger = |run: &Run| run.init.is_some_and(|init| init.started > holder.key.started);
+    let is_younger = |run: &Run| run.kernel.init.is_some_and(|init| init.started > holder.key.started);
     let same_container = remembered.filter(|key| index.runs.get(*key).is_some_and(|run| run.owner.id == *id));
     Some(match (index.runs.live(id), same_container) {
         // The mounts that name a container are the same for each of its runs.

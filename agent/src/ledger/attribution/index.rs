@@ -7,7 +7,11 @@ use foldhash::HashMap;
 use crate::ledger::LastLook;
 use crate::ledger::containers::Runs;
 use crate::ledger::starts::{Start, Starts};
-use crate::model::*;
+use crate::ledger::state::{Attribution, Basis, Claim, Doubt, Evidence, Ownership, Resource, Run};
+use crate::model::{
+    ClaimType, EmptyNetwork, Health, Mapping, Network, Owner, PodName, Port, PortIndex, PortSet, Published,
+    RuleOwner, RunKey, Runtime, Socket, Target, same_host_address,
+};
 use crate::profiles::crio;
 
 /// What has been found, earlier in the same round, about a claim that an engine made.
@@ -56,7 +60,7 @@ pub enum Occupant<'a> {
 impl Occupant<'_> {
     pub fn network(self) -> Option<u64> {
         match self {
-            Self::Container(_, run) => run.netns,
+            Self::Container(_, run) => run.kernel.netns,
             Self::Process(network) => Some(network.inode),
             Self::Empty(network) => network.inode,
             _ => None,
@@ -89,7 +93,7 @@ impl<'a> AttributionIndex<'a> {
                 .filter(|run| run.is_alive() && run.owner.runtime == Some(Runtime::CriO))
         };
         let crio = match cri.map(|health| health.failure.is_none()) {
-            Some(true) if crios().any(|run| run.ever_listed_running) => Crio::Answers,
+            Some(true) if crios().any(|run| run.engine.ever_listed_running) => Crio::Answers,
             None if crios().next().is_some() => Crio::Silent,
             Some(false) => Crio::Silent,
             _ => Crio::Absent,
@@ -123,7 +127,7 @@ impl<'a> AttributionIndex<'a> {
                     index.by_address.entry(*address).or_default().push(key);
                 }
             }
-            if let Some(netns) = run.netns.filter(|_| run.is_alive()) {
+            if let Some(netns) = run.kernel.netns.filter(|_| run.is_alive()) {
                 index.by_netns.entry(netns).or_insert(key);
             }
             for ports in PortSet::from_iter(run.ever_published_ports()).ranges() {
@@ -144,16 +148,20 @@ impl<'a> AttributionIndex<'a> {
 
     /// Whether the kernel shows the address in its network now.
     fn shows(&self, run: &Run, address: IpAddr) -> bool {
-        let own = run.netns.and_then(|inode| self.networks_by_inode.get(&inode));
+        let own = run.kernel.netns.and_then(|inode| self.networks_by_inode.get(&inode));
         own.is_some_and(|network| network.addresses.contains(&address))
-            || run.netns.is_some_and(|inode| self.look.targets.get(&address) == Some(&Target::Sandbox(inode)))
+            || run
+                .kernel
+                .netns
+                .is_some_and(|inode| self.look.targets.get(&address) == Some(&Target::Sandbox(inode)))
     }
 
     /// A live container is known by its last address, unless another network has that now, or it was only
     /// borrowed from a container that has died, as a sidecar's is.
     fn has_lost(&self, run: &Run, address: IpAddr) -> bool {
-        let was_borrowed = || self.dead_containers_at(address).any(|(_, dead)| dead.netns == run.netns);
-        !run.engine_addresses.contains(&address)
+        let was_borrowed =
+            || self.dead_containers_at(address).any(|(_, dead)| dead.kernel.netns == run.kernel.netns);
+        !run.engine.addresses.contains(&address)
             && !self.shows(run, address)
             && (self.networks_by_address.contains_key(&address) || was_borrowed())
     }
@@ -217,7 +225,7 @@ impl<'a> AttributionIndex<'a> {
     pub fn occupant(&self, address: IpAddr) -> Occupant<'a> {
         if let Some((key, run)) = self.containers_at(address).next() {
             return Occupant::Container(key, run);
-        } else if self.dead_containers_at(address).any(|(_, run)| run.populated) {
+        } else if self.dead_containers_at(address).any(|(_, run)| run.kernel.populated) {
             return Occupant::Remains;
         } else if let Some(network) = self.networks_by_address.get(&address) {
             return Occupant::Process(network);
@@ -225,7 +233,7 @@ impl<'a> AttributionIndex<'a> {
         // A sandbox whose engine has told its addresses does not have this one.
         let may_have_it = |inode: &u64| {
             let tenant = self.container_in_network(*inode).and_then(|key| self.runs.get(key));
-            tenant.is_none_or(|run| run.engine_addresses.is_empty())
+            tenant.is_none_or(|run| run.engine.addresses.is_empty())
         };
         match self.look.targets.get(&address).unwrap_or(&Target::Nothing) {
             _ if address.is_loopback() => Occupant::Host,
@@ -251,7 +259,7 @@ impl<'a> AttributionIndex<'a> {
             Ownership::Dead(key) => key.and_then(|key| Some(&self.runs.get(key)?.owner.id)),
             _ => return None,
         };
-        let has_it_now = |run: &Run| !run.addresses.contains(&address) || self.shows(run, address);
+        let has_it_now = |run: &Run| !run.kernel.addresses.contains(&address) || self.shows(run, address);
         let is_owners = self.containers_at(address).any(|(_, run)| Some(&run.owner.id) == owner);
         self.containers_at(address).find(|(_, run)| !is_owners && has_it_now(run)).map(|(key, _)| key)
     }
@@ -334,7 +342,9 @@ impl<'a> AttributionIndex<'a> {
             self.siblings(port).any(|sibling| {
                 sibling.ownership == Ownership::Live(key)
                     && same_host_address(sibling.address, one.host.ip())
-                    && sibling.target_of(port).map_or(run.listing.is_none(), |target| target == one.target)
+                    && sibling
+                        .target_of(port)
+                        .map_or(run.engine.listing.is_none(), |target| target == one.target)
             })
         })
     }

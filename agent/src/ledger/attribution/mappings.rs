@@ -4,7 +4,10 @@ use std::net::IpAddr;
 
 use super::forwarder::{Forwarder, JUST_DIED};
 use super::index::{AttributionIndex, Crio, Occupant};
-use crate::model::*;
+use crate::ledger::state::{
+    Attribution, Basis, Destination, Doubt, Evidence, NetworkHistory, Ownership, Run,
+};
+use crate::model::{ClaimType, Kind, Mapping, Owner, Purpose, RuleOwner, RunKey};
 
 /// The first rule that fits decides. `docs/architecture.md` lists them in this order.
 pub fn attribute(forwarder: &Forwarder) -> Attribution {
@@ -68,7 +71,7 @@ pub fn named_live(index: &AttributionIndex, mark: &RuleOwner, mapping: &Mapping)
     let still_has_it = run.has_address(target)
         || index.containers_at(target).any(|(other, _)| other == key)
         || index.leases(target).iter().any(|holder| holder.ends_with(&*run.owner.id));
-    (still_has_it || !run.addresses.iter().any(is_another)).then_some(key)
+    (still_has_it || !run.kernel.addresses.iter().any(is_another)).then_some(key)
 }
 
 fn found(ownership: Ownership, basis: Basis) -> Attribution {
@@ -245,11 +248,11 @@ impl Forwarder<'_> {
             let just_died =
                 |run: &Run| run.witnessed_death().is_some_and(|at| claim.first_seen <= at + JUST_DIED);
             let fits = |run: &Run| {
-                self.could_be_makers(run) && run.listing.is_none() && run.born <= claim.first_seen
+                self.could_be_makers(run) && run.engine.listing.is_none() && run.born <= claim.first_seen
             };
             let recent = index
                 .dead_containers_at(self.address)
-                .filter(|(_, run)| fits(run) && (run.populated || just_died(run)));
+                .filter(|(_, run)| fits(run) && (run.kernel.populated || just_died(run)));
             recent.last().map(|(key, _)| key).filter(|_| !claim.attribution.ownership.is_dead())
         };
         match (self.last_publisher().or_else(just_left), self.mark) {
@@ -271,7 +274,7 @@ impl Forwarder<'_> {
         if let Some((key, _)) = self.index.containers_at(self.address).find(|(_, run)| may_publish(run)) {
             return Some(Doubt::MayBePublishedBy(key));
         }
-        let is_told_once = |(_, run): &(RunKey, &Run)| run.listed_exited && !run.is_proven_dead();
+        let is_told_once = |(_, run): &(RunKey, &Run)| run.engine.listed_exited && !run.is_proven_dead();
         match self.occupant {
             Occupant::Unknown(doubt) if may_be_successors || !has_witness => Some(doubt.clone()),
             Occupant::Empty(_) if self.named_runs().iter().any(is_told_once) => Some(Doubt::ExitToldOnce),
@@ -307,6 +310,9 @@ impl Forwarder<'_> {
             || self.has_lease()
             || self.waits_for_crio()
             || matches!(self.claim.history.network, NetworkHistory::Seen(_))
-            || self.named_runs().iter().any(|(_, run)| run.listed_running && run.last_seen.is_none())
+            || self
+                .named_runs()
+                .iter()
+                .any(|(_, run)| run.engine.listed_running && run.kernel.last_seen.is_none())
     }
 }

@@ -12,7 +12,8 @@ mod sockets;
 use self::forwarder::Forwarder;
 use self::index::{AttributionIndex, Crio};
 use super::Ledger;
-use crate::model::*;
+use crate::ledger::state::{Attribution, Basis, Claim, Doubt, Evidence, History, Ownership, Resource};
+use crate::model::{Api, Forward, Process, Role, Runtime};
 
 /// Each stage may lean on what the earlier ones found on the same port.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

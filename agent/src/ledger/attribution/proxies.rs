@@ -5,7 +5,11 @@ use std::sync::Arc;
 use super::forwarder::{Forwarder, JUST_DIED, LONGEST_START};
 use super::index::AttributionIndex;
 use super::mappings;
-use crate::model::*;
+use crate::ledger::state::{Attribution, Basis, Claim, Doubt, Evidence, Ownership, Run};
+use crate::model::{
+    ClaimType, Kind, Mapping, Owner, Process, ProcessKey, Proxy, Role, RunKey, Runtime, Serves, Socket,
+    same_host_address, socket_covers,
+};
 use crate::profiles;
 
 /// Of several proxies, one that serves a live container decides.
@@ -100,7 +104,8 @@ fn served_by(
 
 fn live_run(index: &AttributionIndex, id: &str, supervisor: Option<ProcessKey>) -> Option<RunKey> {
     let (key, run) = index.runs.live(id)?;
-    (supervisor.is_none() || run.supervisor.is_none() || run.supervisor == supervisor).then_some(key)
+    (supervisor.is_none() || run.kernel.supervisor.is_none() || run.kernel.supervisor == supervisor)
+        .then_some(key)
 }
 
 /// A supervisor may have inherited another container's socket by accident.
@@ -195,6 +200,8 @@ fn published_through(
     });
     let rule = rules.min_by_key(|rule| rule.ownership.is_dead()).map(|rule| rule.ownership.clone());
     rule.or_else(|| {
-        Some(Ownership::Dead(Some(index.last_publisher(port, |run| run.listed_running && publishes(run))?)))
+        Some(Ownership::Dead(Some(
+            index.last_publisher(port, |run| run.engine.listed_running && publishes(run))?,
+        )))
     })
 }

@@ -1,14 +1,15 @@
 //! Whose is a port in an engine's records?
 
 use super::index::AttributionIndex;
-use crate::model::*;
+use crate::ledger::state::{Attribution, Basis, Claim, Evidence, Ownership, Run};
+use crate::model::{Kind, Owner, Reservation};
 
 pub fn attribute(index: &AttributionIndex, claim: &Claim, reservation: &Reservation) -> Attribution {
     let Reservation { mapping, record, engine, .. } = reservation;
     let port = mapping.first_port();
     let did_publish = |run: &Run| {
         run.owner.runtime == Some(*engine)
-            && (run.publishes(mapping) || run.past_mappings.iter().any(|past| past.covers(mapping)))
+            && (run.publishes(mapping) || run.ports.past_mappings.iter().any(|past| past.covers(mapping)))
     };
     let sibling = index
         .siblings(port)

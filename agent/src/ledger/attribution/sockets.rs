@@ -5,7 +5,8 @@ use std::sync::Arc;
 use super::holders::{self, Relation};
 use super::index::AttributionIndex;
 use super::proxies::{held_by_daemon, held_by_proxy};
-use crate::model::*;
+use crate::ledger::state::{Attribution, Basis, Claim, Doubt, Evidence, Ownership};
+use crate::model::{Kind, Origin, Owner, Process, ProcessKey, Role, RunKey, Socket};
 
 type Holders<'a> = [(&'a Arc<Process>, Relation)];
 
@@ -119,7 +120,7 @@ fn maker(index: &AttributionIndex, claim: &Claim, socket: &Socket) -> Option<Own
     let Origin::Container { id, runtime, cgroup_removed } = &socket.origin else { return None };
     Some(match index.runs.live(id) {
         // A restart makes a new cgroup under the old name.
-        Some((key, run)) if !(*cgroup_removed && run.populated) => Ownership::Live(key),
+        Some((key, run)) if !(*cgroup_removed && run.kernel.populated) => Ownership::Live(key),
         _ => Ownership::Gone(Owner::new(id.clone(), *runtime)),
     })
 }

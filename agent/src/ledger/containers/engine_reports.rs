@@ -6,7 +6,8 @@ use foldhash::{HashMap, HashSet};
 
 use super::Runs;
 use crate::ledger::starts::Starts;
-use crate::model::*;
+use crate::ledger::state::{Cause, Death, Listing, Run};
+use crate::model::{EngineReport, EngineState, ListedContainer, RunKey, Time};
 
 /// An engine goes on calling a container exited until its next start has finished. This covers a start that
 /// nothing shows.
@@ -24,7 +25,7 @@ impl Runs {
     ) -> Vec<RunKey> {
         let mut states = HashMap::default();
         for (_, run) in self.iter_mut() {
-            run.forwarded_by.take_if(|engine| *engine == report.engine);
+            run.engine.forwarded_by.take_if(|engine| *engine == report.engine);
         }
         for listed in &report.containers {
             states.insert(&*listed.owner.id, listed.state);
@@ -88,32 +89,32 @@ impl Runs {
         let keys: Vec<RunKey> = self.of(id).map(|(key, _)| key).collect();
         for key in keys {
             let Some(run) = self.get_mut(key) else { continue };
-            if run.last_seen.is_some() && run.user != report.user {
+            if run.kernel.last_seen.is_some() && run.user != report.user {
                 continue;
             }
             let mut owner = listed.owner.clone();
             owner.fill_from(&run.owner);
             run.owner = owner;
-            run.image = run.image.take().or_else(|| listed.image.clone());
+            run.engine.image = run.engine.image.take().or_else(|| listed.image.clone());
             if Some(key) != newest || report.asked < run.born {
                 continue;
             }
-            if listed.state == EngineState::Running && !run.engines.contains(&report.engine) {
-                run.engines.push(report.engine.clone());
+            if listed.state == EngineState::Running && !run.engine.listed_by.contains(&report.engine) {
+                run.engine.listed_by.push(report.engine.clone());
             }
             let is_of_this_run =
-                listed.state != EngineState::Starting && (run.is_alive() || run.listing.is_none());
-            if is_of_this_run && !run.in_other_network {
+                listed.state != EngineState::Starting && (run.is_alive() || run.engine.listing.is_none());
+            if is_of_this_run && !run.kernel.in_other_network {
                 if let Some(ports) = &listed.published {
-                    run.listing =
+                    run.engine.listing =
                         Some(Listing { asked: report.asked, ports: ports.iter().copied().collect() });
-                    run.flows_checked = false;
+                    run.ports.flows_checked = false;
                 }
                 if listed.has_rules {
-                    run.forwarded_by = Some(report.engine.clone());
+                    run.engine.forwarded_by = Some(report.engine.clone());
                 }
                 if !listed.addresses.is_empty() {
-                    run.engine_addresses.clone_from(&listed.addresses);
+                    run.engine.addresses.clone_from(&listed.addresses);
                 }
             }
         }
@@ -128,35 +129,36 @@ fn speaks_for(report: &EngineReport, run: &Run) -> bool {
 /// belong to a second daemon that is stopped, or to an engine that is not known here.
 fn is_own_engine(report: &EngineReport, run: &Run) -> bool {
     let is_the_only_one = report.sole_engine_of.is_some() && report.sole_engine_of == run.owner.runtime;
-    run.engines.contains(&report.engine)
-        || (report.home.is_some() && report.home == run.engine_home)
-        || (is_the_only_one && run.is_orphan && run.init.is_none() && !run.nested)
+    run.engine.listed_by.contains(&report.engine)
+        || (report.home.is_some() && report.home == run.kernel.engine_home)
+        || (is_the_only_one && run.kernel.is_orphan && run.kernel.init.is_none() && !run.kernel.nested)
 }
 
 /// For a container that the kernel does not show, an engine that has a record of it is all there is to go by.
 fn has_no_other_engine(report: &EngineReport, run: &Run) -> bool {
-    let is_anothers = report.home.is_some() && run.engine_home.is_some() && report.home != run.engine_home;
-    !run.is_alive() && run.engines.is_empty() && !is_anothers
+    let is_anothers =
+        report.home.is_some() && run.kernel.engine_home.is_some() && report.home != run.kernel.engine_home;
+    !run.is_alive() && run.engine.listed_by.is_empty() && !is_anothers
 }
 
 /// Returns whether the run has just died.
 fn apply_listed_state(run: &mut Run, state: EngineState, asked: Time) -> bool {
-    run.listed_running = state == EngineState::Running;
-    run.listed_exited = state == EngineState::Exited;
-    if run.listed_running {
-        run.ever_listed_running = true;
+    run.engine.listed_running = state == EngineState::Running;
+    run.engine.listed_exited = state == EngineState::Exited;
+    if run.engine.listed_running {
+        run.engine.ever_listed_running = true;
         run.death = run.death.filter(|death| death.cause != Cause::Engine);
     }
     if !state.is_down() {
-        run.listed_down_since = None;
+        run.engine.listed_down_since = None;
         return false;
     }
-    let is_twice_told = asked >= *run.listed_down_since.get_or_insert(asked) + BETWEEN_WITNESSES;
+    let is_twice_told = asked >= *run.engine.listed_down_since.get_or_insert(asked) + BETWEEN_WITNESSES;
     if !run.is_alive() {
-        run.exit_confirmed |= is_twice_told && run.listed_exited;
+        run.exit_confirmed |= is_twice_told && run.engine.listed_exited;
         return false;
     }
-    let has_died = is_twice_told && (run.ever_listed_running || asked >= run.born + START_UP);
+    let has_died = is_twice_told && (run.engine.ever_listed_running || asked >= run.born + START_UP);
     run.death = has_died.then_some(Death { at: asked, cause: Cause::Engine });
     has_died
 }

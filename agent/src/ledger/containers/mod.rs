@@ -5,10 +5,11 @@ mod engine_reports;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-pub use self::engine_reports::START_UP;
 use foldhash::{HashMap, HashSet};
 
-use crate::model::*;
+pub use self::engine_reports::START_UP;
+use crate::ledger::state::{Cause, Death, Run};
+use crate::model::{ContainerId, Init, Owner, PortSet, RunKey, Sighting, Snapshot, Time};
 
 /// Past this, only a snapshot can add a run, and a snapshot has its own bound.
 const MAX_RUNS: usize = 16_384;
@@ -97,7 +98,7 @@ impl Runs {
     fn insert(&mut self, key: RunKey, run: Run) {
         self.next_key = self.next_key.max(key.0.saturating_add(1));
         self.by_id.entry(run.owner.id.clone()).or_default().push(key);
-        self.by_init.extend(run.init.map(|init| (init.pid, key)));
+        self.by_init.extend(run.kernel.init.map(|init| (init.pid, key)));
         self.table.insert(key, Box::new(run));
     }
 
@@ -120,25 +121,25 @@ impl Runs {
         let key = *self.by_init.get(&pid)?;
         let run = self.get(key)?;
         // A late event may be about an earlier process with that pid.
-        let is_late = run.init?.started > time || run.last_seen.is_some_and(|seen| seen > time);
+        let is_late = run.kernel.init?.started > time || run.kernel.last_seen.is_some_and(|seen| seen > time);
         if is_late { None } else { self.end(key, time) }
     }
 
     pub fn take_emptied(&mut self, id: &str, time: Time) -> Option<RunKey> {
         let (key, _) = self.current(id)?;
         let run = self.get_mut(key)?;
-        if run.last_seen.unwrap_or(run.born) > time {
+        if run.kernel.last_seen.unwrap_or(run.born) > time {
             return None;
         }
-        run.populated = false;
+        run.kernel.populated = false;
         // An init that was moved out of its cgroup is still alive, and its exit has its own event.
-        if run.init.is_some() || run.processless { None } else { self.end(key, time) }
+        if run.kernel.init.is_some() || run.processless { None } else { self.end(key, time) }
     }
 
     /// Starts a run before any snapshot has it, so that its engine is asked for its name in time.
     pub fn take_filled(&mut self, owner: &Owner, time: Time) {
         let is_known =
-            |(_, run): (RunKey, &Run)| run.death.is_none_or(|death| death.at > time) || run.populated;
+            |(_, run): (RunKey, &Run)| run.death.is_none_or(|death| death.at > time) || run.kernel.populated;
         if self.has_room() && !self.of(&owner.id).any(is_known) {
             self.add(Run { owner: owner.clone(), born: time, ..Run::default() });
         }
@@ -146,7 +147,7 @@ impl Runs {
 
     /// The run that the container's cgroup was last seen to belong to.
     fn current(&self, id: &str) -> Option<(RunKey, &Run)> {
-        self.live(id).or_else(|| self.of(id).find(|(_, run)| run.last_seen.is_some()))
+        self.live(id).or_else(|| self.of(id).find(|(_, run)| run.kernel.last_seen.is_some()))
     }
 
     pub fn take_snapshot(&mut self, snapshot: &Snapshot) -> BirthsAndDeaths {
@@ -154,7 +155,7 @@ impl Runs {
         let mut news = BirthsAndDeaths::default();
         let lost_init: Vec<RunKey> = self
             .iter()
-            .filter(|(_, run)| run.init.is_some_and(|init| !snapshot.is_alive(init)))
+            .filter(|(_, run)| run.kernel.init.is_some_and(|init| !snapshot.is_alive(init)))
             .map(|(key, _)| key)
             .collect();
         news.died.extend(lost_init.into_iter().filter_map(|key| self.end(key, now)));
@@ -167,34 +168,38 @@ impl Runs {
             sighted.insert(key);
             let Some(run) = self.table.get_mut(&key) else { continue };
             run.owner.fill_from(&sighting.owner);
-            run.last_seen = Some(now);
-            (run.oldest, run.populated) = (sighting.oldest, sighting.oldest.is_some());
+            run.user = sighting.user;
             run.processless = false;
-            (run.user, run.nested) = (sighting.user, sighting.nested);
-            run.in_other_network |= sighting.in_other_network;
-            if run.in_other_network {
-                run.listing = None;
+            run.kernel.last_seen = Some(now);
+            run.kernel.oldest = sighting.oldest;
+            run.kernel.populated = sighting.oldest.is_some();
+            run.kernel.nested = sighting.nested;
+            run.kernel.in_other_network |= sighting.in_other_network;
+            if run.kernel.in_other_network {
+                // The ports that its engine lists are not this network's.
+                run.engine.listing = None;
             }
-            run.is_orphan = sighting.is_orphan;
-            run.engine_home = sighting.engine_home.clone().or(run.engine_home.take());
+            run.kernel.is_orphan = sighting.is_orphan;
+            run.kernel.engine_home = sighting.engine_home.clone().or(run.kernel.engine_home.take());
             run.exit_confirmed |= sighting.init == Init::Exited && !run.is_alive();
-            if let (Init::Running(init), None) = (sighting.init, run.init) {
-                (run.init, run.supervisor) = (Some(init), sighting.supervisor);
+            if let (Init::Running(init), None) = (sighting.init, run.kernel.init) {
+                run.kernel.init = Some(init);
+                run.kernel.supervisor = sighting.supervisor;
                 self.by_init.insert(init.pid, key);
             }
             if let Some(netns) = sighting.netns {
-                run.netns = Some(netns);
+                run.kernel.netns = Some(netns);
                 // A dying container loses its addresses first, and they are needed after its death.
                 if let Some(found) = addresses.get(&netns).filter(|found| !found.is_empty()) {
-                    run.addresses.clone_from(found);
+                    run.kernel.addresses.clone_from(found);
                 }
             }
         }
 
         let mut vanished = Vec::new();
         for (key, run) in self.iter_mut().filter(|(key, run)| !sighted.contains(key) && run.born < now) {
-            run.populated = false;
-            if run.init.is_none() && !run.processless {
+            run.kernel.populated = false;
+            if run.kernel.init.is_none() && !run.processless {
                 vanished.push(key);
             }
         }
@@ -214,26 +219,26 @@ impl Runs {
         if let Some((key, run)) = self.current(&sighting.owner.id) {
             // Events since the snapshot began know better, and no user speaks for root's container.
             if run.death.is_some_and(|death| death.at > now)
-                || (run.last_seen.is_none() && run.born > now)
-                || (run.last_seen.is_some() && run.user.is_none() && sighting.user.is_some())
+                || (run.kernel.last_seen.is_none() && run.born > now)
+                || (run.kernel.last_seen.is_some() && run.user.is_none() && sighting.user.is_some())
             {
                 return None;
             }
             let is_another = looks_alive
-                && match (run.init, sighting.init, run.death) {
+                && match (run.kernel.init, sighting.init, run.death) {
                     (Some(known), Init::Running(init), _) => known != init,
                     (_, Init::Running(init), Some(death)) if death.cause == Cause::Engine => {
                         init.started > death.at
                     }
                     (_, Init::Running(_), Some(_)) => true,
                     // Whatever is left in a dead run's cgroup survived it, until the cgroup empties.
-                    (_, _, Some(death)) => death.cause != Cause::Engine && !run.populated,
+                    (_, _, Some(death)) => death.cause != Cause::Engine && !run.kernel.populated,
                     (Some(_), _, None) => false,
                     (None, _, None) => {
-                        run.last_seen.is_some_and(|seen| born > seen && seen > run.born + SET_UP)
+                        run.kernel.last_seen.is_some_and(|seen| born > seen && seen > run.born + SET_UP)
                     }
                 };
-            let has_ended = !looks_alive && run.init.is_none() && !run.processless;
+            let has_ended = !looks_alive && run.kernel.init.is_none() && !run.processless;
             if is_another || has_ended {
                 news.died.extend(self.end(key, if is_another { born.min(now) } else { now }));
             }
@@ -249,8 +254,8 @@ impl Runs {
     }
 
     pub fn note_flows_checked(&mut self, ports: &PortSet, started: Time) {
-        for run in self.table.values_mut().filter(|run| !run.flows_checked) {
-            run.flows_checked = run.death.is_some_and(|death| death.at <= started)
+        for run in self.table.values_mut().filter(|run| !run.ports.flows_checked) {
+            run.ports.flows_checked = run.death.is_some_and(|death| death.at <= started)
                 && run.udp_ports().all(|own| ports.covers(own));
         }
     }
@@ -260,7 +265,7 @@ impl Runs {
         // Runs that published nothing go first, then the oldest.
         let mut idle: Vec<(bool, Time, RunKey)> = self
             .iter()
-            .filter(|(key, run)| !referenced.contains(key) && run.last_seen != Some(now))
+            .filter(|(key, run)| !referenced.contains(key) && run.kernel.last_seen != Some(now))
             .filter_map(|(key, run)| Some((run.ever_published_ports().next().is_some(), run.death?.at, key)))
             .collect();
         idle.sort_unstable();
@@ -274,7 +279,7 @@ impl Runs {
 
     fn remove(&mut self, key: RunKey) {
         let Some(run) = self.table.remove(&key) else { return };
-        if let Some(init) = run.init.filter(|init| self.by_init.get(&init.pid) == Some(&key)) {
+        if let Some(init) = run.kernel.init.filter(|init| self.by_init.get(&init.pid) == Some(&key)) {
             self.by_init.remove(&init.pid);
         }
         if let Some(keys) = self.by_id.get_mut(&run.owner.id) {

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use super::{is_placeholder, suspect};
 use crate::ledger::Ledger;
 use crate::ledger::attribution::flows::read_timer;
-use crate::model::*;
+use crate::ledger::state::{Claim, Fault, FlowTimer, Ownership, Resource, Symptom};
+use crate::model::{Breakage, Flows, Mapping, Port, Reach, RunKey, Time, addresses_overlap, socket_covers};
 
 /// What the last search of conntrack found.
 #[derive(Default)]

@@ -9,7 +9,11 @@ use foldhash::HashSet;
 use super::{is_placeholder, suspect};
 use crate::ledger::Ledger;
 use crate::ledger::leaks::FEWEST_RULES_IN_A_RANGE;
-use crate::model::*;
+use crate::ledger::state::{Claim, Fault, Ownership, Resource, Run, Symptom};
+use crate::model::{
+    Breakage, Forward, Mapping, Port, PortRange, Process, Protocol, Published, Reach, Role, RunKey,
+    addresses_overlap, socket_covers,
+};
 use crate::profiles;
 
 impl Ledger {
@@ -19,19 +23,20 @@ impl Ledger {
         let has_address = |run: &Run, address: IpAddr| {
             let shown = || self.look.networks.iter().flat_map(|network| &network.addresses).collect();
             let in_use: &HashSet<&IpAddr> = in_use.get_or_init(shown);
-            run.has_address(address) && (!run.addresses.contains(&address) || in_use.contains(&address))
+            run.has_address(address)
+                && (!run.kernel.addresses.contains(&address) || in_use.contains(&address))
         };
         let mut lost: BTreeMap<(RunKey, Protocol, u16), Symptom> = BTreeMap::new();
         let mut check = |key: RunKey, run: &Run, one: Mapping, had_rule: bool| {
             let port = one.first_port();
-            let is_unpublished = || run.listing.is_some() && run.listed_on(port).next().is_none();
+            let is_unpublished = || run.engine.listing.is_some() && run.listed_on(port).next().is_none();
             if !self.is_served(key, run, &one) && !is_unpublished() && has_address(run, one.target.ip()) {
                 let symptom = lost.entry((key, port.protocol, port.number));
                 symptom.or_insert_with(|| self.symptom_of(key, port)).had_rule |= had_rule;
             }
         };
         for (key, run) in self.runs.iter().filter(|(_, run)| may_have_rules(run)) {
-            let seen = run.lost_rules.iter().flat_map(|rule| rule.each());
+            let seen = run.ports.lost_rules.iter().flat_map(|rule| rule.each());
             seen.for_each(|one| check(key, run, one, true));
             listed_rules(run).for_each(|one| check(key, run, one, false));
         }
@@ -55,8 +60,8 @@ impl Ledger {
     /// The ports that its engine lists, and that nothing at all takes on their address.
     fn without_forwarder(&self, run: &Run) -> impl Iterator<Item = Port> {
         let is_expected = run.is_alive()
-            && !run.nested
-            && !run.in_other_network
+            && !run.kernel.nested
+            && !run.kernel.in_other_network
             && self.starts.get(&run.owner.id).is_none()
             && run.owner.runtime.is_some_and(|engine| profiles::of(engine).restart_command.is_some());
         let is_lost = move |listed: &&Published| {
@@ -82,10 +87,10 @@ impl Ledger {
                     |one: Mapping| self.claims_on(one.first_port()).any(|it| is_rule_for(it, key, run, &one));
                 !run.is_alive() || rule.each().all(has_rule)
             };
-            back.extend(run.lost_rules.iter().filter(is_back).map(|rule| (key, *rule)));
+            back.extend(run.ports.lost_rules.iter().filter(is_back).map(|rule| (key, *rule)));
         }
         for (key, rule) in back {
-            self.runs.get_mut(key).map(|run| run.lost_rules.remove(&rule));
+            self.runs.get_mut(key).map(|run| run.ports.lost_rules.remove(&rule));
         }
     }
 
@@ -117,8 +122,8 @@ fn may_have_rules(run: &Run) -> bool {
 
 /// The rules that its engine's port map calls for. Whether an engine writes any for IPv6 depends on its settings.
 fn listed_rules(run: &Run) -> impl Iterator<Item = Mapping> {
-    let address = run.engine_addresses.iter().find(|address| address.is_ipv4());
-    let address = address.filter(|_| run.forwarded_by.is_some());
+    let address = run.engine.addresses.iter().find(|address| address.is_ipv4());
+    let address = address.filter(|_| run.engine.forwarded_by.is_some());
     address.into_iter().flat_map(|address| {
         let listed = run.listed_ports().filter(|published| published.host.is_ipv4());
         listed.map(|it| Mapping::new(it.protocol, it.host, SocketAddr::new(*address, it.container_port)))

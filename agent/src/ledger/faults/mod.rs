@@ -8,7 +8,8 @@ use std::time::Duration;
 
 pub(super) use self::bypassing_flows::UntranslatedFlows;
 use super::Ledger;
-use crate::model::*;
+use crate::ledger::state::{Basis, Claim, Evidence, Fault, LedgerChange, Ownership, Symptom};
+use crate::model::{Breakage, Change, Depth, PortRange, RunKey, Time};
 
 const MAX_FAULTS: usize = 16_384;
 /// How long after its grace a fault is still watched closely, for the word or the packet that it lacks.
@@ -72,7 +73,8 @@ impl Ledger {
         let Fault { symptom, first_seen, .. } = fault;
         let is_borne_out = match fault.kind {
             Breakage::LostForward => {
-                let listed = self.runs.get(fault.run).and_then(|run| Some(run.listing.as_ref()?.asked));
+                let listed =
+                    self.runs.get(fault.run).and_then(|run| Some(run.engine.listing.as_ref()?.asked));
                 symptom.had_rule || listed > Some(*first_seen + self.policy.forward_grace / 2)
             }
             // A flow that nobody sends on expires by itself.

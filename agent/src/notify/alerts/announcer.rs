@@ -1,59 +1,12 @@
 //! Turns the start and the end of leaks and broken ports into announcements, without flooding anyone.
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-
-use crate::model::text;
-use crate::model::{Act, Blocked, BrokenPort, Change, Harm, Leak, PortRange, SCHEMA, Time};
+use crate::model::{
+    About, Act, Announcement, Blocked, BrokenPort, Change, Leak, PortRange, SCHEMA, Status, Time, text,
+};
 use crate::report::advice::nothing_to_do;
 
 /// So many get an announcement each before the rest are folded, and then one more every few seconds.
 pub(super) type Allowance = crate::model::Allowance<50, 2>;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Status {
-    Firing,
-    Resolved,
-}
-
-/// The body of a webhook call.
-#[derive(Debug, Serialize, JsonSchema)]
-pub struct Announcement<'a> {
-    pub schema: u32,
-    pub status: Status,
-    pub node: &'a str,
-    /// One readable line.
-    pub text: String,
-    /// For a range, its first port.
-    #[serde(flatten)]
-    pub about: About,
-    /// How many more ports with this status the call stands for, in a range or in a burst.
-    pub others: usize,
-    /// Set when a leak is sent again, because it has turned harmful.
-    pub update: Option<Harm>,
-    /// Set when the call tells of automatic reclaim. `status` then says whether the port is still leaked.
-    pub reclaim: Option<Act>,
-    /// The call is from `portleak test-webhook`, and its leak is made up.
-    pub test: bool,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum About {
-    Leak(Box<Leak>),
-    /// Only for a receiver that has asked for these.
-    Broken(Box<BrokenPort>),
-}
-
-impl About {
-    pub(super) fn ports(&self) -> PortRange {
-        match self {
-            Self::Leak(leak) => leak.ports(),
-            Self::Broken(broken) => broken.ports(),
-        }
-    }
-}
 
 /// Those that get an announcement, each with the number of other ports that it stands for.
 pub(super) fn fold<T>(

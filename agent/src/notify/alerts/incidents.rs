@@ -2,29 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::Outbox;
-use super::announcer::{About, Announcement, ending, finish};
-use super::messages::{Message, Messenger, News, Open};
+use super::announcer::{ending, finish};
+use super::messages::{Message, Messenger, News};
 use super::sink::Bulletin;
-use crate::model::{PortSet, Time};
+use crate::model::{About, Announcement, Open, PortSet, Time, Unfinished};
 
 const AFTER_REBOOT: &str = "The node has been rebooted.";
 const AFTER_LOSS: &str = "The agent has lost its record of that, and alerts anew if it finds it again.";
 
-/// What an agent still owes its receivers.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Unfinished {
-    pub boot_id: String,
-    pub node: String,
-    pub open: Vec<Open>,
-    pub outbox: Outbox,
-}
-
 impl Unfinished {
-    pub fn is_empty(&self) -> bool {
-        self.open.is_empty() && self.outbox.is_empty()
-    }
-
     /// Hands `messenger` what goes on, and returns the end of the rest.
     pub fn settle(&self, messenger: &mut Messenger, boot_id: &str, now: Time) -> Bulletin<'_> {
         let (over, remark) = match self.boot_id == boot_id {

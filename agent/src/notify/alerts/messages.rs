@@ -3,24 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::announcer::{
-    About, Allowance, Announcement, Status, about, finish, fold, harm_line, reclaim_line,
+use super::announcer::{Allowance, about, finish, fold, harm_line, reclaim_line};
+use crate::model::{
+    About, Announcement, BrokenPort, Change, Leak, Open, Owner, PortRange, PortSet, Status, Time, digest,
+    text,
 };
-use crate::model::digest;
-use crate::model::*;
 
 /// The ends of so many fit in a sink's queue, beside what waits there.
 const MAX_CALLS_KEPT: usize = 500;
-
-/// A leak or a broken port whose start has been announced, and its end not yet.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Open {
-    pub is_broken: bool,
-    pub ports: PortRange,
-    pub incident: String,
-    /// What its own call said, if it had one.
-    pub call: Option<Arc<About>>,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum News {

@@ -11,16 +11,15 @@ pub mod sink;
 mod tests;
 pub mod webhook;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tokio::sync::mpsc::{Receiver, Sender, channel};
 
-use self::announcer::Status;
 use self::sink::{Bulletin, Failure, Sink};
-use crate::model::{Health, Problem};
+use crate::model::{Health, Outbox, Problem, Status, Tally};
 
 const MAX_QUEUED_CALLS: usize = 1000;
 const MAX_QUEUED_BYTES: usize = 4 << 20;
@@ -29,16 +28,6 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60 * 60);
 /// A receiver that calls the request itself bad would otherwise block every call behind it.
 const TRIES_WHEN_REJECTED: u32 = 5;
-
-/// The bodies not yet delivered, by a digest of their sink's identity.
-pub type Outbox = BTreeMap<String, VecDeque<Arc<str>>>;
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Tally {
-    pub delivered: u64,
-    pub failed: u64,
-    pub dropped: u64,
-}
 
 /// Which queue an attempt was for, how it went, and whether it was the last for its call.
 type Attempt = (usize, Result<(), String>, bool);
@@ -128,8 +117,7 @@ impl Alerts {
         }
         *(if result.is_ok() { &mut self.tally.delivered } else { &mut self.tally.failed }) += 1;
         self.tally.dropped += u64::from(is_over && result.is_err());
-        queue.last =
-            result.map(|()| format!("the last call was delivered at {}", crate::logging::now_in_words()));
+        queue.last = result.map(|()| format!("the last call was delivered at {}", crate::logging::now()));
         if is_over {
             queue.bodies.pop_front();
             queue.is_sending = false;

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::announcer::Announcement;
 use super::messages::Message;
+use crate::model::Announcement;
 
 /// The same changes, in the forms that a sink may choose from.
 pub struct Bulletin<'a> {

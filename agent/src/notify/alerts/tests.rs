@@ -1,11 +1,10 @@
 use std::path::Path;
 use std::sync::Mutex;
 
-use super::announcer::{About, Announcer};
-use super::incidents::Unfinished;
+use super::announcer::Announcer;
 use super::messages::{Messenger, News};
 use super::*;
-use crate::model::*;
+use crate::model::{About, Announcement, Change, Leak, Role, Status, Time, Unfinished};
 use crate::store::state::AlertsFile;
 use crate::tests::node::*;
 
@@ -82,7 +81,7 @@ fn a_reboot_ends_every_call_and_incident_under_its_own_name() {
     let node = leaking(300);
     let (incident, earlier) = announced(&node.changes);
     let ends = earlier.settle(&mut Messenger::new("renamed".into(), &[], &[]), "next boot", Time(0));
-    let summary = |call: &announcer::Announcement| {
+    let summary = |call: &Announcement| {
         let About::Leak(leak) = &call.about else { panic!() };
         (call.node.to_owned(), leak.id.clone(), call.others)
     };

@@ -11,10 +11,10 @@ use hyper::{HeaderMap, StatusCode};
 use ipnet::IpNet;
 use ureq::tls::{Certificate, PemItem, RootCerts, TlsConfig};
 
-use super::announcer::About;
 use super::formats::Format;
 use super::headers;
 use super::sink::{Bulletin, Failure, Sink};
+use crate::model::About;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 

@@ -10,9 +10,7 @@ use std::time::Duration;
 use serde_json::json;
 
 pub use self::notices::{Condition, condition, of_change, standing};
-use crate::model::Allowance;
-use crate::model::digest;
-use crate::model::{ApiWrite, Moment};
+use crate::model::{Allowance, ApiWrite, Moment, digest};
 
 /// The API server deletes an Event after an hour.
 const REFRESH: Duration = Duration::from_secs(30 * 60);
@@ -136,7 +134,7 @@ impl Events {
         let namespace = object.namespace.as_deref().unwrap_or("default");
         let path = format!("/api/v1/namespaces/{namespace}/events");
         if *exists {
-            let body = json!({"count": count, "lastTimestamp": last.rfc3339(), "message": message});
+            let body = json!({"count": count, "lastTimestamp": last.timestamp(), "message": message});
             return ApiWrite { is_patch: true, path: format!("{path}/{name}"), body: body.to_string() };
         }
         let kind = if object.namespace.is_some() { "Pod" } else { "Node" };
@@ -148,8 +146,8 @@ impl Events {
             "reason": reason,
             "message": message,
             "count": count,
-            "firstTimestamp": first.rfc3339(),
-            "lastTimestamp": last.rfc3339(),
+            "firstTimestamp": first.timestamp(),
+            "lastTimestamp": last.timestamp(),
         });
         ApiWrite { is_patch: false, path, body: body.to_string() }
     }

@@ -3,7 +3,9 @@
 use serde_json::json;
 
 use super::{Notice, Object};
-use crate::model::*;
+use crate::model::{
+    ApiWrite, AutoOutcome, BrokenPort, Change, Leak, Moment, Pod, Port, PortSet, Remedy, text,
+};
 
 /// The API server's limit is 1,024 bytes.
 const MAX_MESSAGE_BYTES: usize = 1000;
@@ -115,8 +117,8 @@ impl Condition {
             "status": status,
             "reason": reason,
             "message": message,
-            "lastTransitionTime": since.rfc3339(),
-            "lastHeartbeatTime": now.rfc3339(),
+            "lastTransitionTime": since.timestamp(),
+            "lastHeartbeatTime": now.timestamp(),
         });
         let body = json!({"status": {"conditions": [condition]}}).to_string();
         ApiWrite { is_patch: true, path: format!("/api/v1/nodes/{node}/status"), body }

@@ -2,7 +2,7 @@ use serde_json::Value;
 
 use super::*;
 use crate::daemon::answers::reporter;
-use crate::model::{Event, Observation, Owner, Time};
+use crate::model::{Observation, Owner, Time};
 use crate::tests::node::*;
 use crate::tests::nodes::troubled_node;
 

@@ -2,7 +2,6 @@
 //! agent itself keeps nothing for it.
 
 mod replays;
-mod sealed;
 
 use std::fs::OpenOptions;
 use std::io::Read;
@@ -14,12 +13,11 @@ use std::sync::{Arc, Mutex, PoisonError};
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use hyper::StatusCode;
+use portleak_contract::sealed::{Key, Printed, QUESTION, Question, seconds_now};
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use self::replays::Replays;
-pub use self::sealed::ROUTE;
-use self::sealed::{Key, Printed, QUESTION, Question, seconds_now};
 
 const MAX_AT_ONCE: usize = 2;
 /// With those that wait. It leaves half of the port's connections to others.
@@ -172,6 +170,8 @@ async fn read(pipe: Option<impl AsyncRead + Unpin>) -> std::io::Result<String> {
 
 #[cfg(test)]
 mod tests {
+    use portleak_contract::sealed::ROUTE;
+
     use super::*;
 
     const SECRET: &str = "0123456789abcdef0123456789abcdef";

@@ -4,8 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::v1::Record;
-use crate::model::Allowance;
-use crate::model::*;
+use crate::model::{Allowance, BindFailure, FailedBind, HistoryEvent, Holder, Moment, Time};
 use crate::report::Reporter;
 
 const MAX_SUMS: usize = 64;

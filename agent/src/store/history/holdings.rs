@@ -8,7 +8,10 @@ use std::sync::Arc;
 
 use super::shares::{MAX_HOLDINGS, Omissions, Party, Shares};
 use super::v1::Record;
-use crate::model::*;
+use crate::model::{
+    Call, ClaimType, Event, Happening, HistoryEvent, Holder, Moment, Owner, PortRange, Process, ProcessKey,
+    Protocol, Time,
+};
 use crate::report::Reporter;
 
 /// Sockets that share an address are one holding. A rule is told from another by its target.
@@ -21,7 +24,7 @@ struct Holding {
     /// Of the socket, once a look has shown it.
     inode: Option<u64>,
     owner: Option<Box<Owner>>,
-    /// A starting container's proxy or rule looks like its dead predecessor's, until it runs.
+
     is_owner_certain: bool,
     holder: Option<Arc<Process>>,
     /// A look that began earlier knows less than the last event did.
@@ -112,15 +115,11 @@ impl Holdings {
         let mut last_key = None;
         let shares = LazyCell::new(|| Shares::of(reporter));
         let mut left_out = BTreeMap::new();
-        for (claim, owner) in reporter.ledger_claims() {
-            let (inode, target) = match &claim.resource {
-                Resource::Socket(socket) => (Some(socket.inode), None),
-                _ => (None, claim.attribution.target),
-            };
-            let key = (claim.resource.ports(), claim.resource.address(), claim.resource.claim_type(), target);
-            // Docker stores a binding before it lists the container as running.
-            let may_be_starting = claim.reservation().is_some() && !claim.is_leaked();
-            if may_be_starting || last_key.replace(key) == Some(key) {
+        for held in reporter.holdings() {
+            let owner = held.owner;
+            let inode = held.socket.map(|socket| socket.inode);
+            let key = (held.ports, held.address, held.claim_type, held.target);
+            if held.may_be_starting || last_key.replace(key) == Some(key) {
                 continue;
             }
             let is_same = |known: &Holding| {
@@ -133,18 +132,18 @@ impl Holdings {
                 }
             };
             // A socket that is being closed has no holder any more, and may have been seen to go already.
-            let holder =
-                claim.resource.holders().iter().min_by_key(|holder| (holder.key.started, holder.key.pid));
-            let limit = || shares.limit(&Party::of(claim, owner));
+            let holders = held.socket.into_iter().flat_map(|socket| &socket.holders);
+            let holder = holders.min_by_key(|holder| (holder.key.started, holder.key.pid));
+            let limit = || shares.limit(&Party::of(&held));
             let holding = match self.table.get_mut(&key) {
                 Some(known) if known.last_event >= look.time => continue,
                 Some(known) if known.to.is_some() && inode.is_some() && holder.is_none() => continue,
                 Some(known) if is_same(known) => Some(known),
                 Some(_) => self.begin(key, look, limit),
-                None => self.begin(key, look.at(claim.first_seen), limit),
+                None => self.begin(key, look.at(held.first_seen), limit),
             };
             let Some(holding) = holding else {
-                *left_out.entry(Party::of(claim, owner)).or_default() += 1;
+                *left_out.entry(Party::of(&held)).or_default() += 1;
                 continue;
             };
             let holder = holder.or(holding.holder.as_ref()).cloned();
@@ -154,7 +153,7 @@ impl Holdings {
             if owner.is_some_and(|owner| holding.owner.as_deref() != Some(owner)) {
                 (holding.owner, holding.is_recorded) = (owner.cloned().map(Box::new), false);
             }
-            holding.is_owner_certain |= owner.is_some() && (claim.is_live() || claim.is_leaked());
+            holding.is_owner_certain |= held.is_owner_certain;
             holding.is_recorded &=
                 holding.to.is_none() && holding.holder.as_ref().map(name) == holder.as_ref().map(name);
             (holding.holder, holding.inode, holding.to, holding.last_look) = (holder, inode, None, look.time);

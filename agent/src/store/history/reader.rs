@@ -8,7 +8,9 @@ use std::path::Path;
 use super::clock_steps::{Corrections, step};
 use super::v1::{FORMAT, Line, Record};
 use super::writer;
-use crate::model::*;
+use crate::model::{
+    HistoryEvent, PortRange, SCHEMA, Span, Subject, Timeline, TimelineEntry, Timestamp, text,
+};
 use crate::store::private_files::private;
 
 const MAX_LINE_BYTES: u64 = 1 << 20;
@@ -67,7 +69,7 @@ pub fn read(directory: &Path, node: &str, selection: &Selection) -> io::Result<T
             Err(error) => unreadable.push(format!("{}: {error}", path.display())),
         }
     }
-    let time = |unix_millis| Moment { unix_millis, ..Moment::default() }.rfc3339();
+    let time = Timestamp::from_unix_millis;
     let entry = |(record, ended_unseen): (Record, bool)| TimelineEntry {
         event: record.event,
         since: time(record.from),

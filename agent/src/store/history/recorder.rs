@@ -7,7 +7,9 @@ use super::clock_steps::{booted, step};
 use super::failures::Failures;
 use super::holdings::Holdings;
 use super::v1::{Line, Record};
-use crate::model::*;
+use crate::model::{
+    BrokenPort, Change, Event, HistoryEvent, Leak, Moment, Owner, PortRange, Time, Timestamp,
+};
 use crate::report::Reporter;
 
 /// Events that come together share a write.
@@ -47,20 +49,19 @@ pub struct Recorder {
     due: Option<Time>,
 }
 
-fn unix_millis(rfc3339: &str) -> u64 {
-    let time = humantime::parse_rfc3339(rfc3339)
-        .ok()
-        .and_then(|time| time.duration_since(std::time::UNIX_EPOCH).ok());
-    time.unwrap_or_default().as_millis() as u64
-}
-
 /// A leak has the same id and start after a restart of the agent.
-fn lasting(event: HistoryEvent, ports: PortRange, since: &str, owner: Option<&Owner>, kind: &str) -> Record {
+fn lasting(
+    event: HistoryEvent,
+    ports: PortRange,
+    since: Timestamp,
+    owner: Option<&Owner>,
+    kind: &str,
+) -> Record {
     let id = u64::from(ports.first) << 8 | u64::from(ports.protocol.number());
     Record {
         owner: owner.cloned(),
         detail: Some(kind.to_owned()),
-        ..Record::new(id, event, unix_millis(since), Some(ports))
+        ..Record::new(id, event, since.unix_millis(), Some(ports))
     }
 }
 
@@ -68,12 +69,12 @@ fn of_leak(leak: &Leak) -> Record {
     let process = leak.claims.iter().find_map(|claim| claim.holders.first()).cloned();
     Record {
         process,
-        ..lasting(HistoryEvent::Leak, leak.ports(), &leak.since, leak.owner.as_ref(), leak.kind.name())
+        ..lasting(HistoryEvent::Leak, leak.ports(), leak.since, leak.owner.as_ref(), leak.kind.name())
     }
 }
 
 fn of_broken(broken: &BrokenPort) -> Record {
-    lasting(HistoryEvent::Broken, broken.ports(), &broken.since, Some(&broken.owner), broken.kind.name())
+    lasting(HistoryEvent::Broken, broken.ports(), broken.since, Some(&broken.owner), broken.kind.name())
 }
 
 fn write(lines: &mut Vec<u8>, line: &Line) {

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::v1::Record;
-use crate::model::{Claim, ContainerId, HistoryEvent, Moment, Owner, Resource, short_id};
-use crate::report::Reporter;
+use crate::model::{ContainerId, HistoryEvent, Moment, short_id};
+use crate::report::{Held, Reporter};
 
 /// Up to here, anyone's are recorded.
 pub const MAX_HOLDINGS: usize = 16_384;
@@ -20,10 +20,10 @@ pub enum Party {
 }
 
 impl Party {
-    pub fn of(claim: &Claim, owner: Option<&Owner>) -> Self {
-        match (owner, &claim.resource) {
+    pub fn of(held: &Held) -> Self {
+        match (held.owner, held.socket) {
             (Some(owner), _) => Self::Container(owner.id.clone()),
-            (None, Resource::Socket(socket)) if let Some(uid @ 1..) = socket.uid => Self::User(uid),
+            (None, Some(socket)) if let Some(uid @ 1..) = socket.uid => Self::User(uid),
             _ => Self::Host,
         }
     }
@@ -43,8 +43,8 @@ pub struct Shares(BTreeMap<Party, usize>);
 impl Shares {
     pub fn of(reporter: Reporter) -> Self {
         let mut counts = BTreeMap::new();
-        for (claim, owner) in reporter.ledger_claims() {
-            *counts.entry(Party::of(claim, owner)).or_default() += 1;
+        for held in reporter.holdings() {
+            *counts.entry(Party::of(&held)).or_default() += 1;
         }
         Self(counts)
     }

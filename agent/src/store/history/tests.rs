@@ -3,7 +3,7 @@ use std::path::Path;
 use super::reader::{Selection, read};
 use super::*;
 use crate::daemon::answers::reporter;
-use crate::model::*;
+use crate::model::{Call, HistoryEvent, Moment, Origin, Port, Role, Subject, TimelineEntry, Timestamp};
 use crate::tests::fuzz;
 use crate::tests::node::*;
 
@@ -61,11 +61,12 @@ fn entries(directory: &Path, subject: Option<Subject>, times: std::ops::RangeInc
             .map(|owner| owner.label())
             .or(it.process.map(|process| process.comm))
             .unwrap_or_default();
-        let (until, open) =
-            (it.until.as_ref().map_or("now", |until| &until[14..19]), if it.ended_unseen { "+" } else { "" });
+        let clock = |time: Timestamp| time.to_string()[14..19].to_owned();
+        let until = it.until.map_or("now".to_owned(), clock);
+        let open = if it.ended_unseen { "+" } else { "" };
         format!(
             "{} {until}{open} {} {who}{}",
-            &it.since[14..19],
+            clock(it.since),
             it.event.name(),
             it.count.map(|count| format!(" x{count}")).unwrap_or_default()
         )
@@ -236,8 +237,8 @@ fn a_clock_that_is_set_leaves_each_row_whole_and_in_order() {
         let all = |since| {
             read(directory.path(), "", &Selection { subject: None, times: since..=u64::MAX }).unwrap().entries
         };
-        let millis = |time: &str| chrono::DateTime::parse_from_rfc3339(time).unwrap().timestamp_millis();
-        let starts = Vec::from_iter(all(0).iter().map(|it| millis(&it.since) + moved * HOUR));
+        let millis = |time: Timestamp| time.unix_millis().cast_signed();
+        let starts = Vec::from_iter(all(0).iter().map(|it| millis(it.since) + moved * HOUR));
         assert_eq!(starts.len(), 2);
         for hours in steps {
             kept.step = hours * HOUR;
@@ -247,9 +248,9 @@ fn a_clock_that_is_set_leaves_each_row_whole_and_in_order() {
         kept.pass(1);
         let now = kept.now().unix_millis;
         let rows = all(now - 60_000);
-        assert_eq!(Vec::from_iter(rows.iter().map(|it| millis(&it.since))), starts, "{steps:?}");
+        assert_eq!(Vec::from_iter(rows.iter().map(|it| millis(it.since))), starts, "{steps:?}");
         for row in rows {
-            assert_eq!(millis(&row.until.unwrap()) as u64 / 1000, now / 1000, "{steps:?}");
+            assert_eq!(millis(row.until.unwrap()) as u64 / 1000, now / 1000, "{steps:?}");
         }
     }
 }

@@ -10,12 +10,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::model::digest;
-use crate::model::{PortRange, Problem, Protocol};
-use crate::notify::alerts::Outbox;
-use crate::notify::alerts::announcer::About;
-use crate::notify::alerts::incidents::Unfinished;
-use crate::notify::alerts::messages::Open;
+use crate::model::{About, Open, Outbox, PortRange, Problem, Protocol, Unfinished, digest};
 use crate::store::private_files::{create, private};
 
 const MAX_BYTES: u64 = 256 << 20;

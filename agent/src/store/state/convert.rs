@@ -31,16 +31,16 @@ macro_rules! convert {
 }
 
 /// Declares `Stored = Live { stored_field: Type = live_field }`. The live fields after `unsaved`
-/// start from their defaults, and the stored ones after `unused` are written with theirs.
+/// start from their defaults.
 macro_rules! record {
     ($($name:ident = $live:path {
         $($(#[$meta:meta])* $field:ident: $type:ty = $from:ident),+
-        $(; unsaved $($unsaved:ident),+)? $(; unused $($unused:ident: $unused_type:ty),+)?
+        $(; unsaved $($unsaved:ident),+)?
     })+) => {$(
         #[derive(Serialize, Deserialize)]
-        pub struct $name { $($(#[$meta])* $field: $type,)+ $($(#[serde(default)] $unused: $unused_type,)+)? }
+        pub struct $name { $($(#[$meta])* $field: $type,)+ }
         convert! { impl[] $name = $live:
-            |live| Self { $($field: Stored::store(live.$from),)+ $($($unused: Default::default(),)+)? },
+            |live| Self { $($field: Stored::store(live.$from),)+ },
             |it| { use $live as Live; Live { $($from: it.$field.load(),)+ $($($unsaved: Default::default(),)+)? } };
         }
     )+};

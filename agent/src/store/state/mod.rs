@@ -2,6 +2,7 @@
 
 mod alerts_file;
 mod convert;
+mod old_ranges;
 mod v1;
 mod writer;
 
@@ -17,8 +18,8 @@ pub use self::alerts_file::AlertsFile;
 use self::convert::Stored;
 pub use self::writer::StateWriter;
 use super::private_files::{create, private};
-use crate::model::{AutoMemory, Problem, Saved, Time};
-use crate::notify::alerts::Outbox;
+use crate::ledger::state::Saved;
+use crate::model::{AutoMemory, Outbox, Problem, Time};
 
 const VERSION: u32 = 1;
 const FILE: &str = "state.json";
@@ -56,7 +57,9 @@ impl State {
         ensure!(header.boot_id == boot_id, "it is from another boot");
         let file: v1::File = serde_json::from_slice(bytes).map_err(damaged)?;
         let automatic = file.automatic.map(Stored::load).unwrap_or_default();
-        let state = Self { ledger: file.ledger.load(), outbox: file.outbox, automatic };
+        let mut ledger = file.ledger.load();
+        old_ranges::migrate(&mut ledger);
+        let state = Self { ledger, outbox: file.outbox, automatic };
         ensure!(file.version == VERSION && state.ledger.last_look.time <= now, "it is corrupt");
         Ok(state)
     }
@@ -178,5 +181,5 @@ pub fn journal(directory: &Path, line: &str) -> io::Result<()> {
         .append(true)
         .create(true)
         .open(path)?
-        .write_all(format!("{} {line}\n", crate::logging::now_in_words()).as_bytes())
+        .write_all(format!("{} {line}\n", crate::logging::now()).as_bytes())
 }

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::convert::{Shared, Stored, choice, convert, record};
-use crate::model::{self as m, Breakage, Kind, Owner, PastLeak, Protocol, Runtime, State};
-use crate::notify::alerts::Outbox;
+use crate::ledger::state as l;
+use crate::model::{self as m, Breakage, Kind, Outbox, Owner, PastLeak, Protocol, Runtime, State};
 
 #[derive(Serialize, Deserialize)]
 pub struct File {
@@ -22,30 +22,41 @@ pub struct File {
 }
 
 record! {
-    Ledger = m::Saved {
+    Ledger = l::Saved {
         last_look: Moment = last_look, runs: Vec<(u64, Run)> = runs, claims: Vec<Claim> = claims,
         leaks: Vec<(Ports, OpenLeak)> = leaks, past_leaks: Vec<PastLeak> = past_leaks,
         #[serde(default)] faults: Vec<Fault> = faults
     }
-    Fault = m::Fault {
+    Fault = l::Fault {
         ports: Ports = ports, kind: Breakage = kind, run: u64 = run, first_seen: u64 = first_seen,
         since: Option<Moment> = since;
         unsaved symptom
     }
-    Run = m::Run {
-        owner: Owner = owner, born: u64 = born, death: Option<Death> = death, init: Option<Key> = init,
-        supervisor: Option<Key> = supervisor, last_seen: Option<u64> = last_seen, populated: bool = populated,
-        processless: bool = processless, user: Option<u32> = user, nested: bool = nested,
-        netns: Option<u64> = netns, addresses: Vec<IpAddr> = addresses, engines: Vec<Arc<str>> = engines,
-        engine_addresses: Vec<IpAddr> = engine_addresses, listing: Option<Listing> = listing,
-        ever_listed_running: bool = ever_listed_running, listed_running: bool = listed_running,
-        doubted: Option<u64> = listed_down_since, past_mappings: Vec<Mapping> = past_mappings,
-        flows_checked: bool = flows_checked, #[serde(default)] exit_confirmed: bool = exit_confirmed,
-        #[serde(default)] forwarded_by: Option<Arc<str>> = forwarded_by,
-        #[serde(default)] lost_rules: Vec<Mapping> = lost_rules;
-        unsaved oldest, in_other_network, image, engine_home, is_orphan, listed_exited, ports_held
+    Run = l::Run {
+        owner: Owner = owner, user: Option<u32> = user, born: u64 = born, death: Option<Death> = death,
+        #[serde(default)] exit_confirmed: bool = exit_confirmed, processless: bool = processless,
+        #[serde(flatten)] kernel: KernelShowed = kernel, #[serde(flatten)] engine: EngineSaid = engine,
+        #[serde(flatten)] ports: PortMemory = ports
     }
-    Claim = m::Claim {
+    KernelShowed = l::KernelShowed {
+        init: Option<Key> = init, supervisor: Option<Key> = supervisor, last_seen: Option<u64> = last_seen,
+        populated: bool = populated, nested: bool = nested, netns: Option<u64> = netns,
+        addresses: Vec<IpAddr> = addresses;
+        unsaved oldest, in_other_network, engine_home, is_orphan
+    }
+    EngineSaid = l::EngineSaid {
+        engines: Vec<Arc<str>> = listed_by, engine_addresses: Vec<IpAddr> = addresses,
+        listing: Option<Listing> = listing, ever_listed_running: bool = ever_listed_running,
+        listed_running: bool = listed_running, doubted: Option<u64> = listed_down_since,
+        #[serde(default)] forwarded_by: Option<Arc<str>> = forwarded_by;
+        unsaved image, listed_exited
+    }
+    PortMemory = l::PortMemory {
+        past_mappings: Vec<Mapping> = past_mappings, #[serde(default)] lost_rules: Vec<Mapping> = lost_rules,
+        flows_checked: bool = flows_checked;
+        unsaved held
+    }
+    Claim = l::Claim {
         thing: Thing = resource, first_seen: u64 = first_seen, memory: Memory = history,
         finding: Finding = attribution, state: State = state, suspect_since: Option<u64> = suspect_since,
         blocked_a_bind: bool = blocked_a_bind, pulse: Option<Pulse> = flow_timer,
@@ -53,12 +64,12 @@ record! {
         unsaved in_last_look, is_from_partial_look, is_new, has_new_owner, ignored_by, released_at, uncounted_binds,
             was_seen_to_appear, misrouting_since, engine_progressed, engine_needs
     }
-    Memory = m::History {
+    Memory = l::History {
         owner: Option<u64> = owner, tie: Tie = basis, own_holders: Vec<Key> = own_holders,
         made_in: Option<u64> = made_in, #[serde(default)] was_held: bool = was_held,
         #[serde(default = "unseen")] network: Network = network, #[serde(default)] handmade: bool = is_handmade
     }
-    Finding = m::Attribution {
+    Finding = l::Attribution {
         standing: Standing = ownership, tie: Tie = basis, kind: Option<Kind> = kind, evidence: String = evidence,
         target: Option<SocketAddr> = target, misroutes_to: Option<u64> = misroutes_to,
         doubt: Option<String> = doubt, engine: Option<Runtime> = engine, launched: Option<u64> = launched,
@@ -75,8 +86,7 @@ record! {
     Process = m::Process {
         key: Key = key, comm: String = comm, role: Role = role, container: Option<Arc<str>> = container,
         unit: Option<String> = unit, stopped: bool = stopped;
-        unsaved own_cgroup, isolation, account, is_stray;
-        unused isolated: bool, mounts_of: Option<String>
+        unsaved own_cgroup, isolation, account, is_stray
     }
     Rule = m::Rule {
         dialect: String = maker, owner: Option<RuleOwner> = owner, ports: RangeInclusive<u16> = ports,
@@ -101,13 +111,13 @@ record! {
         #[serde(default)] more_ports: u16 = more_ports, #[serde(default)] one_target: bool = has_one_target
     }
     Published = m::Published { protocol: Protocol = protocol, host: SocketAddr = host, container_port: u16 = container_port }
-    Pulse = m::FlowTimer { sampled: u64 = sampled, expires: u64 = expires, refreshed_after: Option<u64> = refreshed_after }
-    Listing = m::Listing { asked: u64 = asked, ports: Vec<Published> = ports }
-    OpenLeak = m::OpenLeak {
+    Pulse = l::FlowTimer { sampled: u64 = sampled, expires: u64 = expires, refreshed_after: Option<u64> = refreshed_after }
+    Listing = l::Listing { asked: u64 = asked, ports: Vec<Published> = ports }
+    OpenLeak = l::OpenLeak {
         since: Moment = since, blocked_a_bind: bool = blocked_a_bind,
         #[serde(default)] known_harm: Option<KnownHarm> = known_harm
     }
-    KnownHarm = m::KnownHarm { blocking: bool = blocking, misrouting: bool = misrouting }
+    KnownHarm = l::KnownHarm { blocking: bool = blocking, misrouting: bool = misrouting }
     AutoMemory = m::AutoMemory {
         attempts: Vec<(u64, Ports)> = attempts, trip: Option<Trip> = trip,
         #[serde(default)] recent_leaks: Vec<RecentLeak> = recent_leaks,
@@ -126,11 +136,11 @@ record! {
     Moment = m::Moment { time: u64 = time, unix_millis: u64 = unix_millis }
     Ports = m::PortRange { port: u16 = first, protocol: Protocol = protocol, #[serde(default)] more_ports: u16 = more_ports }
     Key = m::ProcessKey { pid: u32 = pid, started: u64 = started }
-    Death = m::Death { at: u64 = at, cause: Cause = cause }
+    Death = l::Death { at: u64 = at, cause: Cause = cause }
 }
 
 choice! {
-    Thing = m::Resource {
+    Thing = l::Resource {
         Socket(Socket) = Socket(it), Forward(Forward) = Forward(it), Flows(Flows) = Flows(it),
         Reservation(Reservation) = Reservation(it)
     }
@@ -144,7 +154,7 @@ choice! {
     }
     Keeper = m::Keeper { Firewalld = Firewalld, Cilium = Cilium }
     Kept = m::Kept { InMemory = InMemory, Binding = Binding, Endpoint = Endpoint, Sandbox = Sandbox, Container = Container }
-    Standing = m::Ownership {
+    Standing = l::Ownership {
         Unowned = Unowned, Live(u64) = Live(it), Dead(Option<u64>) = Dead(it), Gone(Owner) = Gone(it),
         Unknown(String) = Unknown(it)
     }
@@ -165,9 +175,9 @@ choice! {
         ContainerId(String) = ContainerId(it), Text(String) = Text(it),
         Crio { hash: String = hash, pod: Option<PodName> = pod } = Crio
     }
-    Network = m::NetworkHistory { Unseen = Unseen, Seen(Option<u64>) = Seen(it), Ended = Ended }
-    Tie = m::Basis { Workload = Workload, Engine = Engine, Address = Address }
-    Cause = m::Cause { Kernel = Kernel, Engine = Engine, Unwitnessed = Unwitnessed }
+    Network = l::NetworkHistory { Unseen = Unseen, Seen(Option<u64>) = Seen(it), Ended = Ended }
+    Tie = l::Basis { Workload = Workload, Engine = Engine, Address = Address }
+    Cause = l::Cause { Kernel = Kernel, Engine = Engine, Unwitnessed = Unwitnessed }
 }
 
 fn unseen() -> Network {
@@ -182,9 +192,9 @@ const DIALECTS: [(&str, Runtime); 3] =
 convert! {
     impl[] u64 = m::Time: |time| time.0, m::Time;
     impl[] u64 = m::RunKey: |key| key.0, m::RunKey;
-    impl[] String = m::Doubt: |it| if let m::Doubt::InWords(words) = it { words } else { String::new() }, m::Doubt::InWords;
-    impl[] String = m::Evidence:
-        |it| if let m::Evidence::InWords(words) = it { words } else { String::new() }, m::Evidence::InWords;
+    impl[] String = l::Doubt: |it| if let l::Doubt::InWords(words) = it { words } else { String::new() }, l::Doubt::InWords;
+    impl[] String = l::Evidence:
+        |it| if let l::Evidence::InWords(words) = it { words } else { String::new() }, l::Evidence::InWords;
     impl[] String = Option<Runtime>:
         |maker| DIALECTS.iter().find(|(_, own)| Some(*own) == maker).map_or("portmap", |(name, _)| name).to_owned(),
         |dialect| DIALECTS.iter().find(|(name, _)| *name == dialect).map(|(_, maker)| *maker);

@@ -6,8 +6,7 @@ use anyhow::{Context, Result};
 use tokio::sync::mpsc::{Receiver, channel};
 
 use super::{AlertsFile, State, StateDirectory};
-use crate::model::{Health, Problem};
-use crate::notify::alerts::incidents::Unfinished;
+use crate::model::{Health, Problem, Unfinished};
 
 const EFFECT: &str = "a restart would lose names and repeat alerts";
 

@@ -1,10 +1,15 @@
 //! A range is one entry until it is written as JSON, where a script must find each of its ports.
 
+use std::borrow::Cow;
 use std::net::SocketAddr;
 
-use serde::{Serialize, Serializer};
+use serde::Serializer;
 
-use super::*;
+use crate::answers::Explanation;
+use crate::claim::{ClaimReport, Span};
+use crate::leak::{BrokenPort, Leak, leak_id_on};
+use crate::port::Port;
+use crate::ranges::{PortIndex, PortRange, PortSet};
 
 impl ClaimReport {
     pub fn ports(&self) -> PortRange {
@@ -17,12 +22,14 @@ impl ClaimReport {
         let step = number.saturating_sub(self.port);
         let shift = if self.range.is_some_and(|range| range.one_target) { 0 } else { step };
         let shifted = |target: SocketAddr| SocketAddr::new(target.ip(), target.port().saturating_add(shift));
-        Self { port: number, target: self.target.map(shifted), is_for_one_port: true, ..self.clone() }
+        Self { port: number, target: self.target.map(shifted), is_one_entry: true, ..self.clone() }
     }
 
-    fn per_port(&self) -> impl Iterator<Item = Self> {
-        let last = if self.is_for_one_port { self.port } else { self.ports().last() };
-        (self.port..=last).map(|number| self.on(number))
+    fn per_port(&self) -> impl Iterator<Item = Cow<'_, Self>> {
+        let is_range = self.range.is_some() && !self.is_one_entry;
+        let last = if is_range { self.ports().last() } else { self.port };
+        (self.port..=last)
+            .map(move |number| if is_range { Cow::Owned(self.on(number)) } else { Cow::Borrowed(self) })
     }
 }
 
@@ -52,23 +59,24 @@ impl Leak {
         Self {
             id: leak_id_on(&self.id, port),
             port: port.number,
-            since: self.since.clone(),
             owner: self.owner.clone(),
             misroutes_to: self.misroutes_to.clone(),
             blocked: self.blocked.clone(),
             claims,
             remedy: self.remedy.clone(),
-            is_for_one_port: true,
+            is_one_entry: true,
             ..*self
         }
     }
 
-    fn per_port(&self) -> impl Iterator<Item = Self> {
-        let claims: PortIndex<&ClaimReport> =
-            self.claims.iter().map(|claim| (claim.ports(), claim)).collect();
-        let ports = if self.is_for_one_port { self.key().into() } else { self.ports() };
-        let leaks = ports.each().map(move |port| self.with_claims(port, claims.on(port).copied()));
-        leaks.filter(|leak| !leak.claims.is_empty())
+    fn per_port(&self) -> impl Iterator<Item = Cow<'_, Self>> {
+        let spelled_out = (!self.is_one_entry).then(|| {
+            let claims: PortIndex<&ClaimReport> =
+                self.claims.iter().map(|claim| (claim.ports(), claim)).collect();
+            let leaks = self.ports().each().map(move |port| self.with_claims(port, claims.on(port).copied()));
+            leaks.filter(|leak| !leak.claims.is_empty()).map(Cow::Owned)
+        });
+        spelled_out.into_iter().flatten().chain(self.is_one_entry.then_some(Cow::Borrowed(self)))
     }
 }
 
@@ -82,33 +90,28 @@ impl Explanation {
             *leak = leak.on(Port { number, protocol: leak.protocol });
         }
         for broken in &mut self.broken {
-            (broken.port, broken.is_for_one_port) = (number, true);
+            broken.port = number;
+            broken.is_one_entry = true;
         }
         for past in &mut self.recent_leaks {
-            (past.id, past.port) = (leak_id_on(&past.id, Port { number, protocol: past.protocol }), number);
+            past.id = leak_id_on(&past.id, Port { number, protocol: past.protocol });
+            past.port = number;
         }
     }
 }
 
 /// Entries are made as they are written, so a range takes no memory.
-pub fn claims_per_port<S: Serializer>(claims: &[ClaimReport], out: S) -> Result<S::Ok, S::Error> {
-    match out.is_human_readable() {
-        true => out.collect_seq(claims.iter().flat_map(ClaimReport::per_port)),
-        false => claims.serialize(out),
-    }
+pub(crate) fn claims<S: Serializer>(claims: &[ClaimReport], out: S) -> Result<S::Ok, S::Error> {
+    out.collect_seq(claims.iter().flat_map(ClaimReport::per_port))
 }
 
-pub(super) fn leaks_per_port<S: Serializer>(leaks: &[Leak], out: S) -> Result<S::Ok, S::Error> {
-    match out.is_human_readable() {
-        true => out.collect_seq(leaks.iter().flat_map(Leak::per_port)),
-        false => leaks.serialize(out),
-    }
+pub(crate) fn leaks<S: Serializer>(leaks: &[Leak], out: S) -> Result<S::Ok, S::Error> {
+    out.collect_seq(leaks.iter().flat_map(Leak::per_port))
 }
 
-pub(super) fn broken_per_port<S: Serializer>(broken: &[BrokenPort], out: S) -> Result<S::Ok, S::Error> {
-    let entries = broken.iter().flat_map(|broken| {
-        let last = if broken.is_for_one_port { broken.port } else { broken.ports().last() };
+pub(crate) fn broken<S: Serializer>(broken: &[BrokenPort], out: S) -> Result<S::Ok, S::Error> {
+    out.collect_seq(broken.iter().flat_map(|broken| {
+        let last = if broken.is_one_entry { broken.port } else { broken.ports().last() };
         (broken.port..=last).map(|port| BrokenPort { port, ..broken.clone() })
-    });
-    if out.is_human_readable() { out.collect_seq(entries) } else { broken.serialize(out) }
+    }))
 }

@@ -5,7 +5,7 @@ use std::fmt;
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
-use super::{Port, Protocol};
+use crate::port::{Port, Protocol};
 
 /// One port or more. They sort as their first ports do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -197,6 +197,7 @@ mod tests {
     use std::collections::BTreeSet;
 
     use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -208,7 +209,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::tests::fuzz::config())]
+        #![proptest_config(ProptestConfig { failure_persistence: None, rng_seed: RngSeed::Fixed(19642), ..ProptestConfig::default() })]
         #[test]
         fn sets_and_indexes_agree_with_a_list_of_every_port(ranges in ranges(), asked in ranges()) {
             let every: BTreeSet<Port> = ranges.iter().flat_map(|range| range.each()).collect();

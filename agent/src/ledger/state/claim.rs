@@ -1,112 +1,11 @@
 //! A claim: something that takes a port, its history, whose it is, and its state.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::net::{IpAddr, SocketAddr};
-use std::ops::Range;
-use std::sync::Arc;
+use std::net::SocketAddr;
 
-use super::*;
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Resource {
-    Socket(Socket),
-    Forward(Forward),
-    Flows(Flows),
-    Reservation(Reservation),
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ClaimKey {
-    /// The first, if it takes a range.
-    pub port: Port,
-    identity: Identity,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-enum Identity {
-    BeforeAll,
-    Flows(Mapping),
-    /// With a hash of the rule's place and text. A firewall reload changes every handle.
-    Forward(Mapping, u64),
-    Socket(IpAddr, u64),
-    Reservation(Mapping),
-    AfterAll,
-}
-
-impl ClaimKey {
-    /// The keys from the first of these ports to the last, whatever their protocol.
-    pub fn all_from(ports: PortRange) -> Range<Self> {
-        let last = Port { number: ports.last(), protocol: ports.protocol };
-        Self { port: ports.first_port(), identity: Identity::BeforeAll }..Self {
-            port: last,
-            identity: Identity::AfterAll,
-        }
-    }
-}
-
-impl Resource {
-    pub fn key(&self) -> ClaimKey {
-        let identity = match self {
-            Self::Socket(socket) => Identity::Socket(socket.address.ip(), socket.inode),
-            Self::Forward(Forward { mapping, rule, .. }) => Identity::Forward(
-                *mapping,
-                BuildHasherDefault::<DefaultHasher>::new().hash_one((&rule.place, &rule.text)),
-            ),
-            Self::Flows(flows) => Identity::Flows(flows.mapping),
-            Self::Reservation(reservation) => Identity::Reservation(reservation.mapping),
-        };
-        ClaimKey { port: self.ports().first_port(), identity }
-    }
-
-    pub fn ports(&self) -> PortRange {
-        match self {
-            Self::Socket(socket) => socket.port().into(),
-            Self::Forward(Forward { mapping, .. })
-            | Self::Flows(Flows { mapping, .. })
-            | Self::Reservation(Reservation { mapping, .. }) => mapping.ports(),
-        }
-    }
-
-    pub fn address(&self) -> IpAddr {
-        match self {
-            Self::Socket(socket) => socket.address.ip(),
-            Self::Forward(Forward { mapping, .. })
-            | Self::Flows(Flows { mapping, .. })
-            | Self::Reservation(Reservation { mapping, .. }) => mapping.host.ip(),
-        }
-    }
-
-    /// A socket has the target that its holder gives it, and the others have theirs in them.
-    pub fn mapping_to(&self, target: SocketAddr) -> Mapping {
-        match self {
-            Self::Socket(socket) => Mapping::new(socket.protocol, socket.address, target),
-            Self::Forward(Forward { mapping, .. })
-            | Self::Flows(Flows { mapping, .. })
-            | Self::Reservation(Reservation { mapping, .. }) => *mapping,
-        }
-    }
-
-    pub fn claim_type(&self) -> ClaimType {
-        match self {
-            Self::Socket(_) => ClaimType::Socket,
-            Self::Forward(_) => ClaimType::Forward,
-            Self::Flows(_) => ClaimType::Conntrack,
-            Self::Reservation(_) => ClaimType::Reservation,
-        }
-    }
-
-    pub fn holders(&self) -> &[Arc<Process>] {
-        match self {
-            Self::Socket(socket) => &socket.holders,
-            _ => &[],
-        }
-    }
-
-    /// The lowest gets an arriving packet.
-    pub fn precedence(&self) -> (ClaimType, u32) {
-        (self.claim_type(), if let Self::Forward(forward) = self { forward.rank } else { 0 })
-    }
-}
+use super::{Doubt, Evidence, Resource};
+use crate::model::{
+    Kind, Mapping, Owner, PortRange, ProcessKey, Reservation, RuleOwner, RunKey, Runtime, State, Time, Tunnel,
+};
 
 /// Whose a claim is.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -3,10 +3,14 @@
 use std::net::IpAddr;
 
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use super::report::named_enum;
-use super::{ClaimType, Holder, Owner, Protocol, Span};
+use crate::claim::{Holder, Span};
+use crate::kinds::ClaimType;
+use crate::named_enum;
+use crate::owner::Owner;
+use crate::port::Protocol;
+use crate::timestamp::Timestamp;
 
 named_enum! {
     HistoryEvent {
@@ -26,9 +30,9 @@ pub struct Timeline {
     pub schema: u32,
     pub node: String,
     /// The time of the oldest record. Nothing is known of what came before.
-    pub begins: Option<String>,
+    pub begins: Option<Timestamp>,
     /// Until when everything has been recorded.
-    pub ends: Option<String>,
+    pub ends: Option<Timestamp>,
     /// In the order of their starts.
     pub entries: Vec<TimelineEntry>,
     /// Files and lines that could not be read.
@@ -40,9 +44,9 @@ pub struct TimelineEntry {
     /// A `storm` sums up binds that were too many to record. In a `gap` nothing was recorded, or
     /// if it has a `count`, so many holdings were not.
     pub event: HistoryEvent,
-    pub since: String,
+    pub since: Timestamp,
     /// Null while it lasts.
-    pub until: Option<String>,
+    pub until: Option<Timestamp>,
     /// It ended at some time in the gap that begins at `until`.
     pub ended_unseen: bool,
     pub protocol: Option<Protocol>,

@@ -1,4 +1,4 @@
-//! What passes between `kubectl portleak` and an agent, and the plugin compiles this same file.
+//! What passes between `kubectl portleak` and an agent.
 //!
 //! The metrics port is open to anyone, so both ways are encrypted with a key that only the agents and
 //! those who may read its Secret have. The key itself never travels to a node.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Owner, Process, RunKey, Time};
+use crate::model::{Owner, Process, RunKey, Time};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Evidence {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Breakage, Flows, Moment, PortRange, Process, RunKey, Time};
+use crate::model::{Breakage, Flows, Moment, PortRange, Process, RunKey, Time};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Fault {
