@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::kinds::Harm;
 use crate::leak::{BrokenPort, Leak};
-use crate::named_enum;
+use crate::named::named_enum;
 use crate::ranges::PortRange;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
@@ -77,19 +77,5 @@ pub struct Act {
 impl Act {
     pub fn without_steps(outcome: AutoOutcome, reason: String) -> Self {
         Self { outcome, reason: Some(reason), steps: Vec::new() }
-    }
-
-    /// It follows "automatic reclaim".
-    pub fn in_words(&self) -> String {
-        let (reason, steps) = (self.reason.as_deref().unwrap_or_default(), self.steps.join("; "));
-        match self.outcome {
-            AutoOutcome::Done => format!("has freed it: {steps}"),
-            AutoOutcome::Failed if steps.is_empty() => format!("has failed: {reason}"),
-            AutoOutcome::Failed => format!("has failed: {reason}. Before that it {steps}"),
-            AutoOutcome::Refused => format!("refuses: {reason}"),
-            AutoOutcome::Stopped => format!("is stopped: {reason}"),
-            AutoOutcome::PutBack => format!("was wrong to free it, because {reason}. It has {steps}"),
-            AutoOutcome::DryRun => format!("is a dry run, and would {steps}"),
-        }
     }
 }

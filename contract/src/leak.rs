@@ -19,15 +19,6 @@ pub struct Blocked {
     pub container: Option<String>,
 }
 
-impl Blocked {
-    pub fn label(&self) -> String {
-        match self {
-            Self { namespace: Some(namespace), pod: Some(pod), .. } => format!("pod {namespace}/{pod}"),
-            _ => format!("container {}", self.container.as_deref().unwrap_or_default()),
-        }
-    }
-}
-
 impl From<&Owner> for Blocked {
     fn from(owner: &Owner) -> Self {
         let (namespace, pod) = (owner.namespace.as_deref(), owner.pod.as_deref());
@@ -62,14 +53,6 @@ pub struct Leak {
 }
 
 impl Leak {
-    pub fn owner_in_words(&self) -> String {
-        match &self.owner {
-            Some(owner) if self.owner_restarted => format!("the previous run of {owner}"),
-            Some(owner) => owner.to_string(),
-            None => "a container that was never seen".to_owned(),
-        }
-    }
-
     pub fn key(&self) -> Port {
         Port { number: self.port, protocol: self.protocol }
     }

@@ -61,11 +61,6 @@ impl PortRange {
     pub fn widened_to(self, other: Self) -> Self {
         Self::new(self.protocol, self.first.min(other.first), self.last().max(other.last()))
     }
-
-    /// The start of a sentence: `Port 80/tcp is`, `Ports 80-89/tcp are`.
-    pub fn is_or_are(self) -> String {
-        if self.has_several() { format!("Ports {self} are") } else { format!("Port {self} is") }
-    }
 }
 
 impl From<Port> for PortRange {
@@ -99,6 +94,12 @@ impl FromIterator<PortRange> for PortSet {
             touches
         });
         Self(ranges)
+    }
+}
+
+impl From<PortRange> for PortSet {
+    fn from(ports: PortRange) -> Self {
+        Self(vec![ports])
     }
 }
 

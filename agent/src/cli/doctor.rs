@@ -10,9 +10,10 @@ use rustix::thread::CapabilitySet;
 use super::Exit;
 use super::args::Format;
 use super::ledger_client::LedgerClient;
-use super::screen::{self, Screen, Tone};
+use super::screen;
 use crate::daemon::answers::mismatch;
-use crate::model::{Answer, Check, Diagnosis, Health, Problem, Query, SCHEMA, source, text};
+use crate::model::{Answer, Check, Diagnosis, Health, Problem, Query, SCHEMA, source};
+use crate::report::show::doctor::show;
 use crate::serve::control;
 use crate::settings::Settings;
 use crate::sources::cgroup;
@@ -96,26 +97,6 @@ fn wait_for_unit(settings: &Settings) -> bool {
         std::thread::sleep(Duration::from_millis(50));
     }
     is_active()
-}
-
-pub fn show(screen: &mut Screen, Diagnosis { node, checks, has_no_agent, .. }: &Diagnosis) {
-    match checks.iter().filter(|check| !check.ok).count() {
-        0 if *has_no_agent => screen
-            .paragraph(Tone::Warning, &format!("No agent runs on {node}. The host has all that one needs.")),
-        0 => screen.paragraph(Tone::Good, &format!("All is well on {node}.")),
-        failing => screen.paragraph(
-            Tone::Warning,
-            &format!("portleak is degraded on {node}: {} failed.", text::count(failing, "check")),
-        ),
-    }
-    screen.blank();
-    for check in checks {
-        let (tone, mark) = if check.ok { (Tone::Good, "ok") } else { (Tone::Bad, "FAIL") };
-        screen.hanging(&[(tone, mark, 6), (Tone::Strong, &check.name, 20)], &check.detail);
-        if let Some(fix) = &check.fix {
-            screen.hanging(&[(Tone::Plain, "", 26)], &format!("Fix: {fix}"));
-        }
-    }
 }
 
 fn kernel() -> Result<String, Problem> {

@@ -6,15 +6,17 @@ use std::time::{Duration, UNIX_EPOCH};
 use clap::CommandFactory;
 use serde::Serialize;
 
-use super::reclaim::output::{self, show_done};
+use super::args;
+use super::doctor::diagnose;
 use super::screen::Screen;
-use super::{args, doctor, history, ports, scan, watch, why};
 use crate::daemon::answers::reporter;
 use crate::model::{
     Answer, Call, Connection, Detail, Done, Happening, Holder, Observation, Plan, PortFacts, Protocol, Query,
     Reclaimed, WatchLine, planned,
 };
 use crate::notify::alerts::announcer::Announcer;
+use crate::report::show::reclaim::{self as output, show_done};
+use crate::report::show::{doctor, history, ports, scan, watch, why};
 use crate::serve::watch::{Filter, Watchers, subscription};
 use crate::store::history::reader::{self, Selection};
 use crate::tests::node::*;
@@ -119,7 +121,7 @@ fn transcribe(name: &str, node: &Node, words: &[&str]) {
     };
     out.add("scan", "Scan", &found, scan::show);
     out.add("ports", "Ports", &taken, ports::show);
-    out.add("doctor", "Diagnosis", &doctor::diagnose(host, sources.into_iter()), doctor::show);
+    out.add("doctor", "Diagnosis", &diagnose(host, sources.into_iter()), doctor::show);
     let mut taken: Vec<String> = taken.ports.iter().map(|claim| claim.port.to_string()).collect();
     taken.dedup();
     for word in taken.iter().map(String::as_str).chain(words.iter().copied()) {

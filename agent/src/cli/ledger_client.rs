@@ -6,8 +6,9 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, bail};
 
 use super::agent_socket::{self, Failure, is_locked};
+use super::foreign_rules::ForeignRules;
 use super::local_ledger::LocalLedger;
-use super::{advice, foreign_rules, screen};
+use super::{advice, screen};
 use crate::daemon::answers::mismatch;
 use crate::model::{Answer, Leak, Problem, Query, Refusal};
 use crate::serve::control::Request;
@@ -47,8 +48,7 @@ pub struct LedgerClient<'a> {
     /// Whose network namespace the command has entered.
     pub place: Option<String>,
     waits_out_grace: bool,
-    /// Whether a foreign rule counts that takes only some senders' traffic.
-    pub counts_partial_rules: bool,
+    pub foreign_rules: ForeignRules,
     may_act: bool,
     has_heard_agent: bool,
 }
@@ -61,7 +61,7 @@ impl<'a> LedgerClient<'a> {
             agent_failure: None,
             place: None,
             waits_out_grace: true,
-            counts_partial_rules: true,
+            foreign_rules: ForeignRules::default(),
             may_act: false,
             has_heard_agent: false,
         }
@@ -137,7 +137,7 @@ impl<'a> LedgerClient<'a> {
     pub fn ask(&mut self, query: &Query) -> Result<Answer> {
         let mut answer = self.answer(query)?;
         if !self.may_act {
-            foreign_rules::add(&mut answer, query, self.counts_partial_rules);
+            self.foreign_rules.add_to(&mut answer, query);
         }
         Ok(self.vetted(answer))
     }

@@ -144,7 +144,8 @@ fn take(ledger: &mut Ledger, observations: Vec<Observation>, is_inside: bool) {
     for mut observation in observations {
         // The ports that an engine publishes are the host's.
         if let (Observation::Report(report), true) = (&mut observation, is_inside) {
-            (report.store, report.refused_starts) = (None, Vec::new());
+            report.store = None;
+            report.refused_starts = Vec::new();
             report.containers.iter_mut().for_each(ListedContainer::leave_out_network);
         }
         ledger.observe(observation, clock::now());

@@ -34,7 +34,7 @@ pub fn run(settings: &Settings) -> Result<Exit> {
         messages.iter_mut().for_each(|it| (it.is_harmful, it.text) = (false, format!("{PREFIX}{}", it.text)));
         Bulletin { announcements, chat: messages.clone(), messages }
     });
-    let (mut screen, mut exit) = (Screen::new(), Exit::Fine);
+    let (mut screen, mut exit) = (Screen::for_stdout(), Exit::Fine);
     for sink in sinks {
         // The first two that it takes: the leak's, or else the broken port's.
         let bodies = bulletins.iter().flat_map(|bulletin| sink.bodies(bulletin)).take(2);

@@ -8,11 +8,13 @@ use anyhow::Result;
 use super::args::{Format, Wait};
 use super::ledger_client::LedgerClient;
 use super::screen::{self, Screen, Tone};
-use super::{Exit, ports, served, why};
+use super::{Exit, served, why};
 use crate::daemon::answers::mismatch;
 use crate::model::{
     Answer, Breakage, ClaimNote, ClaimReport, ClaimType, Detail, Explanation, Query, State, Subject,
 };
+use crate::report::claim_types::held_by;
+use crate::report::show;
 use crate::settings::Settings;
 use crate::sources::servers;
 
@@ -32,10 +34,11 @@ pub fn run(settings: &Settings, args: Wait) -> Result<Exit> {
     let (began, subject) = (Instant::now(), Subject::of_ports(args.ports));
     let mut client = LedgerClient::inside(settings, args.inside.inside.as_deref())?.without_grace();
     // A server may still get the traffic that such a rule leaves.
-    client.counts_partial_rules = !args.listening;
+    client.foreign_rules.skips_partial_rules = args.listening;
     let (mut shown, mut blind_looks) = (String::new(), 0);
     loop {
         let (asked, is_last) = (Instant::now(), began.elapsed() >= args.timeout);
+        client.foreign_rules.forget();
         // Only the whole story has the engines' records and the connections, and it costs more.
         let query = Query::Ports { patterns: subject.patterns().to_vec(), detail: Detail::Brief };
         let Answer::Ports(listed) = client.ask(&query)? else { return Err(mismatch()) };
@@ -82,27 +85,20 @@ pub fn run(settings: &Settings, args: Wait) -> Result<Exit> {
 
 /// A flow that nobody sends on takes nobody's traffic.
 fn is_in_the_way(claim: &ClaimReport, subject: &Subject) -> bool {
-    let mut asked = subject.patterns().iter().filter(|it| it.is_taken_by(claim.ports(), claim.address));
-    let is_ipv4_asked = asked.all(|it| it.address.is_some_and(|address| address.to_canonical().is_ipv4()));
+    let ports = claim.ports();
+    // Only for a socket that takes traffic does the kernel tell.
+    let is_ipv6_only =
+        || claim.listening != Some(false) && servers::takes_ipv4(ports.first_port()) == Some(false);
     (claim.r#type != ClaimType::Conntrack || claim.state == State::Leaked)
-        && !(is_ipv4_asked && leaves_ipv4_alone(claim))
-}
-
-fn leaves_ipv4_alone(claim: &ClaimReport) -> bool {
-    match claim.r#type {
-        _ if claim.address.to_canonical().is_ipv4() => false,
-        ClaimType::Socket if claim.address.is_unspecified() => {
-            // Only for a socket that takes traffic does the kernel tell.
-            claim.listening != Some(false) && servers::takes_ipv4(claim.ports().first_port()) == Some(false)
-        }
-        ClaimType::Reservation => false,
-        _ => true,
-    }
+        && subject
+            .patterns()
+            .iter()
+            .any(|it| it.is_blocked_by(claim.r#type, ports, claim.address, is_ipv6_only))
 }
 
 fn taken(claim: &ClaimReport) -> String {
     let of = claim.owner.as_ref().map(|owner| format!(", for {owner}")).unwrap_or_default();
-    format!("{} ({}): {}{of}", claim.ports(), claim.state.name(), ports::held_by(claim))
+    format!("{} ({}): {}{of}", claim.ports(), claim.state.name(), held_by(claim))
 }
 
 fn free(subject: &Subject, story: &Explanation) -> Finding {
@@ -146,7 +142,7 @@ fn finish(
     (story, notes): (&Explanation, &[ClaimNote]),
     format: Format,
 ) -> Result<Exit> {
-    let show = |screen: &mut Screen, story: &Explanation| match &finding {
+    let tell = |screen: &mut Screen, story: &Explanation| match &finding {
         Finding::Ready => screen.paragraph(
             Tone::Good,
             &format!("Ready: {subject} {}.", if listening { "served" } else { "free" }),
@@ -154,11 +150,11 @@ fn finish(
         Finding::Waiting(awaited) => {
             screen.paragraph(Tone::Bad, &format!("Gave up waiting for {awaited}"));
             screen.blank();
-            why::show(screen, story, notes);
+            show::why::show(screen, story, notes);
         }
-        Finding::Blind => why::show(screen, story, notes),
+        Finding::Blind => show::why::show(screen, story, notes),
     };
-    screen::print_as(format, story, show)?;
+    screen::print_as(format, story, tell)?;
     Ok(match finding {
         Finding::Ready => Exit::Fine,
         Finding::Waiting(_) => Exit::Trouble,

@@ -5,8 +5,9 @@ use anyhow::Result;
 use super::Exit;
 use super::agent_socket;
 use super::args::{Format, Watch};
-use super::screen::{self, Screen, Tone};
-use crate::model::{Activity, WatchLine, text};
+use super::screen::{self, Screen};
+use crate::model::{WatchLine, text};
+use crate::report::show::watch::show;
 use crate::serve::control::Request;
 use crate::serve::watch::Filter;
 use crate::settings::Settings;
@@ -18,7 +19,7 @@ pub fn run(settings: &Settings, watch: Watch) -> Result<Exit> {
         agent_socket::send(&settings.state_dir, &Request::Watch(filter), None).map_err(explain)?;
     end_quietly_on_interrupt();
     screen::remark("portleak is watching; press Ctrl-C to stop");
-    let mut screen = Screen::new();
+    let mut screen = Screen::for_stdout();
     loop {
         let line: WatchLine = reply.next().map_err(explain)?;
         let is_read = match watch.output {
@@ -34,18 +35,6 @@ pub fn run(settings: &Settings, watch: Watch) -> Result<Exit> {
             return Ok(Exit::Fine);
         }
     }
-}
-
-pub fn show(screen: &mut Screen, line: &WatchLine) {
-    let tone = match line.event {
-        Activity::Leak | Activity::Broken => Tone::Bad,
-        Activity::Resolved | Activity::Recovered => Tone::Good,
-        Activity::Death | Activity::Lost => Tone::Warning,
-        _ if line.error.is_some() => Tone::Warning,
-        _ => Tone::Plain,
-    };
-    let event = format!("  {:<10}", line.event.name());
-    screen.line(&[(Tone::Plain, &line.time.to_string()), (tone, &event), (Tone::Plain, &line.text)]);
 }
 
 /// Being interrupted is how a watch is meant to end, so the status is 0.

@@ -11,26 +11,32 @@ use super::answers;
 use super::reclaiming::{self, News, Reclaiming};
 use crate::ledger::Ledger;
 use crate::model::{
-    Act, Answer, Api, AutoMemory, AutoOutcome, AutoReclaim, Backup, Change, DeletedRule, Forward, Health,
-    Leak, Mode, Outcome, Owner, PastLeak, Plan, Problem, Query, Reclaimed, Stop, Subject, Time, planned,
+    Act, Answer, Api, AutoOutcome, AutoReclaim, Backup, Change, DeletedRule, Forward, Health, Leak, Mode,
+    Outcome, Owner, PastLeak, Plan, Problem, Query, Reclaimed, Stop, Subject, Time, planned,
 };
 use crate::reclaim::automatic::{Automatic, Due};
 use crate::reclaim::execute;
 use crate::reclaim::veto::Veto;
-use crate::report::{self, advice};
+use crate::report;
+use crate::report::automatic::{self as words, first_few, summarise};
 use crate::serve::control::{Command, Deed};
-use crate::settings::Settings;
 use crate::sources::clock;
 
 /// The rest wait for the next look.
 const MAX_DECISIONS_AT_ONCE: usize = 16;
 
+/// What its thread works with.
+#[derive(Clone)]
+pub struct Means {
+    pub pause_file: PathBuf,
+    pub state_dir: PathBuf,
+    pub engines: Vec<(Api, String)>,
+    pub agent: mpsc::Sender<Command>,
+}
+
 pub struct AutoReclaimer {
     pub automatic: Automatic,
-    pause_file: PathBuf,
-    state_dir: PathBuf,
-    agent: mpsc::Sender<Command>,
-    engines: Vec<(Api, String)>,
+    means: Means,
     attempt: Option<oneshot::Receiver<Ended>>,
 }
 
@@ -50,16 +56,8 @@ fn is_paused(file: &Path) -> bool {
 }
 
 impl AutoReclaimer {
-    pub fn new(settings: &Settings, memory: AutoMemory, agent: mpsc::Sender<Command>) -> Self {
-        let (pause_file, state_dir) = (settings.pause_file.clone(), settings.state_dir.clone());
-        Self {
-            automatic: Automatic::new(settings.automatic.clone(), memory),
-            pause_file,
-            state_dir,
-            agent,
-            engines: settings.engines.clone(),
-            attempt: None,
-        }
+    pub fn new(automatic: Automatic, means: Means) -> Self {
+        Self { automatic, means, attempt: None }
     }
 
     pub fn is_on(&self) -> bool {
@@ -67,7 +65,7 @@ impl AutoReclaimer {
     }
 
     pub fn stop(&self) -> Option<Stop> {
-        self.automatic.stop(is_paused(&self.pause_file))
+        self.automatic.stop(is_paused(&self.means.pause_file))
     }
 
     pub fn health(&self) -> Option<Health> {
@@ -78,10 +76,10 @@ impl AutoReclaimer {
         let outcome = match self.is_on().then(|| self.stop())? {
             None => Ok(modes.join(", ")),
             Some(Stop::Paused) => {
-                Ok(format!("it is paused, for as long as {} is there", self.pause_file.display()))
+                Ok(format!("it is paused, for as long as {} is there", self.means.pause_file.display()))
             }
             Some(stop) => Err(Problem::new(
-                format!("it is stopped: {}", advice::why_stopped(stop, policy)),
+                format!("it is stopped: {}", words::why_stopped(stop, policy)),
                 "see portleak scan, and free what you can with portleak reclaim --all",
             )),
         };
@@ -89,24 +87,24 @@ impl AutoReclaimer {
     }
 
     /// After each look. Returns what is settled without an attempt.
-    pub fn decide(&mut self, ledger: &Ledger) -> Vec<Change> {
+    pub fn decide(&mut self, ledger: &Ledger, now: Time) -> Vec<Change> {
         let mut changes = Vec::new();
         if !self.is_on() {
             return changes;
         }
-        self.automatic.follow(ledger, clock::now());
+        self.automatic.follow(ledger, now);
         if self.attempt.is_some() {
             return changes;
         } else if let Some((container, rules)) = self.automatic.take_needed(ledger) {
             // Neither a pause nor the breaker stops this, since it undoes the agent's own work.
-            let state_dir = self.state_dir.clone();
+            let state_dir = self.means.state_dir.clone();
             self.start(move || Ended::PutBack(put_back(&container, rules, &state_dir)));
             return changes;
         }
-        self.automatic.resume_unless(|| is_paused(&self.pause_file));
+        self.automatic.resume_unless(|| is_paused(&self.means.pause_file));
         for _ in 0..MAX_DECISIONS_AT_ONCE {
             let Some(due) = self.automatic.take_due(ledger) else { break };
-            changes.extend(self.decide_one(due, ledger));
+            changes.extend(self.decide_one(due, ledger, now));
             if self.attempt.is_some() {
                 break;
             }
@@ -114,7 +112,7 @@ impl AutoReclaimer {
         changes
     }
 
-    fn decide_one(&mut self, Due { ports, mode }: Due, ledger: &Ledger) -> Option<Change> {
+    fn decide_one(&mut self, Due { ports, mode }: Due, ledger: &Ledger, now: Time) -> Option<Change> {
         let leak = report::for_later(answers::reporter(ledger).leak_on(ports)?);
         let (subject, automatic) = (Subject::Port(leak.key().into()), Some(self.automatic.kinds(mode)));
         let query = Query::Plan { subject, begun: vec![ports], automatic };
@@ -122,14 +120,15 @@ impl AutoReclaimer {
         let Answer::Plans { node, plans } = answers::answer(ledger, &query, Time::ANY) else { return None };
         let plan = plans.first()?.clone();
         let stop = self.stop().filter(|_| plan.refusal.is_none());
-        let veto = Veto { engines: self.engines.clone(), is_automatic: true, will_act: mode == Mode::On };
+        let veto =
+            Veto { engines: self.means.engines.clone(), is_automatic: true, will_act: mode == Mode::On };
         let act = match (&plan.refusal, stop, mode) {
             (Some(refusal), ..) => Act::without_steps(AutoOutcome::Refused, refusal.reason.clone()),
             (_, Some(stop), _) => {
-                Act::without_steps(AutoOutcome::Stopped, advice::why_stopped(stop, &self.automatic.policy))
+                Act::without_steps(AutoOutcome::Stopped, words::why_stopped(stop, &self.automatic.policy))
             }
             (.., Mode::On) => {
-                self.automatic.note_attempt(ports, clock::now());
+                self.automatic.note_attempt(ports, now);
                 self.start_freeing(leak, query, veto, planned(node, &plans));
                 return None;
             }
@@ -150,9 +149,7 @@ impl AutoReclaimer {
     }
 
     fn start_freeing(&mut self, leak: Leak, query: Query, veto: Veto, report: Reclaimed) {
-        let agent = self.agent.clone();
-        let pause_file = self.pause_file.clone();
-        let state_dir = self.state_dir.clone();
+        let Means { agent, pause_file, state_dir, .. } = self.means.clone();
         self.start(move || {
             let mut ask = |query: &Query| -> Result<Answer> {
                 let (reply, answer) = oneshot::channel();
@@ -243,37 +240,11 @@ fn put_back(container: &Owner, rules: Vec<DeletedRule>, state_dir: &Path) -> Opt
     let past = rules.first()?.leak.clone();
     let (leak, act) = match execute::put_back(rules.clone()) {
         Ok(restored) if restored.is_empty() => return None,
-        Ok(restored) => advice::put_back(&past, container, &restored, None),
-        Err(error) => advice::put_back(&past, container, &rules, Some(format!("{error:#}"))),
+        Ok(restored) => words::put_back(&past, container, &restored, None),
+        Err(error) => words::put_back(&past, container, &rules, Some(format!("{error:#}"))),
     };
-    let what = format!("automatic reclaim {}", act.in_words());
+    let what = words::act_as_record(&act);
     log::warn!("{}: {what}", leak.ports());
     reclaiming::journal(state_dir, leak.ports(), &what);
     Some((leak, act))
-}
-
-fn first_few<'a>(steps: impl Iterator<Item = &'a String>) -> Vec<String> {
-    steps.take(16).cloned().collect()
-}
-
-fn summarise(report: &Reclaimed, ended: Result<()>) -> Act {
-    let steps = first_few(report.ports.iter().flat_map(|port| &port.done).map(|done| &done.what));
-    let failure = report.ports.iter().find_map(|port| port.failure.clone());
-    let remaining = report.ports.iter().flat_map(|port| &port.remaining).max_by_key(|claim| claim.state);
-    let reason = match (ended, report.outcome) {
-        (Err(error), _) => Some(format!("{error:#}")),
-        (_, Outcome::Refused)
-            if let Some(refusal) = report.ports.iter().find_map(|port| port.refusal.as_ref()) =>
-        {
-            return Act { outcome: AutoOutcome::Refused, reason: Some(refusal.reason.clone()), steps };
-        }
-        (_, Outcome::Done) if steps.is_empty() => {
-            return Act::without_steps(AutoOutcome::Refused, "the leak had ended by itself".to_owned());
-        }
-        (_, Outcome::Done) => None,
-        _ => failure.or_else(|| {
-            Some(format!("the port is still taken: {}", remaining.map_or("", |claim| &claim.evidence)))
-        }),
-    };
-    Act { outcome: if reason.is_some() { AutoOutcome::Failed } else { AutoOutcome::Done }, reason, steps }
 }

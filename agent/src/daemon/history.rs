@@ -3,9 +3,9 @@
 use anyhow::{Context, Result};
 
 use super::answers::reporter;
-use crate::ledger::Ledger;
-use crate::model::{Health, Time};
-use crate::sources::clock;
+use super::follower::Follower;
+use crate::ledger::{Digests, Ledger};
+use crate::model::{Change, Event, Health, Moment, Time};
 use crate::store::history::{Recorder, Retention, Then, Writer};
 
 pub struct History {
@@ -18,9 +18,9 @@ pub struct History {
 }
 
 impl History {
-    pub fn start(retention: Retention) -> Result<Self> {
+    pub fn start(retention: Retention, boot_id: String) -> Result<Self> {
         Ok(Self {
-            recorder: Recorder::new(clock::boot_id(), &retention),
+            recorder: Recorder::new(boot_id, &retention),
             directory: retention.directory.display().to_string(),
             writer: Writer::start(retention).context("cannot start a thread")?,
             digest: None,
@@ -36,32 +36,56 @@ impl History {
         Health::new("history", outcome)
     }
 
-    /// After an event, the next look is compared even if it shows nothing new.
-    pub fn expect_change(&mut self) {
-        self.digest = None;
+    pub fn note_over_quota(&mut self, total: u64, now: Moment) {
+        let new = total.saturating_sub(std::mem::replace(&mut self.binds_over_quota, total));
+        if new > 0 {
+            self.recorder.note_storm(new, now);
+        }
     }
 
-    pub fn follow(&mut self, ledger: &Ledger, digest_of_ports: u64) {
-        let digest = (digest_of_ports, ledger.claims_digest());
-        if self.digest.replace(digest) != Some(digest) {
+    pub fn write(&mut self, ledger: &Ledger, now: Moment, then: Option<Then>) {
+        if self.writer.take_need_for_chapter() {
+            self.recorder.end_chapter();
+        }
+        let batch = self.recorder.batch(reporter(ledger), ledger.now(), now);
+        if !self.writer.write(batch, then) {
+            self.recorder.note_loss();
+        }
+    }
+}
+
+/// It writes nothing before the first look, since a chapter begins with what that has shown.
+impl Follower for History {
+    fn take_event(&mut self, event: &Event, _: &Ledger, now: Moment) {
+        if self.recorder.take_event(event, now) {
+            // The next look is compared even if it shows nothing new.
+            self.digest = None;
+        }
+    }
+
+    fn take_changes(&mut self, changes: &[Change], ledger: &Ledger, now: Moment) {
+        for change in changes {
+            self.recorder.take_change(change, ledger.now(), now);
+        }
+    }
+
+    fn take_round(&mut self, ledger: &Ledger, digests: Digests, _: Moment) {
+        let digest = (digests.ports, ledger.claims_digest());
+        if ledger.has_looked() && self.digest.replace(digest) != Some(digest) {
             self.recorder.take_look(reporter(ledger), ledger.now());
         }
     }
 
-    pub fn note_over_quota(&mut self, total: u64) {
-        let new = total.saturating_sub(std::mem::replace(&mut self.binds_over_quota, total));
-        if new > 0 {
-            self.recorder.note_storm(new, clock::moment());
+    fn do_what_is_due(&mut self, ledger: &Ledger, now: Moment) -> Option<Time> {
+        if self.recorder.next_due() <= now.time || self.writer.needs_chapter() {
+            self.prove(ledger, now);
         }
+        ledger.has_looked().then(|| self.recorder.next_due())
     }
 
-    pub fn write(&mut self, ledger: &Ledger, then: Option<Then>) {
-        if self.writer.take_need_for_chapter() {
-            self.recorder.end_chapter();
-        }
-        let batch = self.recorder.batch(reporter(ledger), ledger.now(), clock::moment());
-        if !self.writer.write(batch, then) {
-            self.recorder.note_loss();
+    fn prove(&mut self, ledger: &Ledger, now: Moment) {
+        if ledger.has_looked() {
+            self.write(ledger, now, None);
         }
     }
 }

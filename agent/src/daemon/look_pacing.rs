@@ -18,23 +18,36 @@ pub struct LookPacing {
     last_started: Option<Time>,
     last_took: Duration,
     full_look_due: Time,
+    engines_asked: Time,
 }
 
 impl LookPacing {
     pub fn new(interval: Duration) -> Self {
-        Self { interval, last_started: None, last_took: Duration::ZERO, full_look_due: Time(0) }
-    }
-
-    pub fn has_looked(&self) -> bool {
-        self.last_started.is_some()
+        Self {
+            interval,
+            last_started: None,
+            last_took: Duration::ZERO,
+            full_look_due: Time(0),
+            engines_asked: Time(0),
+        }
     }
 
     pub fn looked(&mut self, started: Time, depth: Depth, now: Time) {
-        (self.last_started, self.last_took) = (Some(started), now.since(started));
+        self.last_started = Some(started);
+        self.last_took = now.since(started);
         if depth == Depth::Full {
             self.full_look_due =
                 now + (self.last_took * FULL_LOOKS_SHARE).clamp(SOONEST_FULL_LOOK, LATEST_FULL_LOOK);
         }
+    }
+
+    /// Whether to ask the engines after this look. With no need, they are asked once in an interval.
+    pub fn take_turn_of_engines(&mut self, started: Time, is_needed: bool) -> bool {
+        let is_due = is_needed || self.engines_asked + self.interval <= started;
+        if is_due {
+            self.engines_asked = started;
+        }
+        is_due
     }
 
     pub fn depth(&self, now: Time) -> Depth {

@@ -3,35 +3,37 @@
 mod agent;
 pub mod answers;
 mod automatic;
-mod cluster;
+mod follower;
 mod history;
 mod look_pacing;
-
 mod questions;
 pub mod reclaiming;
+mod requests;
 mod saving;
+mod senses;
 pub mod sinks;
+mod start;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use rustix::thread::CapabilitySet;
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
-use self::agent::Agent;
-use self::cluster::Cluster;
+use self::senses::Kernel;
 use crate::logging;
+use crate::notify::kubernetes::Cluster;
 use crate::serve::remote::Remote;
 use crate::serve::{control, http};
 use crate::settings::Settings;
 use crate::sources::census::Census;
 use crate::sources::clock;
 use crate::sources::observer::Observer;
-use crate::sources::probes::{self, Probes};
+use crate::sources::probes;
 use crate::store::state::StateDirectory;
 
 /// At the end, how long a call that is out may take. One that is cut off is sent again after a restart.
@@ -72,30 +74,35 @@ async fn serve(settings: Settings) -> Result<()> {
         http_listener.local_addr()?
     );
 
-    let probes = attached.probes.map(register).transpose()?;
     let observer = Observer::start(move || Census::new(attached.iterators), &settings.engines)?;
-    let ((page_sender, mut pages), (command_sender, mut commands)) = (mpsc::channel(64), mpsc::channel(64));
+    let kernel = Kernel::new(observer, attached.probes)?;
+    let (page_sender, mut pages) = mpsc::channel(64);
+    let (command_sender, mut commands) = mpsc::channel(64);
     let remote =
         |key_file| Arc::new(Remote::new(settings.node_name.clone(), key_file, settings.state_dir.clone()));
     let remote = settings.read_key_file.clone().map(remote);
-    let mut agent =
-        Agent::new(settings, directory, observer, probes, attached.health, command_sender.clone())?;
+    let mut agent = start::agent(&settings, directory, kernel, attached.health, command_sender.clone())?;
     tokio::spawn(http::serve(http_listener, page_sender, remote));
     tokio::spawn(control::serve(control_listener, command_sender));
 
-    let history_alarm = agent.history_alarm();
+    let history_alarm = agent.followers.history.as_ref().map(|it| it.writer.alarm()).unwrap_or_default();
     loop {
         let idle = agent.do_what_is_due().since(clock::now());
         tokio::select! {
             _ = terminate.recv() => break,
             _ = interrupt.recv() => break,
-            observations = agent.observer.next() => agent.take_observations(observations),
-            () = has_events(&mut agent.probes), if !agent.has_more_events => agent.take_events(),
-            () = tokio::task::yield_now(), if agent.has_more_events => agent.take_events(),
-            has_changed = agent.alerts.attempt() => agent.note_attempt(has_changed),
-            has_worked = agent.saving.writer.written() => agent.note_write(has_worked),
-            Some(outcome) = Cluster::outcome(&mut agent.cluster) => agent.note_api_call(outcome),
-            Some((leak, act)) = agent.reclaimer.ended() => agent.note_reclaim(leak, act),
+            news = agent.senses.next() => match news {
+                Some(observations) => agent.take_observations(observations),
+                None => agent.take_events(),
+            },
+            has_changed = agent.followers.notifier.queues.attempt() => {
+                if has_changed {
+                    agent.saving.hold_calls(clock::now());
+                }
+            }
+            has_worked = agent.saving.writer.written() => agent.saving.note_write(has_worked, clock::now()),
+            Some(called) = Cluster::called(&mut agent.followers.cluster) => agent.take_api_call(called),
+            Some((leak, act)) = agent.reclaimer.ended() => agent.take_reclaim(leak, act),
             () = history_alarm.notified() => {}
             Some(request) = pages.recv() => agent.serve_page(request),
             Some(command) = commands.recv() => agent.take_command(command),
@@ -105,24 +112,12 @@ async fn serve(settings: Settings) -> Result<()> {
 
     let _ = std::fs::remove_file(socket_path);
     let last_calls = async {
-        while agent.alerts.expects_answer() {
-            agent.alerts.attempt().await;
+        while agent.followers.notifier.queues.expects_answer() {
+            agent.followers.notifier.queues.attempt().await;
         }
     };
     let _ = tokio::time::timeout(LAST_CALLS, last_calls).await;
     let _ = tokio::time::timeout(LAST_SAVE, agent.save_at_last()).await;
     log::info!("portleak has stopped");
     Ok(())
-}
-
-fn register(probes: Probes) -> std::io::Result<AsyncFd<Probes>> {
-    // SAFETY: `Probes` owns its ring buffer's descriptor, and never closes or replaces it.
-    Ok(unsafe { AsyncFd::register_with_interest(probes, Interest::READABLE) }?)
-}
-
-async fn has_events(probes: &mut Option<AsyncFd<Probes>>) {
-    match probes {
-        Some(probes) if let Ok(mut ready) = probes.readable().await => ready.clear_ready(),
-        _ => std::future::pending().await,
-    }
 }

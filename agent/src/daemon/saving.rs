@@ -11,17 +11,20 @@ const AFTER_PORTS_CHANGE: Duration = Duration::from_millis(500);
 const AFTER_CONTAINERS_CHANGE: Duration = Duration::from_secs(60);
 const RETRY: Duration = Duration::from_secs(5);
 const HUNG: Duration = Duration::from_secs(10);
+/// How long a call waits for the state file.
+const PATIENCE_WITH_DISK: Duration = Duration::from_secs(2);
 
 pub struct Saving {
     pub writer: StateWriter,
     saved: Digests,
     due: Option<Time>,
     hung_at: Option<Time>,
+    calls_held_until: Option<Time>,
 }
 
 impl Saving {
     pub fn new(writer: StateWriter) -> Self {
-        Self { writer, saved: Digests::default(), due: None, hung_at: None }
+        Self { writer, saved: Digests::default(), due: None, hung_at: None, calls_held_until: None }
     }
 
     pub fn compare(&mut self, digests: Digests, now: Time) {
@@ -41,8 +44,20 @@ impl Saving {
         self.writer.is_writing() || self.due.is_some_and(|due| due <= now)
     }
 
+    /// Calls leave once they are saved, so that an agent that is killed neither forgets one nor announces its leak anew.
+    pub fn hold_calls(&mut self, now: Time) {
+        self.save_by(now);
+        self.calls_held_until.get_or_insert(now + PATIENCE_WITH_DISK);
+    }
+
+    pub fn releases_calls(&mut self, now: Time) -> bool {
+        let is_saved = !self.is_behind(now);
+        self.calls_held_until.take_if(|until| is_saved || *until <= now).is_some()
+    }
+
     pub fn next_due(&self) -> Option<Time> {
-        if self.writer.is_writing() { self.hung_at } else { self.due }
+        let own = if self.writer.is_writing() { self.hung_at } else { self.due };
+        own.into_iter().chain(self.calls_held_until).min()
     }
 
     pub fn do_what_is_due(&mut self, now: Time, state: impl FnOnce() -> (State, Unfinished, Digests)) {
@@ -51,7 +66,8 @@ impl Saving {
         }
         if !self.writer.is_writing() && self.due.take_if(|due| *due <= now).is_some() {
             let (state, unfinished, digests) = state();
-            (self.saved, self.hung_at) = (digests, Some(now + HUNG));
+            self.saved = digests;
+            self.hung_at = Some(now + HUNG);
             self.writer.write(state, unfinished);
         }
     }

@@ -132,7 +132,8 @@ impl Ledger {
         };
         // Another owner gets a grace of its own.
         if known.is_some() && attribution.ownership.run() != known {
-            (claim.suspect_since, claim.has_new_owner) = (None, true);
+            claim.suspect_since = None;
+            claim.has_new_owner = true;
         }
         if claim.is_leaked() && attribution.ownership.is_dead() {
             keep_kind_while_holder_exits(claim, &mut attribution);
@@ -145,7 +146,8 @@ impl Ledger {
             claim.suspect_since = claim.attribution.misroutes_to.map_or(claim.suspect_since, |_| Some(now));
         }
         if !attribution.ownership.is_dead() {
-            (claim.suspect_since, claim.engine_needs) = (None, EngineNeeds::default());
+            claim.suspect_since = None;
+            claim.engine_needs = EngineNeeds::default();
             claim.blocked_a_bind &= !claim.attribution.ownership.is_dead();
         } else if claim.suspect_since.is_none() {
             let owner = attribution
@@ -172,6 +174,7 @@ fn keep_kind_while_holder_exits(claim: &Claim, attribution: &mut Attribution) {
     } else if attribution.kind == Some(Kind::InheritedSocket)
         && matches!(&known.evidence, Evidence::OutlivedOwner(survivor) if is_still_there(survivor))
     {
-        (attribution.kind, attribution.evidence) = (known.kind, known.evidence.clone());
+        attribution.kind = known.kind;
+        attribution.evidence = known.evidence.clone();
     }
 }

@@ -25,6 +25,10 @@ impl Ledger {
         self.look.started
     }
 
+    pub fn has_looked(&self) -> bool {
+        self.look.is_own
+    }
+
     pub fn runs(&self) -> &Runs {
         &self.runs
     }

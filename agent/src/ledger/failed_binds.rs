@@ -80,7 +80,8 @@ impl Ledger {
             unblamed: 0,
             blocker: None,
         });
-        (record.time, record.pid) = (event.time, event.pid);
+        record.time = event.time;
+        record.pid = event.pid;
         record.count += 1;
         record.unblamed += 1;
         // The release of a dead container's socket wakes us, so what we know of one is current.

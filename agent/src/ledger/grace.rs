@@ -1,4 +1,22 @@
 //! The grace: how long a dead owner's claim may stay, and what earns its engine more time.
+//!
+//! Sockets get `grace`. Rules and flows get `forward_grace`, because engines remove them later. It runs
+//! from the owner's death, or from when the claim was first seen if that is later. An engine that is still
+//! at work gets more:
+//!
+//! - The engine still holds other dead containers' sockets: a fifth longer for each of those containers.
+//!   *Limit:* the forward grace.
+//! - The engine has just launched the proxy, and its container may be starting: one forward grace from the
+//!   launch. *Limit:* the forward grace.
+//! - The engine releases another port of the same teardown: one `grace` from that release. *Limit:* until
+//!   that teardown's last release.
+//! - The engine uses or waits for half a CPU or more, and has not yet dropped the container from its list:
+//!   one `grace` from that look. *Limit:* renewed for 120 s from the start of the grace, or from the
+//!   engine's last release.
+//!
+//! The same teardown means claims whose grace began before this one's, or after it by no more than the
+//! difference between the two graces. Misrouting cuts all of this short: such a claim is leaked after one
+//! `grace`, unless a doubt remains.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;

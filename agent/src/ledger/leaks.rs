@@ -1,5 +1,8 @@
 //! Leaks: all the leaked claims on one port, as one thing with a start and an end. A range is one
 //! leak too, with whatever else its owner has left on those ports.
+//!
+//! The same dead owner's sockets and flows stay in a range's leak if the rule goes first. Another owner's
+//! leak inside the range is a leak of its own.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -13,7 +13,6 @@ mod faults;
 mod grace;
 mod harm;
 mod leaks;
-
 mod policy;
 mod reservations;
 mod saving;
@@ -52,6 +51,8 @@ use crate::model::{
 /// What remains of the latest snapshot once its claims have been taken out.
 #[derive(Default)]
 struct LastLook {
+    /// False until the first look, also after a restart.
+    is_own: bool,
     started: Moment,
     depth: Depth,
     complete: Completeness,
@@ -104,7 +105,10 @@ impl Ledger {
         let mut changes = Vec::new();
         match observation {
             Observation::Snapshot(snapshot) => self.take_snapshot(*snapshot, &mut changes),
-            Observation::Pods(pods) => (self.pods, self.pods_listed) = (pods, Some(now)),
+            Observation::Pods(pods) => {
+                self.pods = pods;
+                self.pods_listed = Some(now);
+            }
             Observation::Event(event) => self.take_event(&event, now, &mut changes),
             Observation::EventsLost => self.schedule.look_deeper_at(Depth::Full, now),
             Observation::Report(report) => {
@@ -135,7 +139,8 @@ impl Ledger {
             return;
         }
         if self.leaks.is_empty() {
-            (self.pods, self.pods_listed) = (Arc::default(), None);
+            self.pods = Arc::default();
+            self.pods_listed = None;
         }
         self.schedule.looked(started, snapshot.depth);
         self.follow_clock(snapshot.started);
@@ -161,6 +166,7 @@ impl Ledger {
         self.health.extend(snapshot.health.drain(..).map(|health| (health.source.clone(), health)));
         let has_looked_before = self.look.complete.sockets && self.look.complete.forwards;
         self.look = LastLook {
+            is_own: true,
             started: snapshot.started,
             depth: snapshot.depth,
             complete: snapshot.complete,
@@ -220,7 +226,8 @@ impl Ledger {
         table.retain(|_, claim| {
             claim.resource.is_a_claim_of_the_living() || claim.attribution.ownership.is_dead()
         });
-        (self.claims, self.living_by_holder) = (table, OnceCell::new());
+        self.claims = table;
+        self.living_by_holder = OnceCell::new();
         self.update_leaks(ended, changes);
         self.update_faults(now, changes);
         self.plan_next_looks();

@@ -1,4 +1,7 @@
 //! Which of an engine's records are claims: those that no live container accounts for.
+//!
+//! One becomes a leak only if the engine still has it when asked after the grace, and it ends with the
+//! daemon that held it.
 
 use std::sync::Arc;
 
@@ -18,6 +21,12 @@ pub(super) struct StoreSeen {
     is_sole: bool,
     asked: Time,
     answered: Time,
+}
+
+impl StoreSeen {
+    fn has_host_of(&self, reservation: &Reservation) -> bool {
+        self.store.reservations.iter().any(|other| shares_host(other, reservation))
+    }
 }
 
 impl Ledger {
@@ -97,40 +106,42 @@ impl Ledger {
     /// and writes the rule of each stored binding. So where such a rule outlasts the record, so does the port.
     fn taken_over(&mut self, snapshot: &Snapshot) -> Vec<Reservation> {
         let ended = self.stores.extract_if(.., |daemon, _| !snapshot.is_alive(*daemon)).last();
-        if ended.is_none() && self.left_by_daemon.is_empty() {
+        if let Some((_, ended)) = &ended {
+            self.left_by_daemon = ended.store.reservations.to_vec();
+        }
+        if self.left_by_daemon.is_empty() || !snapshot.complete.forwards {
             return Vec::new();
         }
         let rules: PortIndex<&Mapping> =
             snapshot.forwards.iter().map(|rule| (rule.mapping.ports(), &rule.mapping)).collect();
-        let has_rule =
-            |it: &Reservation| rules.on(it.mapping.first_port()).any(|rule| rule.covers(&it.mapping));
-        if let Some((_, seen)) = ended {
-            let may_have_rule = |it: &&Reservation| !snapshot.complete.forwards || has_rule(it);
-            self.left_by_daemon = seen.store.reservations.iter().filter(may_have_rule).cloned().collect();
-        }
-        if !snapshot.complete.forwards {
-            return Vec::new();
-        }
-        let mut left = std::mem::take(&mut self.left_by_daemon);
+        let successor = self.stores.values().find(|seen| seen.is_sole && seen.answered <= self.now().time);
+        let mut left = Vec::new();
         let mut taken = Vec::new();
-        if let Some(seen) = self.stores.values().find(|seen| seen.is_sole && seen.answered <= self.now().time)
-        {
-            let has_claim = |it: &Reservation, is_wanted: fn(&Claim) -> bool| {
-                let mut claims = self.claims_on(it.mapping.first_port());
-                claims.any(|claim| claim.shares_target_with(&it.mapping) && is_wanted(claim))
+        for old in &self.left_by_daemon {
+            let has_rule = rules.on(old.mapping.first_port()).any(|rule| rule.covers(&old.mapping));
+            let Some(seen) = successor else {
+                // Once the next daemon has begun, it has emptied the chain, and the rule may yet come back.
+                if has_rule || ended.is_none() {
+                    left.push(old.clone());
+                }
+                continue;
             };
-            let is_dead = |it: &Reservation| has_claim(it, |claim| claim.attribution.ownership.is_dead());
+            let is_dead = self.claims_with_target_of(old).any(|claim| claim.attribution.ownership.is_dead());
             // A rule that has come back since the last look has no claim yet.
-            left.retain(|it| has_rule(it) && (is_dead(it) || !has_claim(it, Claim::is_live)));
-            let is_stored =
-                |it: &Reservation| seen.store.reservations.iter().any(|other| shares_host(other, it));
-            let unstored = left.iter().filter(|it| is_dead(it) && !is_stored(it));
-            let in_memory =
-                |it: &Reservation| Reservation { record: Arc::default(), daemon: seen.store.daemon, ..*it };
-            taken.extend(unstored.map(in_memory));
+            if has_rule && (is_dead || !self.claims_with_target_of(old).any(Claim::is_live)) {
+                left.push(old.clone());
+            }
+            if has_rule && is_dead && !seen.has_host_of(old) {
+                taken.push(Reservation { record: Arc::default(), daemon: seen.store.daemon, ..*old });
+            }
         }
         self.left_by_daemon = left;
         taken
+    }
+
+    fn claims_with_target_of(&self, reservation: &Reservation) -> impl Iterator<Item = &Claim> {
+        let mapping = &reservation.mapping;
+        self.claims_on(mapping.first_port()).filter(|claim| claim.shares_target_with(mapping))
     }
 
     /// Docker ends a proxy before it releases the port, and deletes the record after that. So a proxy
@@ -151,8 +162,7 @@ impl Ledger {
             engine,
             daemon: seen.store.daemon,
         };
-        let is_stored = || seen.store.reservations.iter().any(|other| shares_host(other, &reservation));
-        (claim.attribution.ownership.is_dead() && !is_stored()).then_some(reservation)
+        (claim.attribution.ownership.is_dead() && !seen.has_host_of(&reservation)).then_some(reservation)
     }
 
     fn add_reservation(&mut self, reservation: Reservation, now: Time) {

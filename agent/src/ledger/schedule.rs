@@ -1,4 +1,9 @@
 //! What the ledger wants looked at, and when.
+//!
+//! A look is wanted when a container starts or dies; 2 and 6 seconds after a start, and after the death of
+//! a container that had ports; when a container's socket is released or a bind is refused; and every 2
+//! seconds during a grace, and at its end. Only a full and complete look starts a leak, so a lost event
+//! makes a verdict later, and not wrong.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;

@@ -19,7 +19,9 @@ impl Ledger {
         }
     }
 
-    /// The table of states in `docs/architecture.md`, row by row.
+    /// The first arm that fits decides. Only a dead owner's claim has a deadline, so a verdict is taken
+    /// back at the first look that finds the owner alive. A claim that waits only for a full look has the
+    /// agent take one at once.
     fn state_alone(&self, claim: &Claim) -> State {
         match self.deadline(claim) {
             _ if claim.ignored_by.is_some() => State::Healthy,

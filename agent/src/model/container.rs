@@ -146,3 +146,12 @@ pub struct RefusedStart {
 /// One run of a container. A restart under the same id is another run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RunKey(pub u64);
+
+/// A pod on this node that is neither finished nor being deleted.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pod {
+    pub namespace: String,
+    pub name: String,
+    pub uid: String,
+    pub host_ports: Vec<(Port, IpAddr)>,
+}

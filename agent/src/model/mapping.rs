@@ -125,7 +125,8 @@ mod tests {
             let (mut host, mut target, mut singles, mut ranges) = (65_500_u16, 65_510_u16, Vec::new(), Vec::new());
             for (host_step, target_step) in steps {
                 let Some(next) = host.checked_add(host_step) else { break };
-                (host, target) = (next, target.wrapping_add(target_step));
+                host = next;
+                target = target.wrapping_add(target_step);
                 singles.push(Mapping::new(Protocol::Tcp, ([0; 4], host).into(), ([10, 0, 0, 2], target).into()));
             }
             singles.iter().for_each(|single| single.append_to(&mut ranges));

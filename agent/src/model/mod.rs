@@ -8,7 +8,6 @@ mod digest;
 mod event;
 mod forward;
 mod health;
-mod kubernetes;
 mod leak;
 mod mapping;
 mod net;
@@ -35,16 +34,16 @@ pub use self::alerts::{Open, Outbox, Tally, Unfinished};
 pub use self::allowance::Allowance;
 pub use self::automatic::{AutoMemory, AutoPolicy, AutoReclaim, DeletedRule, Mode, RecentLeak, Stop, Trip};
 pub use self::container::{
-    EngineReport, EngineState, Init, ListedContainer, Published, RefusedStart, RunKey, Sighting, StartSeen,
+    EngineReport, EngineState, Init, ListedContainer, Pod, Published, RefusedStart, RunKey, Sighting,
+    StartSeen,
 };
 pub use self::digest::digest;
 pub use self::event::{BindFailure, Call, Change, Event, FailedBind, Happening, Observation, TRIAL_THREAD};
 pub use self::forward::{Flows, ForeignRule, Forward, Keeper, PodName, Reach, Rule, RuleOwner};
 pub use self::health::{Api, EVENT_NAMES, EventCounts, Health, Problem, Usage, source};
-pub use self::kubernetes::{ApiWrite, Pod};
 pub use self::leak::LeakSummary;
 pub use self::mapping::Mapping;
-pub use self::net::{PortPattern, addresses_overlap, same_host_address, socket_covers};
+pub use self::net::{PortPattern, addresses_overlap, is_blocked_by, same_host_address, socket_covers};
 pub use self::network::{EmptyNetwork, Network, Purpose, Target};
 pub use self::plan::{Backup, Effect, KernelRule, Operation, OperationKey, Plan, Removed, Step, planned};
 pub use self::process::{Account, Isolation, OwnCgroup, Process, ProcessKey, Proxy, Role, Serves};

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Port, PortRange, Protocol};
+use super::{ClaimType, Port, PortRange, Protocol};
 
 /// Whether two host addresses name the same thing. Engines write "every address" in either family.
 pub fn same_host_address(a: IpAddr, b: IpAddr) -> bool {
@@ -51,6 +51,24 @@ impl PortPattern {
     /// Whether something that takes `ports` on `address` is in the way of this.
     pub fn is_taken_by(self, ports: PortRange, address: IpAddr) -> bool {
         self.overlaps(ports) && self.one_address().is_none_or(|own| socket_covers(address, own))
+    }
+
+    /// Whether a claim is in the way of this. What takes only IPv6 is not in that of an IPv4 address, not even of
+    /// 0.0.0.0. `is_ipv6_only` is asked only of a socket on `::`.
+    pub fn is_blocked_by(
+        self,
+        claim_type: ClaimType,
+        ports: PortRange,
+        address: IpAddr,
+        is_ipv6_only: impl FnOnce() -> bool,
+    ) -> bool {
+        let address = address.to_canonical();
+        let asks_for_ipv4 = self.address.is_some_and(|asked| asked.to_canonical().is_ipv4());
+        let leaves_ipv4_alone = || match claim_type {
+            ClaimType::Socket if address.is_unspecified() => is_ipv6_only(),
+            other => other != ClaimType::Reservation,
+        };
+        self.is_taken_by(ports, address) && !(asks_for_ipv4 && address.is_ipv6() && leaves_ipv4_alone())
     }
 
     /// The one address that it is about. "Every address" narrows nothing.

@@ -1,4 +1,4 @@
 //! What goes out unasked: alerts and Kubernetes Events.
 
 pub mod alerts;
-pub mod events;
+pub mod kubernetes;

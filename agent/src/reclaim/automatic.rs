@@ -182,7 +182,8 @@ impl Automatic {
         let was_stopped = |known: &Handled| matches!(known.told, Some((AutoOutcome::Stopped, _)));
         if self.handled.values().any(was_stopped) && self.stop(is_paused()).is_none() {
             for known in self.handled.values_mut().filter(|known| was_stopped(known)) {
-                (known.retry_at, known.told) = (Time(0), None);
+                known.retry_at = Time(0);
+                known.told = None;
             }
         }
     }

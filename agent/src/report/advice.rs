@@ -3,12 +3,12 @@
 use std::net::SocketAddr;
 
 use super::Reporter;
-use crate::ledger::state::{Claim, Decision, Resource, Run};
+use super::claim_types::fix_summary;
+use crate::ledger::state::{Claim, Decision, Run};
 use crate::model::text::{count, shell_word};
 use crate::model::{
-    Act, AutoOutcome, AutoPolicy, DeletedRule, Done, Effect, Forward, Kind, Leak, Mapping, Operation, Owner,
-    PastLeak, Plan, Port, PortIndex, PortRange, PortSet, Protocol, Refusal, Remedy, Removed, Reservation,
-    Runtime, Step, Stop, Time,
+    Done, Effect, Forward, Kind, Mapping, Operation, Plan, Port, PortIndex, PortRange, PortSet, Protocol,
+    Refusal, Remedy, Removed, Reservation, Runtime, Step, Time,
 };
 use crate::profiles;
 use crate::profiles::profile::{Aftermath, Fix, Profile};
@@ -82,18 +82,6 @@ impl Reporter<'_> {
                 return only_words(summary, format!("portleak reclaim {port}"));
             }
         };
-        let rules = || claims.iter().filter(|claim| matches!(claim.resource, Resource::Forward(_)));
-        let has_rule = rules().next().is_some();
-        let has_rule_per_port = rules().any(|rule| rule.resource.ports().first > port.number);
-        let summary = match kind {
-            Kind::OrphanedProxy if has_rule_per_port => "End what holds the ports and delete their rules",
-            Kind::OrphanedProxy if has_rule => "End the orphaned proxy and delete its rule",
-            Kind::OrphanedProxy => "End the orphaned proxy",
-            Kind::SurvivingProcess | Kind::InheritedSocket => "End the process that outlived its container",
-            Kind::StaleForward if has_rule_per_port => "Delete the stale rules",
-            Kind::StaleForward => "Delete the stale rule",
-            Kind::StaleConntrack | Kind::EngineReservation => "Delete the stale conntrack entries",
-        };
         let mut by_hand: Vec<String> = Vec::new();
         if operations.len() <= MAX_STEPS_BY_HAND {
             for command in operations.into_iter().flat_map(|operation| step(operation).commands) {
@@ -105,7 +93,7 @@ impl Reporter<'_> {
         Remedy {
             by_hand,
             reclaimable: true,
-            ..only_words(summary.to_owned(), format!("portleak reclaim {port} --yes"))
+            ..only_words(fix_summary(kind, port, claims).to_owned(), format!("portleak reclaim {port} --yes"))
         }
     }
 
@@ -250,68 +238,4 @@ pub fn done(operation: &Operation, effect: &Effect) -> Vec<Done> {
         _ => return Vec::new(),
     };
     vec![Done { what, restore_command: None }]
-}
-
-/// What the agent says when it has put back, or failed to put back, the rules of a leak that has ended.
-pub fn put_back(
-    past: &PastLeak,
-    needed_by: &Owner,
-    rules: &[DeletedRule],
-    failure: Option<String>,
-) -> (Leak, Act) {
-    let port = Port { number: past.port, protocol: past.protocol };
-    let leak = Leak {
-        id: past.id.clone(),
-        kind: past.kind,
-        protocol: past.protocol,
-        port: past.port,
-        range: past.range,
-        is_one_entry: false,
-        since: past.since,
-        owner: past.owner.clone(),
-        owner_restarted: past.owner.as_ref().is_some_and(|owner| owner.id == needed_by.id),
-        blocking: false,
-        blocked: Vec::new(),
-        misroutes_to: None,
-        claims: Vec::new(),
-        remedy: nothing_to_do(port),
-    };
-    let need = format!("{needed_by} is alive and needs {}", count(rules.len(), "deleted rule"));
-    let put_back = |rule: &DeletedRule| {
-        format!(
-            "put back the rule from {} to {}",
-            rule.mapping.host_in_words(),
-            rule.mapping.target_in_words()
-        )
-    };
-    let act = match failure {
-        None => Act {
-            outcome: AutoOutcome::PutBack,
-            reason: Some(need),
-            steps: rules.iter().take(16).map(put_back).collect(),
-        },
-        Some(failure) => Act::without_steps(
-            AutoOutcome::Failed,
-            format!("{need}; {failure}. reclaim.log has the commands"),
-        ),
-    };
-    (leak, act)
-}
-
-pub fn why_stopped(stop: Stop, policy: &AutoPolicy) -> String {
-    let until = "It stays so for an hour, and until those leaks have been freed by hand";
-    match stop {
-        Stop::Paused => "it has been paused".to_owned(),
-        Stop::ManyLeaks => {
-            format!(
-                "{} or more have leaked ports at once, or in quick succession. {until}",
-                count(policy.breaker, "container")
-            )
-        }
-        Stop::PortComesBack => format!("a port has leaked again after two attempts to free it. {until}"),
-        Stop::RuleWasNeeded => {
-            "it has deleted a rule that a live container needed. It stays so for an hour".to_owned()
-        }
-        Stop::Budget => format!("it has used its {} for this hour", count(policy.per_hour, "attempt")),
-    }
 }

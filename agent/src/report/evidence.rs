@@ -1,11 +1,9 @@
 //! The words for evidence and for doubts.
 
 use super::Reporter;
-use crate::ledger::state::{Attribution, Claim, Destination, Doubt, Evidence, Ownership, Resource, Saved};
-use crate::model::{
-    Forward, Kept, Mapping, Owner, Process, Proxy, Reservation, Role, RuleOwner, RunKey, Serves, State, Time,
-    TunnelDevice, text,
-};
+use super::claim_types::what_leads;
+use crate::ledger::state::{Attribution, Claim, Destination, Doubt, Evidence, Ownership, Saved};
+use crate::model::{Mapping, Owner, Process, Proxy, Role, RunKey, Serves, State, Time, TunnelDevice};
 
 impl Reporter<'_> {
     pub(super) fn evidence(self, claim: &Claim) -> String {
@@ -174,37 +172,4 @@ impl Reporter<'_> {
 pub(super) fn stray_holder(claim: &Claim) -> Option<&Process> {
     let first = claim.resource.holders().iter().min_by_key(|holder| (holder.key.started, holder.key.pid))?;
     (first.is_stray && claim.attribution.evidence == Evidence::HeldOnHost).then_some(first)
-}
-
-fn what_leads(claim: &Claim, proxy: Option<&Process>) -> String {
-    match &claim.resource {
-        Resource::Socket(_) => format!("{} forwards", proxy.map(Process::to_string).unwrap_or_default()),
-        Resource::Flows(flows) => {
-            format!("conntrack pins {}", text::count(flows.entries as usize, "UDP flow"))
-        }
-        Resource::Reservation(_) => "a record leads".to_owned(),
-        Resource::Forward(Forward { rule, .. }) => match &rule.owner {
-            Some(RuleOwner::Crio { pod: Some(pod), .. }) => {
-                format!("a rule for pod {}/{} in {} forwards", pod.namespace, pod.name, rule.place)
-            }
-            Some(RuleOwner::Text(id)) => format!("a rule for {id} in {} forwards", rule.place),
-            _ => format!("a rule in {} forwards", rule.place),
-        },
-    }
-}
-
-pub(super) fn recorded(Reservation { record, engine, .. }: &Reservation) -> String {
-    let network = record.network.as_ref().map(|network| network.name.as_ref().unwrap_or(&network.id));
-    let on = network.map(|name| format!(" on the network {name}")).unwrap_or_default();
-    let named = record.name.as_ref().map(|name| format!(" {name}")).unwrap_or_default();
-    let source = match record.kept {
-        Kept::InMemory => "from its memory, though its store no longer has the container".to_owned(),
-        Kept::Binding => format!("for a binding{on}, which its store has kept without the container"),
-        Kept::Endpoint => {
-            format!("for the endpoint{named}{on}, which its store has kept without the container")
-        }
-        Kept::Sandbox => format!("for the endpoint{named}{on}, which it has not taken down"),
-        Kept::Container => "for a dead container that it lists as running".to_owned(),
-    };
-    format!("{engine} refuses the port {source}")
 }

@@ -145,7 +145,8 @@ pub fn add_to_story(
 /// A port is not called free while a rule may take it.
 pub fn mark_unread(story: &mut Explanation, subject: &Subject) {
     if story.verdict == Verdict::Free && !subject.patterns().is_empty() {
-        (story.verdict, story.blind) = (Verdict::Unknown, true);
+        story.verdict = Verdict::Unknown;
+        story.blind = true;
         story.summary = format!("Nothing in sight takes {subject}, but not all is in sight.");
     }
 }

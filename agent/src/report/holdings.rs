@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use super::Reporter;
 use crate::ledger::state::Resource;
-use crate::model::{ClaimType, Owner, PortRange, Socket, Time};
+use crate::model::{ClaimType, ContainerId, Owner, PortRange, Socket, Time, short_id};
 
 pub struct Held<'a> {
     pub ports: PortRange,
@@ -38,5 +38,33 @@ impl<'a> Reporter<'a> {
                 first_seen: claim.first_seen,
             }
         })
+    }
+}
+
+/// Whom a holding counts against, when there are too many to record.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Party {
+    Host,
+    User(u32),
+    Container(ContainerId),
+}
+
+impl Held<'_> {
+    pub fn party(&self) -> Party {
+        match (self.owner, self.socket.and_then(|socket| socket.uid)) {
+            (Some(owner), _) => Party::Container(owner.id.clone()),
+            (None, Some(uid @ 1..)) => Party::User(uid),
+            _ => Party::Host,
+        }
+    }
+}
+
+impl Party {
+    pub fn in_words(&self) -> String {
+        match self {
+            Self::Host => "the host".to_owned(),
+            Self::User(uid) => format!("user {uid}"),
+            Self::Container(id) => format!("container {}", short_id(id)),
+        }
     }
 }

@@ -1,21 +1,30 @@
-//! Turns the ledger's facts into `scan`, `ports`, `why`, advice and what the outputs show.
+//! Every sentence, for commands and alerts alike. A [`Reporter`] turns the ledger's facts into the JSON contract's
+//! types, and the other modules put those into words for one reader each.
 
 pub mod advice;
+pub mod alerts;
+pub mod automatic;
 mod broken;
+pub mod claim_types;
+pub mod cluster;
 mod evidence;
 pub mod foreign;
 mod holdings;
 mod inventory;
 mod notes;
 mod refusals;
+pub mod screen;
+pub mod show;
 pub mod veto;
+pub mod watch;
 mod why;
+pub mod words;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 pub use self::broken::BrokenSummary;
-pub use self::holdings::Held;
+pub use self::holdings::{Held, Party};
 use crate::ledger::Ledger;
 use crate::ledger::state::{Claim, LeakRecord, LedgerChange, Obstacle, OpenLeak, Resource, Run};
 use crate::model::{
@@ -44,6 +53,10 @@ pub struct Gauges<'a> {
 impl<'a> Reporter<'a> {
     pub fn new(ledger: &'a Ledger, planner: Planner) -> Self {
         Self { ledger, planner }
+    }
+
+    pub fn node(self) -> &'a str {
+        self.ledger.node()
     }
 
     pub fn scan(self) -> Scan {

@@ -1,7 +1,8 @@
 //! Why `reclaim` will not act, and what a person can do in its place.
 
 use super::Reporter;
-use super::evidence::{recorded, stray_holder};
+use super::claim_types::recorded;
+use super::evidence::stray_holder;
 use crate::ledger::state::{Claim, Obstacle, Protection, Resource};
 use crate::model::text::{count, shell_word};
 use crate::model::{Keeper, Owner, Port, Process, Refusal, Role, State};

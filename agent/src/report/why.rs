@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Reporter;
 use super::evidence::stray_holder;
+use super::words::{dead_owner, ports_are};
 use crate::ledger::state::{Claim, ClaimKey, Evidence, Ownership, Resource};
 use crate::model::text::count;
 use crate::model::{
-    Answer, Breakage, BrokenPort, ClaimNote, ClaimType, Conflict, Connection, Explanation, Leak, Owner, Port,
-    PortFacts, PortPattern, PortRange, PortSet, Role, SCHEMA, Span, State, Subject, Verdict,
-    addresses_overlap,
+    Answer, Breakage, BrokenPort, ClaimNote, Conflict, Connection, Explanation, Leak, Owner, Port, PortFacts,
+    PortPattern, PortRange, PortSet, Role, SCHEMA, Span, State, Subject, Verdict, addresses_overlap,
 };
 
 impl Reporter<'_> {
@@ -69,7 +69,7 @@ impl Reporter<'_> {
             (Subject::Port(_), None, None) if let Some(fault) = faults().next() => {
                 format!(
                     "{} published by {}, which is alive.",
-                    fault.ports.is_or_are(),
+                    ports_are(fault.ports),
                     self.label(Some(fault.run))
                 )
             }
@@ -270,17 +270,10 @@ impl Reporter<'_> {
     }
 }
 
-/// What takes only IPv6 is not in the way of an IPv4 address, not even of 0.0.0.0.
 pub(super) fn is_in_the_way(claim: &Claim, pattern: &PortPattern, facts: &PortFacts) -> bool {
-    let (ports, address) = (claim.resource.ports(), claim.resource.address().to_canonical());
-    let is_ipv6_only = match &claim.resource {
-        Resource::Socket(_) if address.is_unspecified() => {
-            facts.dual_stack.contains(&(ports.first_port(), false))
-        }
-        resource => resource.claim_type() != ClaimType::Reservation,
-    };
-    let asks_for_ipv4 = pattern.address.is_some_and(|asked| asked.to_canonical().is_ipv4());
-    pattern.is_taken_by(ports, address) && !(asks_for_ipv4 && address.is_ipv6() && is_ipv6_only)
+    let ports = claim.resource.ports();
+    let is_ipv6_only = || facts.dual_stack.contains(&(ports.first_port(), false));
+    pattern.is_blocked_by(claim.resource.claim_type(), ports, claim.resource.address(), is_ipv6_only)
 }
 
 /// Of a claim's ports, the one that the question is about, or else the first.
@@ -290,17 +283,17 @@ fn port_asked(subject: &Subject, claim: &Claim) -> Port {
 }
 
 fn summarise_leak(leak: &Leak) -> String {
-    let (ports, kind, owner) = (leak.ports(), leak.kind.name(), leak.owner_in_words());
+    let (ports, kind, owner) = (leak.ports(), leak.kind.name(), dead_owner(leak));
     let it_was = if ports.has_several() { "they were" } else { "it was" };
     let whose = match leak.owner.as_ref().filter(|_| leak.owner_restarted) {
         Some(owner) => format!("{owner} is alive, but {it_was} taken for its previous run"),
         None => format!("{it_was} taken for {owner}, which is dead"),
     };
-    format!("{} leaked ({kind}): {whose}.", ports.is_or_are())
+    format!("{} leaked ({kind}): {whose}.", ports_are(ports))
 }
 
 fn summarise_broken(broken: &BrokenPort) -> String {
-    let (it_is, kind, owner) = (broken.ports().is_or_are(), broken.kind.name(), &broken.owner);
+    let (it_is, kind, owner) = (ports_are(broken.ports()), broken.kind.name(), &broken.owner);
     let harm = match broken.kind {
         Breakage::BypassingFlow => "some traffic passes its rule by",
         Breakage::LostForward => "traffic does not reach it",

@@ -1,4 +1,4 @@
-//! The lines of `portleak watch`. Each reader has a queue, and a full queue drops lines and says so.
+//! The readers of `portleak watch`. Each has a queue, and a full queue drops lines and says so.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -8,11 +8,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
-use crate::model::{
-    Activity, BrokenPort, Call, Change, Event, Happening, Leak, Moment, Owner, Port, PortPattern, PortRange,
-    SCHEMA, Span, WatchLine,
-};
-use crate::report::Reporter;
+use crate::logging;
+use crate::model::{Activity, Change, Event, Moment, Owner, Port, PortPattern, PortRange, WatchLine};
+use crate::report::{Reporter, watch};
 
 const MAX_QUEUED_LINES: usize = 1024;
 const MAX_UNNAMED: usize = 256;
@@ -52,40 +50,8 @@ impl Feed {
     pub async fn next(&mut self) -> Option<WatchLine> {
         match if self.lines.is_empty() { self.dropped.swap(0, Ordering::Relaxed) } else { 0 } {
             0 => self.lines.recv().await,
-            dropped => Some(line(
-                Activity::Lost,
-                None,
-                format!("{dropped} events came faster than they were read, and were dropped"),
-            )),
+            dropped => Some(watch::dropped(dropped, logging::now())),
         }
-    }
-}
-
-fn line(event: Activity, port: Option<Port>, text: String) -> WatchLine {
-    WatchLine {
-        schema: SCHEMA,
-        time: crate::logging::now(),
-        event,
-        protocol: port.map(|port| port.protocol),
-        port: port.map(|port| port.number),
-        range: None,
-        address: None,
-        pid: None,
-        comm: None,
-        container: None,
-        error: None,
-        text,
-    }
-}
-
-fn errno_name(errno: i32) -> String {
-    match errno {
-        libc::EADDRINUSE => "EADDRINUSE".to_owned(),
-        libc::EADDRNOTAVAIL => "EADDRNOTAVAIL".to_owned(),
-        libc::EACCES => "EACCES".to_owned(),
-        libc::EINVAL => "EINVAL".to_owned(),
-        libc::EPERM => "EPERM".to_owned(),
-        other => format!("errno {other}"),
     }
 }
 
@@ -146,7 +112,7 @@ impl Watchers {
     }
 
     pub fn tell_loss(&self, events: u64) {
-        self.publish(&line(Activity::Lost, None, format!("the kernel had no room for {events} events")), &[]);
+        self.publish(&watch::lost(events, logging::now()), &[]);
     }
 
     pub fn tell_event(&mut self, event: &Event, reporter: Reporter, now: Moment) {
@@ -185,64 +151,16 @@ impl Watchers {
         container: Option<Owner>,
         now: Moment,
     ) {
-        let process = format!("{} {}", event.comm, event.pid);
-        let (activity, address, error, text) = match event.happening {
-            Happening::CgroupFilled | Happening::CgroupEmptied | Happening::RefusedElsewhere { .. } => return,
-            Happening::Exit => (Activity::Exit, None, None, process),
-            Happening::Socket { call, protocol, address, errno } => {
-                let activity = match call {
-                    Call::Bind => Activity::Bind,
-                    Call::Listen => Activity::Listen,
-                    Call::Release => Activity::Release,
-                };
-                let error = errno.map(errno_name);
-                let failure = error.as_ref().map(|error| format!(" fails with {error}")).unwrap_or_default();
-                (activity, Some(address.ip()), error, format!("{address}/{protocol} by {process}{failure}"))
-            }
-        };
-        let text = container.as_ref().map_or(text.clone(), |container| format!("{text} ({container})"));
-        let time = now.at(event.time).timestamp();
-        let (pid, comm) = (Some(event.pid).filter(|pid| *pid != 0), Some(event.comm.clone()));
-        self.publish_to(
-            is_meant,
-            &WatchLine { time, address, pid, comm, container, error, ..line(activity, event.port(), text) },
-            event.port().map(PortRange::from).as_slice(),
-        );
+        if let Some(line) = watch::of_event(event, container, now) {
+            self.publish_to(is_meant, &line, event.port().map(PortRange::from).as_slice());
+        }
     }
 
     pub fn tell_change(&self, change: &Change) {
-        let about = |activity: Activity, ports: PortRange, kind: &str, owner: Option<&Owner>| {
-            let text =
-                format!("{ports} {kind}{}", owner.map(|owner| format!(" ({owner})")).unwrap_or_default());
-            let line = line(activity, Some(ports.first_port()), text);
-            self.publish(&WatchLine { container: owner.cloned(), range: Span::of(ports), ..line }, &[ports]);
-        };
-        let about_leak =
-            |activity, leak: &Leak| about(activity, leak.ports(), leak.kind.name(), leak.owner.as_ref());
-        let about_broken =
-            |activity, it: &BrokenPort| about(activity, it.ports(), it.kind.name(), Some(&it.owner));
-        match change {
-            _ if self.subscribers.is_empty() => {}
-            Change::Died { owner, ports } => {
-                let shown: Vec<String> = ports.iter().take(4).map(PortRange::to_string).collect();
-                let text = match (shown.join(", "), ports.len() - shown.len()) {
-                    _ if ports.is_empty() => owner.to_string(),
-                    (shown, 0) => format!("{owner}, which had {shown}"),
-                    (shown, more) => format!("{owner}, which had {shown} and {more} more"),
-                };
-                self.publish(
-                    &WatchLine { container: Some(owner.clone()), ..line(Activity::Death, None, text) },
-                    ports,
-                );
-            }
-            Change::LeakStarted(leak) => about_leak(Activity::Leak, leak),
-            Change::LeakEnded(leak) => about_leak(Activity::Resolved, leak),
-            Change::PortBroke(broken) => about_broken(Activity::Broken, broken),
-            Change::PortRecovered(broken) => about_broken(Activity::Recovered, broken),
-            Change::LeakWorsened(..)
-            | Change::AutoReclaim(_)
-            | Change::Released { .. }
-            | Change::BindsRefused { .. } => {}
+        if !self.subscribers.is_empty()
+            && let Some((line, ports)) = watch::of_change(change, logging::now())
+        {
+            self.publish(&line, &ports);
         }
     }
 }

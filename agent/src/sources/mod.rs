@@ -9,7 +9,6 @@ pub mod endpoint;
 pub mod engines;
 pub mod host;
 pub mod knock;
-pub mod kubernetes;
 pub mod nat;
 mod netlink;
 pub mod observer;

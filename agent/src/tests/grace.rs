@@ -38,7 +38,8 @@ fn many_deaths_at_once_give_the_engine_longer_for_its_first_release() {
 #[test]
 fn an_engine_that_is_hard_at_work_gets_time_but_not_for_ever() {
     let mut node = after_mass_death(1);
-    (node.docker_answers, node.docker_load_percent) = (false, 80);
+    node.docker_answers = false;
+    node.docker_load_percent = 80;
     node.pass(LONGEST_WITHOUT_PROGRESS.as_secs());
     assert_eq!(node.announced(), (0, 0));
     node.pass(GRACE);
@@ -92,7 +93,8 @@ fn ignored_sockets_earn_their_engine_no_time() {
 #[test]
 fn the_load_of_our_own_questions_earns_an_engine_no_time() {
     let mut node = after_mass_death(1);
-    (node.docker_answers, node.docker_load_percent) = (false, 30);
+    node.docker_answers = false;
+    node.docker_load_percent = 30;
     node.pass(GRACE);
     assert_eq!(node.announced(), (1, 0));
 }
@@ -107,7 +109,8 @@ fn a_grace_is_polled_every_two_seconds_however_many_other_looks_it_has_had() {
     }
     let mut polls = 0;
     while let Some(next) = node.ledger.next_look().filter(|_| node.announced() == (0, 0)) {
-        (node.now, polls) = (next, polls + 1);
+        node.now = next;
+        polls = polls + 1;
         node.look();
     }
     assert_eq!(polls, 2);

@@ -12,7 +12,7 @@ const MAY_USE: [(&str, &[&str]); 11] = [
     ("report", &["model", "profiles", "ledger", "path"]),
     ("reclaim", &["model", "profiles", "ledger", "sources"]),
     ("path", &["model", "profiles"]),
-    ("logging", &["model", "report"]),
+    ("logging", &["model"]),
     ("notify", &["model", "report", "logging"]),
     ("store", &["model", "report", "logging", "ledger::state"]),
     ("serve", &["model", "report", "logging"]),
@@ -93,10 +93,19 @@ fn the_veto_knows_nothing_of_the_ledger() {
             let allowed = ["model", "profiles", "sources", "reclaim::veto"];
             assert!(allowed.iter().any(|room| path.starts_with(room)), "{module} uses {path}");
         }
-        // The ledger's conclusions are types of the model.
-        for conclusion in ["model::*", "Claim", "Attribution", "Ownership", "Run ", "Run,", "Plan", "Leak"] {
+        // Some of the ledger's conclusions are types of the model.
+        for conclusion in ["Claim", "Plan", "Leak"] {
             assert!(!code.contains(conclusion), "{module} uses {conclusion}");
         }
+    }
+}
+
+#[test]
+fn only_the_state_file_knows_the_ledgers_state_and_nothing_is_imported_unnamed() {
+    for (module, code) in all_modules() {
+        let uses_ledger = paths_used(&module, &code).iter().any(|path| path.starts_with("ledger"));
+        assert!(!(uses_ledger && module.starts_with("store::history")), "{module} uses the ledger");
+        assert!(!code.contains("::*;"), "{module} has a glob import");
     }
 }
 

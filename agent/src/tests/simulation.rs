@@ -62,7 +62,8 @@ impl Simulation {
                 flows: true,
                 lacks_cilium: false,
             };
-            (self.last_look, self.looking_until) = (now, Time(now.0 + world.roll(1500)));
+            self.last_look = now;
+            self.looking_until = Time(now.0 + world.roll(1500));
             let mut snapshot = world.node.snapshot();
             // As when somebody has asked for a plan.
             if world.roll(2) == 0 {

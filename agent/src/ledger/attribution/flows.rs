@@ -9,6 +9,13 @@ use crate::model::{Flows, Kind, Time};
 /// The kernel reports whole seconds, and reads them some time after the snapshot began.
 const TIMER_NOISE: Duration = Duration::from_millis(2500);
 
+/// The first rule that fits decides. The entries belong:
+///
+/// 1. To nobody, if they lead where a live container, rule or proxy on that port leads. Then they are not
+///    listed.
+/// 2. To the dead owner that they had at an earlier look.
+/// 3. To the dead owner whose rule or proxy on that port leads there.
+/// 4. To the dead container that last published the mapping, or else to nobody.
 pub fn attribute(index: &AttributionIndex, claim: &Claim, flows: &Flows) -> Attribution {
     let (port, target) = (flows.mapping.first_port(), flows.mapping.target);
     let did_publish = |run: &Run| {

@@ -1,4 +1,14 @@
 //! What a process that holds a socket is to the containers.
+//!
+//! After a container's death, a holder of its socket is one of three things:
+//!
+//! - A **survivor** was the container's, and is still in its cgroup, or has been dropped into the root's or an
+//!   engine's. The socket is a `surviving_process`.
+//! - It **lives on** if it has moved to another cgroup, such as a systemd unit's; if it was put into a unit or
+//!   scope from outside and may have been started by the container, as an installer's daemon is; if it is in the
+//!   cgroup of a virtual machine or a system container; or if it has a container's mounts and nothing shows that
+//!   this container has ended. The socket is healthy.
+//! - A **stranger** only received the socket. That is an `inherited_socket`, and the holder is never signalled.
 
 use super::index::AttributionIndex;
 use crate::ledger::state::{Basis, Claim, Ownership, Run};

@@ -1,4 +1,42 @@
 //! Whose is a rule or a proxy that leads to an address?
+//!
+//! By the first of these that fits, the rule or docker-proxy:
+//!
+//! 1. Is published, exactly so, by a live container, as its engine or another of its claims shows.
+//!    *Owner:* that container.
+//! 2. Is set up for a start. *Owner:* that container, once it runs.
+//! 3. Was seen to appear in Docker's chain, towards a live container, and no container has published it.
+//!    *Owner:* nobody, for as long as it is there: a person has added it.
+//! 4. Names a live container in a comment or hash, and that container has not changed its address.
+//!    *Owner:* that container.
+//! 5. Names something that is not known to be dead, such as a Nomad allocation or a sandbox that has yet
+//!    to start. *Owner:* the container in the network namespace that it leads into, or nobody.
+//! 6. Had an owner at an earlier look. *Owner:* that owner, while it lives. Then a container or service
+//!    that shared its network namespace, or else as in 8.
+//! 7. Leads to something alive. *Owner:* the container at the address, unless the rule names another or
+//!    the engine shows that it never published the mapping. Nobody, if the address is alive in another
+//!    way.
+//! 8. Is left behind. *Owner:* a dead owner: the one from an earlier look, the one that it names, the last
+//!    to publish it, the one that has just died at that address, or `null`.
+//!
+//! A rule goes from 5 to 8 if its namespace has gone, if that is an empty one that Docker or Podman made,
+//! or if a known engine's container has the address and nothing ties the rule to it. CRI-O's rules skip 5
+//! while CRI-O is on the node.
+//!
+//! # What has an address
+//!
+//! Where no witness says otherwise, the address decides:
+//!
+//! | The address is | A mapping to it is |
+//! |---|---|
+//! | The host's, a host process's, a virtual machine's on a tap, or behind a router on this host | Healthy |
+//! | Another machine's, which has answered on the link | Healthy, if the rule names no owner |
+//! | Routed off this host, with no answer | Unknown in Docker's chain, unless the rule's bridge has gone |
+//! | That of a sandbox with its own network stack (gVisor), by its MAC or its engine's list | That container's |
+//! | That of a virtual machine in a container, by its engine's list or its answer there | That container's |
+//! | In an empty namespace that routes between links, or has rules or sockets | Healthy |
+//! | In another empty namespace | Healthy if CNI wrote the rule. Left behind if Docker or Podman made either |
+//! | Nowhere | Left behind |
 
 use std::net::IpAddr;
 
@@ -9,7 +47,7 @@ use crate::ledger::state::{
 };
 use crate::model::{ClaimType, Kind, Mapping, Owner, Purpose, RuleOwner, RunKey};
 
-/// The first rule that fits decides. `docs/architecture.md` lists them in this order.
+/// The first rule that fits decides.
 pub fn attribute(forwarder: &Forwarder) -> Attribution {
     let attribution = (forwarder.published_by_live_container())
         .or_else(|| forwarder.for_a_start())
@@ -199,6 +237,15 @@ impl Forwarder<'_> {
         Some(found(ownership, Basis::Address))
     }
 
+    /// These witness the end of a rule's owner:
+    ///
+    /// - Its container was seen to die, or its shim or its engine confirms the exit.
+    /// - The container that it names now has another address.
+    /// - The namespace that it led into has gone or been replaced, unless a person may have written the
+    ///   rule.
+    /// - CNI's lease file gives the address to another container.
+    /// - Nomad's executor for its allocation is still there with no child, so no client has collected the
+    ///   task.
     fn left_behind(&self) -> Attribution {
         let ownership = self.dead_owner();
         let run = match &ownership {
@@ -266,6 +313,7 @@ impl Forwarder<'_> {
         }
     }
 
+    /// While one remains, a mapping that is left behind ends up unknown, and not leaked.
     fn doubt(&self, has_witness: bool) -> Option<Doubt> {
         // An unmarked rule looks just like the one that a successor at the same address would get.
         let may_be_successors = self.proxy.is_none() && self.mark.is_none();

@@ -1,4 +1,6 @@
 //! Whose each claim is. Nothing here knows of a grace or sets a state.
+//!
+//! A claim that belongs to nobody is healthy. A dead owner that was never seen is `null` in the output.
 
 pub mod flows;
 mod forwarder;
@@ -102,7 +104,8 @@ fn attribute(index: &AttributionIndex, claim: &Claim, history: &mut History) -> 
 fn remember_owner(index: &AttributionIndex, attribution: &Attribution, history: &mut History) {
     let is_workloads = attribution.basis == Basis::Workload && history.basis == Basis::Workload;
     if let Ownership::Live(key) = attribution.ownership {
-        (history.owner, history.basis) = (Some(key), attribution.basis);
+        history.owner = Some(key);
+        history.basis = attribution.basis;
         history.own_holders.clone_from(&attribution.own_holders);
     } else if matches!(attribution.evidence, Evidence::Starting { .. } | Evidence::AddedByHand)
         || (history.owner.is_some_and(|key| index.runs.is_alive(key)) && attribution.ownership.is_dead())

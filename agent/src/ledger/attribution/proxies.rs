@@ -1,4 +1,22 @@
 //! For whom does an engine's proxy or daemon hold a socket?
+//!
+//! - **docker-proxy**: whoever its mapping belongs to.
+//! - **conmon, rootlessport, slirp4netns or nerdctl's reserver**: the container that is named by its
+//!   arguments, by the conmon at the end of its pipe, by the name of its Unix socket, or by its pid file.
+//! - **pasta**: the container in the network namespace that pasta has open. If only other processes are
+//!   there, nobody.
+//! - **Incus's `forkproxy`**: the instance whose init's pid is in its arguments. While that init runs,
+//!   nobody.
+//! - **kubelet, cri-dockerd or CRI-O, on a port that has a `KUBE-HP` rule**: the rule's owner, also after
+//!   the rule has gone. The socket gets the rule's grace.
+//! - **Podman 6's shared pasta**: nobody, until each of that user's containers that the port can have been
+//!   added for was seen to die.
+//! - **A proxy that shows none of this**: its owner at an earlier look, or else the container that
+//!   publishes the port. Failing both it is `unknown`, except that a rootlessport without a conmon has a
+//!   dead owner.
+//! - **dockerd, CRI-O or rootlesskit**: a live container that publishes the port or has a rule on it.
+//!   Failing that, its owner at an earlier look, the owner of the rule on the port, or a dead container
+//!   that the engine still lists there.
 
 use std::sync::Arc;
 

@@ -10,7 +10,20 @@ use crate::model::{Kind, Origin, Owner, Process, ProcessKey, Role, RunKey, Socke
 
 type Holders<'a> = [(&'a Arc<Process>, Relation)];
 
-/// The first rule that fits decides. `docs/architecture.md` lists them in this order.
+/// The first rule that fits decides. A socket belongs:
+///
+/// 1. To nobody, if it is the kernel's own or serves portleak's metrics.
+/// 2. To the live container whose process holds it.
+/// 3. To nobody, if systemd holds it and no survivor does: this is socket activation, or a unit has stored
+///    it.
+/// 4. As [`super::proxies`] says, if an engine's proxy holds it.
+/// 5. Likewise if an engine's daemon holds it, or an engine did at an earlier look. If that finds no
+///    owner, the next rules apply.
+/// 6. To nobody, if its holder lives on and it was not made in a live container.
+/// 7. To someone unknown, if it was made in a dead container, was never seen held, and may be a tunnel
+///    device's.
+/// 8. To the container of the survivor that holds it, or in whose cgroup it was made, even a removed one.
+/// 9. Else to nobody. It is unknown if it was made in a removed cgroup that cannot be named.
 pub fn attribute(index: &AttributionIndex, claim: &Claim, socket: &Socket) -> Attribution {
     let holders: Vec<_> = socket
         .holders

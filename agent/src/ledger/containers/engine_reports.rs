@@ -1,4 +1,10 @@
 //! What engines say about runs: names and ports are taken at their word, a death only twice told.
+//!
+//! A container's own engine is one that has listed it as running, or the one that its data directory or
+//! its shim's socket points to. It has to say twice, a second apart, that the container has exited, is
+//! absent or has no task. That holds even if the processes still run. It does not count during a start,
+//! nor in the first minute of a container that the engine has never listed as running. If the engine lists
+//! it as running again, it is alive again.
 
 use std::time::Duration;
 

@@ -1,4 +1,8 @@
 //! Who is alive: the table of runs, and births and deaths as the kernel shows them.
+//!
+//! A container is dead when its init's last thread has exited; where no init is known, when its cgroup is
+//! empty or gone; or when its own engine has said so twice, as [`engine_reports`] has it. An engine that
+//! says "Up" does not outweigh the kernel, but for a sandbox that may have no process, as CRI-O's.
 
 mod engine_reports;
 

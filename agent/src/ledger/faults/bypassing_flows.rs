@@ -21,7 +21,8 @@ impl UntranslatedFlows {
             let last = self.found.get(&flows.mapping).map(|(_, timer)| *timer);
             (flows.mapping, (flows, read_timer(last, &flows, now)))
         };
-        (self.found, self.searched) = (found.into_iter().map(timed).collect(), Some(now));
+        self.found = found.into_iter().map(timed).collect();
+        self.searched = Some(now);
     }
 
     pub fn was_ever_searched(&self) -> bool {

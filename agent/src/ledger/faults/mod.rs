@@ -1,4 +1,14 @@
 //! Live containers' published ports that traffic does not reach: their grace, their start and their end.
+//!
+//! - `lost_forward` is suspected when the engine's port map or an earlier look has a mapping, and neither
+//!   a reachable rule nor a running proxy serves it. Or Docker or Podman lists a port that nothing takes.
+//!   It is reported when the forward grace has passed. If only the port map shows it, the engine must have
+//!   listed it again meanwhile.
+//! - `bypassing_flow` is suspected when conntrack has an untranslated UDP flow that a live container's
+//!   rule would take from that sender, and no socket but the container's own proxy receives it. It is
+//!   reported when the grace has passed, and a packet has renewed the entry.
+//!
+//! As with a leak, only a full look starts one, and a look that is incomplete does not end it.
 
 mod bypassing_flows;
 mod lost_forwards;

@@ -1,9 +1,8 @@
 //! Turns the start and the end of leaks and broken ports into announcements, without flooding anyone.
 
-use crate::model::{
-    About, Act, Announcement, Blocked, BrokenPort, Change, Leak, PortRange, SCHEMA, Status, Time, text,
-};
+use crate::model::{About, Announcement, Change, Leak, PortRange, SCHEMA, Status, Time};
 use crate::report::advice::nothing_to_do;
+use crate::report::alerts::{broken_line, finish, leak_line, reclaim_line, update_line};
 
 /// So many get an announcement each before the rest are folded, and then one more every few seconds.
 pub(super) type Allowance = crate::model::Allowance<50, 2>;
@@ -111,7 +110,7 @@ impl Announcer {
             _ => None,
         });
         for ((leak, harm), folded) in fold(&mut self.updates, worsened, now) {
-            let line = format!("Update: {}", leak_line(Status::Firing, node, leak));
+            let line = update_line(node, leak);
             announcements.push(Announcement {
                 update: Some(harm),
                 ..announcement(node, Status::Firing, line, about(leak), folded)
@@ -134,66 +133,10 @@ impl Announcer {
     }
 }
 
-pub(super) fn reclaim_line(node: &str, leak: &Leak, act: &Act) -> String {
-    format!(
-        "Port {} on {node} was left behind by {}. Automatic reclaim {}.",
-        leak.ports(),
-        leak.owner_in_words(),
-        act.in_words()
-    )
-}
-
-pub(super) fn harm_line(leak: &Leak) -> String {
-    let blocked: Vec<String> = leak.blocked.iter().map(Blocked::label).collect();
-    match leak.blocking {
-        _ if !blocked.is_empty() => format!(" It blocks {}.", blocked.join(", ")),
-        true => " It blocks a workload.".to_owned(),
-        false => String::new(),
-    }
-}
-
-pub(super) fn finish(mut line: String, folded: usize) -> String {
-    if folded > 0 {
-        line += &format!(" The same goes for {}; see portleak scan.", text::count(folded, "other port"));
-    }
-    // Chat services obey <!channel> and <URL|text>, and a name could hold either.
-    text::plain(&line).replace('<', "‹").replace('>', "›")
-}
-
 fn these_are(ports: PortRange, node: &str) -> String {
     if ports.has_several() {
         format!("Ports {ports} on {node} are")
     } else {
         format!("Port {ports} on {node} is")
-    }
-}
-
-fn broken_line(status: Status, node: &str, broken: &BrokenPort) -> String {
-    let (these_are, port) = (these_are(broken.ports(), node), broken.ports().first_port());
-    let BrokenPort { kind, owner, evidence, .. } = broken;
-    match status {
-        Status::Resolved => format!("{these_are} no longer broken for {owner}."),
-        Status::Firing => {
-            format!("{these_are} broken ({}): {evidence}. Next: portleak why {port}", kind.name())
-        }
-    }
-}
-
-fn leak_line(status: Status, node: &str, leak: &Leak) -> String {
-    let (port, ports) = (leak.key(), leak.ports());
-    let (these_are, it) = (these_are(ports, node), if ports.has_several() { "They" } else { "It" });
-    let owner = leak.owner_in_words();
-    match status {
-        Status::Resolved => {
-            format!("{these_are} no longer leaked. {it} had been taken for {owner}.")
-        }
-        Status::Firing => {
-            let evidence = leak.claims.first().map_or("", |claim| &claim.evidence);
-            let blocking = harm_line(leak);
-            format!(
-                "{these_are} leaked ({}): {owner} is dead; {evidence}.{blocking} Next: portleak why {port}",
-                leak.kind.name()
-            )
-        }
     }
 }

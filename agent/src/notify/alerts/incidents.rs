@@ -2,13 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::announcer::{ending, finish};
+use super::announcer::ending;
 use super::messages::{Message, Messenger, News};
 use super::sink::Bulletin;
-use crate::model::{About, Announcement, Open, PortSet, Time, Unfinished};
-
-const AFTER_REBOOT: &str = "The node has been rebooted.";
-const AFTER_LOSS: &str = "The agent has lost its record of that, and alerts anew if it finds it again.";
+use crate::model::{About, Announcement, Open, Time, Unfinished};
+use crate::report::alerts::{AFTER_LOSS, AFTER_REBOOT, earlier_incident, finish};
 
 impl Unfinished {
     /// Hands `messenger` what goes on, and returns the end of the rest.
@@ -41,18 +39,11 @@ impl Unfinished {
 
     fn message(&self, parts: &[&Open], remark: &str) -> Option<Message> {
         let first = parts.first()?;
-        let ports = PortSet::from_iter(parts.iter().map(|it| it.ports));
-        let (these, are) = if ports.count() > 1 { ("Ports", "are") } else { ("Port", "is") };
-        let trouble = match parts.iter().find_map(|it| it.call.as_deref()) {
-            Some(About::Leak(leak)) => format!("leaked by {}", leak.owner_in_words()),
-            Some(About::Broken(broken)) => format!("broken for {}", broken.owner),
-            None => if first.is_broken { "broken" } else { "leaked" }.to_owned(),
-        };
         Some(Message {
             news: News::Over,
             incident: first.incident.clone(),
             node: self.node.clone(),
-            text: finish(format!("{these} {ports} on {} {are} no longer {trouble}. {remark}", self.node), 0),
+            text: finish(earlier_incident(&self.node, parts, remark), 0),
             is_harmful: false,
             is_about_broken: first.is_broken,
         })

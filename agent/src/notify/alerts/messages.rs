@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::announcer::{Allowance, about, finish, fold, harm_line, reclaim_line};
+use super::announcer::{Allowance, about, fold};
 use crate::model::{
-    About, Announcement, BrokenPort, Change, Leak, Open, Owner, PortRange, PortSet, Status, Time, digest,
-    text,
+    About, Announcement, BrokenPort, Change, Leak, Open, PortRange, PortSet, Status, Time, digest,
 };
+use crate::report::alerts::{broken_incident, finish, leak_incident, reclaim_line, with_messages_left_out};
 
 /// The ends of so many fit in a sink's queue, beside what waits there.
 const MAX_CALLS_KEPT: usize = 500;
@@ -31,47 +31,40 @@ pub struct Message {
     pub is_about_broken: bool,
 }
 
-/// A leak or a broken port, as far as a message needs it.
-struct Trouble<'a> {
-    is_broken: bool,
-    ports: PortRange,
-    owner: Option<&'a Owner>,
-    leak: Option<&'a Leak>,
-    kind: &'static str,
+#[derive(Clone, Copy)]
+enum Trouble<'a> {
+    Leak(&'a Leak),
+    Broken(&'a BrokenPort),
 }
 
-impl<'a> Trouble<'a> {
-    fn of_leak(leak: &'a Leak) -> Self {
-        Self {
-            is_broken: false,
-            ports: leak.ports(),
-            owner: leak.owner.as_ref(),
-            leak: Some(leak),
-            kind: leak.kind.name(),
-        }
+impl Trouble<'_> {
+    fn is_broken(&self) -> bool {
+        matches!(self, Self::Broken(_))
     }
 
-    fn of_broken(broken: &'a BrokenPort) -> Self {
-        Self {
-            is_broken: true,
-            ports: broken.ports(),
-            owner: Some(&broken.owner),
-            leak: None,
-            kind: broken.kind.name(),
+    fn ports(&self) -> PortRange {
+        match self {
+            Self::Leak(leak) => leak.ports(),
+            Self::Broken(broken) => broken.ports(),
         }
-    }
-
-    fn incident(&self, node: &str) -> String {
-        let who = self.owner.map_or(self.ports.to_string(), |owner| owner.id.to_string());
-        format!("portleak-{}", digest(&format!("{node} {} {who}", self.is_broken)))
     }
 
     fn open(&self, node: &str) -> Open {
-        Open { is_broken: self.is_broken, ports: self.ports, incident: self.incident(node), call: None }
+        let who = match self {
+            Self::Leak(Leak { owner: Some(owner), .. }) | Self::Broken(BrokenPort { owner, .. }) => {
+                owner.id.to_string()
+            }
+            Self::Leak(leak) => leak.ports().to_string(),
+        };
+        let incident = format!("portleak-{}", digest(&format!("{node} {} {who}", self.is_broken())));
+        Open { is_broken: self.is_broken(), ports: self.ports(), incident, call: None }
     }
 
     fn is_harmful(&self) -> bool {
-        self.leak.is_none_or(|leak| leak.blocking || leak.misroutes_to.is_some())
+        match self {
+            Self::Leak(leak) => leak.blocking || leak.misroutes_to.is_some(),
+            Self::Broken(_) => true,
+        }
     }
 }
 
@@ -87,8 +80,8 @@ pub struct Messenger {
 impl Messenger {
     /// With what was open when the agent last ran.
     pub fn new(node: String, leaks: &[Leak], broken: &[BrokenPort]) -> Self {
-        let troubles = leaks.iter().map(Trouble::of_leak).chain(broken.iter().map(Trouble::of_broken));
-        let open = troubles.map(|it| ((it.is_broken, it.ports), it.open(&node))).collect();
+        let troubles = leaks.iter().map(Trouble::Leak).chain(broken.iter().map(Trouble::Broken));
+        let open = troubles.map(|it| ((it.is_broken(), it.ports()), it.open(&node))).collect();
         let mut messenger = Self { node, open, ended: BTreeMap::new(), allowance: Allowance::default() };
         let calls =
             leaks.iter().map(about).chain(broken.iter().map(|it| About::Broken(Box::new(it.clone()))));
@@ -132,24 +125,19 @@ impl Messenger {
         for change in changes {
             let (news, trouble) = match change {
                 Change::LeakStarted(leak) | Change::LeakWorsened(leak, _) => {
-                    (News::Begun, Trouble::of_leak(leak))
+                    (News::Begun, Trouble::Leak(leak))
                 }
-                Change::LeakEnded(leak) => (News::Over, Trouble::of_leak(leak)),
-                Change::PortBroke(broken) => (News::Begun, Trouble::of_broken(broken)),
-                Change::PortRecovered(broken) => (News::Over, Trouble::of_broken(broken)),
+                Change::LeakEnded(leak) => (News::Over, Trouble::Leak(leak)),
+                Change::PortBroke(broken) => (News::Begun, Trouble::Broken(broken)),
+                Change::PortRecovered(broken) => (News::Over, Trouble::Broken(broken)),
                 Change::AutoReclaim(it) => {
                     let text = reclaim_line(&self.node, &it.leak, &it.act);
-                    remarks.push(self.message(
-                        News::Remark,
-                        String::new(),
-                        text,
-                        &[Trouble::of_leak(&it.leak)],
-                    ));
+                    remarks.push(self.message(News::Remark, String::new(), text, &[Trouble::Leak(&it.leak)]));
                     continue;
                 }
                 _ => continue,
             };
-            let key = (trouble.is_broken, trouble.ports);
+            let key = (trouble.is_broken(), trouble.ports());
             let open = self.open.remove(&key).unwrap_or_else(|| trouble.open(&self.node));
             let incident = open.incident.clone();
             if news == News::Begun {
@@ -158,7 +146,7 @@ impl Messenger {
             groups.entry((news, incident)).or_default().push(trouble);
         }
         let messages = groups.into_iter().filter_map(|((news, incident), troubles)| {
-            let mut ports: PortSet = troubles.iter().map(|it| it.ports).collect();
+            let mut ports: PortSet = troubles.iter().map(Trouble::ports).collect();
             if news == News::Over {
                 let earlier = self.ended.remove(&incident).unwrap_or_default();
                 ports = ports.ranges().iter().chain(earlier.ranges()).copied().collect();
@@ -167,7 +155,11 @@ impl Messenger {
                     return None;
                 }
             }
-            let text = self.words(news, &ports, &troubles)?;
+            let status = if news == News::Over { Status::Resolved } else { Status::Firing };
+            let text = match troubles.iter().rev().max_by_key(|it| it.is_harmful())? {
+                Trouble::Leak(leak) => leak_incident(status, &self.node, ports, leak),
+                Trouble::Broken(broken) => broken_incident(status, &self.node, ports, broken),
+            };
             Some(self.message(news, incident, text, &troubles))
         });
         let messages: Vec<Message> = messages.collect();
@@ -179,21 +171,14 @@ impl Messenger {
         let kept = fold(&mut self.allowance, messages.iter().map(|message| (1, message)), now).into_iter();
         let with_rest = |(message, folded): (&Message, usize)| match folded {
             0 => message.clone(),
-            _ => Message {
-                text: format!(
-                    "{} {} left out; see portleak scan.",
-                    message.text,
-                    text::count(folded, "further message")
-                ),
-                ..message.clone()
-            },
+            _ => Message { text: with_messages_left_out(&message.text, folded), ..message.clone() },
         };
         kept.map(with_rest).collect()
     }
 
     fn message(&self, news: News, incident: String, text: String, troubles: &[Trouble]) -> Message {
-        let (is_harmful, is_about_broken) =
-            (troubles.iter().any(Trouble::is_harmful), troubles.iter().any(|it| it.is_broken));
+        let is_harmful = troubles.iter().any(Trouble::is_harmful);
+        let is_about_broken = troubles.iter().any(Trouble::is_broken);
         Message {
             news,
             incident,
@@ -202,34 +187,5 @@ impl Messenger {
             is_harmful,
             is_about_broken,
         }
-    }
-
-    fn words(&self, news: News, ports: &PortSet, troubles: &[Trouble]) -> Option<String> {
-        let worst = troubles.iter().rev().max_by_key(|it| it.is_harmful())?;
-        let (node, kind, port) = (&self.node, worst.kind, worst.ports.first_port());
-        let these_are = if ports.count() > 1 {
-            format!("Ports {ports} on {node} are")
-        } else {
-            format!("Port {ports} on {node} is")
-        };
-        let owner = worst.leak.map(Leak::owner_in_words).or(worst.owner.map(Owner::to_string))?;
-        Some(match (news, worst.leak) {
-            (News::Over, Some(_)) => format!("{these_are} no longer leaked by {owner}."),
-            (News::Over, None) => format!("{these_are} no longer broken for {owner}."),
-            (_, None) => format!(
-                "{these_are} broken ({kind}): traffic does not reach {owner}. Next: portleak why {port}"
-            ),
-            (_, Some(leak)) => {
-                let astray = leak
-                    .misroutes_to
-                    .as_ref()
-                    .map(|other| format!(" Its traffic goes to {other}."))
-                    .unwrap_or_default();
-                format!(
-                    "{these_are} leaked ({kind}): {owner} is dead.{}{astray} Next: portleak why {port}",
-                    harm_line(leak)
-                )
-            }
-        })
     }
 }

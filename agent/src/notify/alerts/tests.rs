@@ -1,52 +1,10 @@
 use std::path::Path;
-use std::sync::Mutex;
 
 use super::announcer::Announcer;
 use super::messages::{Messenger, News};
-use super::*;
 use crate::model::{About, Announcement, Change, Leak, Role, Status, Time, Unfinished};
 use crate::store::state::AlertsFile;
 use crate::tests::node::*;
-
-/// Answers each try with the next of these: a rejection, or another failure.
-struct Scripted(Mutex<std::vec::IntoIter<bool>>);
-
-impl Sink for Scripted {
-    fn kind(&self) -> &'static str {
-        "test"
-    }
-
-    fn label(&self) -> String {
-        String::new()
-    }
-
-    fn identity(&self) -> String {
-        String::new()
-    }
-
-    fn bodies(&self, _: &Bulletin) -> Vec<String> {
-        Vec::new()
-    }
-
-    fn deliver(&self, _: &str) -> Result<(), Failure> {
-        let next = self.0.lock().unwrap().next();
-        next.map_or(Ok(()), |is_rejection| Err(Failure { is_rejection, ..Failure::default() }))
-    }
-}
-
-#[test]
-fn only_rejections_count_towards_dropping_a_call() {
-    for (rejections, is_delivered) in [(4, true), (5, false)] {
-        let script = [vec![false; 4], vec![true; rejections]].concat();
-        let (to_thread, bodies) = mpsc::channel();
-        let (reports, mut attempts) = channel(16);
-        to_thread.send("{}".into()).unwrap();
-        drop(to_thread);
-        deliver(0, &Scripted(script.into_iter().into()), &bodies, &reports);
-        let attempts = Vec::from_iter(std::iter::from_fn(|| attempts.try_recv().ok()));
-        assert_eq!((attempts.len(), attempts[8].1.is_ok()), (9, is_delivered));
-    }
-}
 
 fn leaking(ports: u16) -> Node {
     let mut node = Node::new();

@@ -1,11 +1,11 @@
 //! Failed binds, summed up by program and minute, for the history and for the log.
 
-use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::v1::Record;
-use crate::model::{Allowance, BindFailure, FailedBind, HistoryEvent, Holder, Moment, Time};
+use crate::model::{Allowance, FailedBind, HistoryEvent, Holder, Moment, Time};
 use crate::report::Reporter;
+use crate::report::words::{bind_error, failed_bind};
 
 const MAX_SUMS: usize = 64;
 const SUMMED_FOR: Duration = Duration::from_secs(60);
@@ -33,7 +33,9 @@ impl Failures {
         let is_open = |sum: &Sum| at.time < sum.first.time + SUMMED_FOR;
         self.sums.retain(|sum| is_open(sum) || sum.recorded < sum.count);
         if let Some(sum) = self.sums.iter_mut().find(|sum| sum.failure == failure && is_open(sum)) {
-            (sum.pid, sum.last, sum.count) = (pid, at, sum.count + 1);
+            sum.pid = pid;
+            sum.last = at;
+            sum.count = sum.count + 1;
         } else if self.sums.len() < MAX_SUMS {
             self.last_id += 1;
             self.sums.push(Sum {
@@ -66,15 +68,8 @@ impl Failures {
         for sum in self.sums.iter_mut().filter(|sum| sum.recorded < sum.count) {
             let FailedBind { port, address, cause, comm, container } = &sum.failure;
             let owner = container.as_ref().map(|container| reporter.identify(container));
-            let error = match cause {
-                BindFailure::InUse => "EADDRINUSE",
-                BindFailure::NotAllowed => "EACCES",
-                BindFailure::InUseElsewhere => "EADDRINUSE in another network namespace",
-            };
             if sum.recorded == 0 && self.log_lines.take(now) {
-                let of = owner.as_ref().map(|owner| format!(" of {owner}")).unwrap_or_default();
-                let wanted = SocketAddr::new(*address, port.number);
-                log::warn!("{comm} {}{of} failed to bind {wanted}/{}: {error}", sum.pid, port.protocol);
+                log::warn!("{}", failed_bind(&sum.failure, sum.pid, owner.as_ref()));
             }
             sum.recorded = sum.count;
             add(Record {
@@ -83,7 +78,7 @@ impl Failures {
                 owner,
                 process: Some(Holder { pid: sum.pid, comm: comm.clone(), unit: None }),
                 count: Some(sum.count),
-                detail: Some(error.to_owned()),
+                detail: Some(bind_error(*cause).to_owned()),
                 ..Record::new(sum.id, HistoryEvent::FailedBind, sum.first.unix_millis, Some((*port).into()))
             });
         }

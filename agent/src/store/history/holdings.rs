@@ -6,7 +6,7 @@ use std::collections::btree_map::Entry;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use super::shares::{MAX_HOLDINGS, Omissions, Party, Shares};
+use super::shares::{MAX_HOLDINGS, Omissions, Shares};
 use super::v1::Record;
 use crate::model::{
     Call, ClaimType, Event, Happening, HistoryEvent, Holder, Moment, Owner, PortRange, Process, ProcessKey,
@@ -98,13 +98,16 @@ impl Holdings {
         let at = now.at(event.time);
         match (call, protocol, self.table.get_mut(&key).filter(|known| known.to.is_none())) {
             (Call::Release, _, Some(known)) => {
-                (known.to, known.last_event, known.is_recorded) = (Some(at.unix_millis), event.time, false);
+                known.to = Some(at.unix_millis);
+                known.last_event = event.time;
+                known.is_recorded = false;
             }
             (Call::Listen, _, None) | (Call::Bind, Protocol::Udp, None) => {
                 let new = self.begin(key, at, || MAX_HOLDINGS)?;
                 let key = ProcessKey { pid: event.pid, ..ProcessKey::default() };
                 new.holder = Some(Arc::new(Process { key, comm: event.comm.clone(), ..Process::default() }));
-                (new.owner, new.last_event) = (event.container.clone().map(Box::new), event.time);
+                new.owner = event.container.clone().map(Box::new);
+                new.last_event = event.time;
             }
             _ => return Some(false),
         }
@@ -134,7 +137,7 @@ impl Holdings {
             // A socket that is being closed has no holder any more, and may have been seen to go already.
             let holders = held.socket.into_iter().flat_map(|socket| &socket.holders);
             let holder = holders.min_by_key(|holder| (holder.key.started, holder.key.pid));
-            let limit = || shares.limit(&Party::of(&held));
+            let limit = || shares.limit(&held.party());
             let holding = match self.table.get_mut(&key) {
                 Some(known) if known.last_event >= look.time => continue,
                 Some(known) if known.to.is_some() && inode.is_some() && holder.is_none() => continue,
@@ -143,7 +146,7 @@ impl Holdings {
                 None => self.begin(key, look.at(held.first_seen), limit),
             };
             let Some(holding) = holding else {
-                *left_out.entry(Party::of(&held)).or_default() += 1;
+                *left_out.entry(held.party()).or_default() += 1;
                 continue;
             };
             let holder = holder.or(holding.holder.as_ref()).cloned();
@@ -151,12 +154,16 @@ impl Holdings {
                 (holder.key.pid, &holder.comm, holder.unit.as_deref())
             }
             if owner.is_some_and(|owner| holding.owner.as_deref() != Some(owner)) {
-                (holding.owner, holding.is_recorded) = (owner.cloned().map(Box::new), false);
+                holding.owner = owner.cloned().map(Box::new);
+                holding.is_recorded = false;
             }
             holding.is_owner_certain |= held.is_owner_certain;
             holding.is_recorded &=
                 holding.to.is_none() && holding.holder.as_ref().map(name) == holder.as_ref().map(name);
-            (holding.holder, holding.inode, holding.to, holding.last_look) = (holder, inode, None, look.time);
+            holding.holder = holder;
+            holding.inode = inode;
+            holding.to = None;
+            holding.last_look = look.time;
         }
         self.omissions.take_look(left_out, look);
         for gone in self
@@ -164,7 +171,8 @@ impl Holdings {
             .values_mut()
             .filter(|it| it.to.is_none() && it.last_look.max(it.last_event) < look.time)
         {
-            (gone.to, gone.is_recorded) = (Some(look.unix_millis), false);
+            gone.to = Some(look.unix_millis);
+            gone.is_recorded = false;
         }
     }
 

@@ -194,7 +194,8 @@ impl Reader {
         self.before.clear();
         for key in std::mem::take(&mut self.open) {
             let Some((record, ended_unseen)) = self.records.get_mut(&key) else { continue };
-            (record.to, *ended_unseen) = (Some(end.max(record.from)), has_gap);
+            record.to = Some(end.max(record.from));
+            *ended_unseen = has_gap;
             if is_same_boot {
                 self.before.entry(record.ports()).or_default().push(key);
             }
@@ -205,7 +206,8 @@ impl Reader {
                 Record { to: Some(at.max(end)), detail, ..Record::new(0, HistoryEvent::Gap, end, None) };
             self.records.insert((end, gap.event, at), (gap, false));
         }
-        (self.begins, self.boot) = (self.begins.or(Some(at)), boot);
+        self.begins = self.begins.or(Some(at));
+        self.boot = boot;
     }
 
     fn add(&mut self, record: Record, selection: &Selection) {

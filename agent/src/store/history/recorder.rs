@@ -11,6 +11,7 @@ use crate::model::{
     BrokenPort, Change, Event, HistoryEvent, Leak, Moment, Owner, PortRange, Time, Timestamp,
 };
 use crate::report::Reporter;
+use crate::report::automatic::act_as_record;
 
 /// Events that come together share a write.
 const DELAY: Duration = Duration::from_secs(1);
@@ -147,7 +148,7 @@ impl Recorder {
             Change::PortBroke(broken) => of_broken(broken).moved_by(back),
             Change::PortRecovered(broken) => Record { to, ..of_broken(broken).moved_by(back) },
             Change::AutoReclaim(reclaim) => {
-                let what = format!("automatic reclaim {}", reclaim.act.in_words());
+                let what = act_as_record(&reclaim.act);
                 return self.note_reclaim(reclaim.leak.ports(), reclaim.leak.owner.clone(), what, now);
             }
             Change::Died { .. } | Change::Released { .. } | Change::BindsRefused { .. } => return,
@@ -225,7 +226,9 @@ impl Recorder {
             .chapter
             .filter(|_| !begins_chapter)
             .map(|(began, bytes)| (began, bytes + lines.len() as u64));
-        (self.chapter, self.last_batch, self.due) = (grown.or(Some((now.time, 0))), now.time, None);
+        self.chapter = grown.or(Some((now.time, 0)));
+        self.last_batch = now.time;
+        self.due = None;
         Batch { begins_chapter, lines, gap }
     }
 }

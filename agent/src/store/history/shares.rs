@@ -3,39 +3,14 @@
 use std::collections::BTreeMap;
 
 use super::v1::Record;
-use crate::model::{ContainerId, HistoryEvent, Moment, short_id};
-use crate::report::{Held, Reporter};
+use crate::model::{HistoryEvent, Moment};
+use crate::report::{Party, Reporter};
 
 /// Up to here, anyone's are recorded.
 pub const MAX_HOLDINGS: usize = 16_384;
 /// Then there is this much room for those who have few, and as much again for the host itself.
 const RESERVE: usize = 4096;
 const FEW: usize = 1024;
-
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Party {
-    Host,
-    User(u32),
-    Container(ContainerId),
-}
-
-impl Party {
-    pub fn of(held: &Held) -> Self {
-        match (held.owner, held.socket) {
-            (Some(owner), _) => Self::Container(owner.id.clone()),
-            (None, Some(socket)) if let Some(uid @ 1..) = socket.uid => Self::User(uid),
-            _ => Self::Host,
-        }
-    }
-
-    fn in_words(&self) -> String {
-        match self {
-            Self::Host => "the host".to_owned(),
-            Self::User(uid) => format!("user {uid}"),
-            Self::Container(id) => format!("container {}", short_id(id)),
-        }
-    }
-}
 
 /// How many claims each has.
 pub struct Shares(BTreeMap<Party, usize>);
@@ -44,7 +19,7 @@ impl Shares {
     pub fn of(reporter: Reporter) -> Self {
         let mut counts = BTreeMap::new();
         for held in reporter.holdings() {
-            *counts.entry(Party::of(&held)).or_default() += 1;
+            *counts.entry(held.party()).or_default() += 1;
         }
         Self(counts)
     }

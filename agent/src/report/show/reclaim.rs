@@ -1,7 +1,8 @@
 //! What `reclaim` prints.
 
-use super::super::screen::{Screen, Tone};
 use crate::model::{ClaimType, Done, Outcome, PortReport, Reclaimed, Refusal, State, Subject};
+use crate::report::screen::{Screen, Tone};
+use crate::report::words::ports_are;
 
 pub fn show_plans(screen: &mut Screen, report: &Reclaimed, subject: &Subject, will_act: bool) {
     if report.ports.is_empty() && report.outcome != Outcome::Refused {
@@ -41,7 +42,7 @@ pub fn show_result(screen: &mut Screen, report: &Reclaimed) {
     }
     for port in report.ports.iter().filter(|port| port.refusal.is_none()) {
         port.failure.iter().for_each(|failure| screen.field("Failed", failure));
-        let (name, it_is) = (name_of(port), port.ports().is_or_are());
+        let (name, it_is) = (name_of(port), ports_are(port.ports()));
         match port.remaining.iter().max_by_key(|claim| claim.state) {
             _ if port.is_broken && port.failure.is_some() => {}
             _ if port.is_broken => {

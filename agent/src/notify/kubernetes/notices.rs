@@ -1,14 +1,31 @@
-//! What the Events and the node's condition say.
+//! Which Events a change calls for, and on whom, and the node's condition.
 
 use serde_json::json;
 
-use super::{Notice, Object};
-use crate::model::{
-    ApiWrite, AutoOutcome, BrokenPort, Change, Leak, Moment, Pod, Port, PortSet, Remedy, text,
-};
+use super::api::ApiWrite;
+use crate::model::{AutoOutcome, BrokenPort, Change, Leak, Moment, Pod, PortSet, text};
+use crate::report::cluster as words;
 
 /// The API server's limit is 1,024 bytes.
 const MAX_MESSAGE_BYTES: usize = 1000;
+
+/// The node, or a pod.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Object {
+    pub namespace: Option<String>,
+    pub name: String,
+    pub uid: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct Notice {
+    pub object: Object,
+    pub reason: &'static str,
+    pub is_warning: bool,
+    /// Notices with the same object, reason and topic are repeats of one Event.
+    pub topic: String,
+    pub message: String,
+}
 
 fn notice(object: Object, reason: &'static str, is_warning: bool, topic: &str, message: &str) -> Notice {
     let message = text::plain(message);
@@ -32,36 +49,22 @@ fn blocked_pods(leak: &Leak, pods: &[Pod]) -> impl Iterator<Item = Object> {
         .filter_map(|blocked| of_pod(pods, blocked.namespace.as_deref(), blocked.pod.as_deref()))
 }
 
-fn fix(node: &str, port: Port, remedy: &Remedy) -> String {
-    let (node, summary) = (text::shell_word(node), &remedy.summary);
-    let yes = if remedy.reclaimable { " --yes" } else { "" };
-    format!("Fix: {summary}. Run: kubectl portleak reclaim {port} --node {node}{yes}")
-}
-
 pub fn trial(node: &str) -> Notice {
-    notice(of_node(node), "Trial", false, "", "portleak doctor checks that Events can be written")
+    notice(of_node(node), "Trial", false, "", words::TRIAL)
 }
 
 /// For the node and for each pod that suffers, for as long as a port is leaked or broken.
 pub fn standing(node: &str, leaks: &[Leak], broken: &[BrokenPort], pods: &[Pod]) -> Vec<Notice> {
     let mut notices = Vec::new();
     for leak in leaks {
-        let (ports, kind, owner) = (leak.ports(), leak.kind.name(), leak.owner_in_words());
-        let message = format!(
-            "Host port {ports} on {node} is still taken for {owner}, which is dead ({kind}). {}",
-            fix(node, leak.key(), &leak.remedy)
-        );
+        let message = words::leaked(node, leak);
         notices.push(notice(of_node(node), "HostPortLeaked", true, &leak.id, &message));
         notices.extend(
             blocked_pods(leak, pods).map(|pod| notice(pod, "HostPortBlocked", true, &leak.id, &message)),
         );
     }
-    for it @ BrokenPort { owner, evidence, remedy, .. } in broken {
-        let message = format!(
-            "Traffic to host port {} does not reach this pod: {evidence}. Fix: {}",
-            it.ports(),
-            remedy.summary
-        );
+    for it @ BrokenPort { owner, .. } in broken {
+        let message = words::unreachable(it);
         let pod = of_pod(pods, owner.namespace.as_deref(), owner.pod.as_deref());
         notices.extend(
             pod.map(|pod| notice(pod, "HostPortUnreachable", true, &it.ports().to_string(), &message)),
@@ -71,8 +74,8 @@ pub fn standing(node: &str, leaks: &[Leak], broken: &[BrokenPort], pods: &[Pod])
 }
 
 pub fn of_change(node: &str, change: &Change, pods: &[Pod]) -> Vec<Notice> {
-    let (leak, reason, is_warning, what) = match change {
-        Change::LeakEnded(leak) => (&**leak, "HostPortReleased", false, "It is no longer leaked".to_owned()),
+    let (leak, reason, is_warning, act) = match change {
+        Change::LeakEnded(leak) => (&**leak, "HostPortReleased", false, None),
         Change::AutoReclaim(reclaim) => {
             let (reason, is_warning) = match reclaim.act.outcome {
                 AutoOutcome::Done => ("HostPortReclaimed", false),
@@ -81,11 +84,11 @@ pub fn of_change(node: &str, change: &Change, pods: &[Pod]) -> Vec<Notice> {
                 AutoOutcome::Failed => ("HostPortReclaimFailed", true),
                 AutoOutcome::Refused | AutoOutcome::Stopped => ("HostPortNotReclaimed", true),
             };
-            (&reclaim.leak, reason, is_warning, format!("Automatic reclaim {}", reclaim.act.in_words()))
+            (&reclaim.leak, reason, is_warning, Some(&reclaim.act))
         }
         _ => return Vec::new(),
     };
-    let message = format!("Host port {} was left behind by {}. {what}.", leak.ports(), leak.owner_in_words());
+    let message = words::outcome(leak, act);
     let objects = [of_node(node)].into_iter().chain(blocked_pods(leak, pods));
     objects.map(|object| notice(object, reason, is_warning, &leak.id, &message)).collect()
 }
@@ -100,11 +103,9 @@ pub struct Condition {
 
 pub fn condition(leaked: &PortSet, is_blind: bool) -> Condition {
     let (status, reason, message) = match (leaked.is_empty(), is_blind) {
-        (false, _) => ("True", "PortsLeaked", format!("Still taken after their container's death: {leaked}")),
-        (true, true) => {
-            ("Unknown", "Blind", "portleak cannot see everything; run portleak doctor".to_owned())
-        }
-        (true, false) => ("False", "NoLeaks", "No host port is leaked".to_owned()),
+        (false, _) => ("True", "PortsLeaked", words::all_leaked(leaked)),
+        (true, true) => ("Unknown", "Blind", words::BLIND.to_owned()),
+        (true, false) => ("False", "NoLeaks", words::NO_LEAKS.to_owned()),
     };
     Condition { status, reason, message }
 }

@@ -1,7 +1,5 @@
 //! `portleak reclaim`
 
-pub mod output;
-
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
@@ -19,6 +17,7 @@ use crate::model::{
 };
 use crate::reclaim::plan::MAX_PLANS;
 use crate::reclaim::veto::Veto;
+use crate::report::show::reclaim as output;
 use crate::serve::control::Request;
 use crate::settings::Settings;
 use crate::sources::clock;
@@ -52,7 +51,7 @@ fn refuse(
     let mut report = planned(settings.node_name.clone(), &Vec::from_iter(asked.map(refused)));
     report.refusal = Some(unheard.refusal());
     if is_text {
-        let mut screen = Screen::new();
+        let mut screen = Screen::for_stdout();
         output::show_refusal(&mut screen, &subject.to_string(), &unheard.refusal());
         screen.flush()?;
     }
@@ -88,7 +87,7 @@ fn reclaim(settings: &Settings, args: &Reclaim, subject: &Subject) -> Result<Rec
             screen::remark("portleak cannot see everything, so it may have missed a leak; see portleak scan");
         }
     }
-    let (mut screen, is_text) = (Screen::new(), args.common.output == Format::Text);
+    let (mut screen, is_text) = (Screen::for_stdout(), args.common.output == Format::Text);
     if is_text {
         output::show_plans(&mut screen, &report, subject, args.yes);
         screen.flush()?;

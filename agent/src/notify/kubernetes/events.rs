@@ -1,16 +1,13 @@
-//! Kubernetes Events and the node's condition, as writes for the API server. It has no clock and no I/O.
-
-mod notices;
-#[cfg(test)]
-mod tests;
+//! Events, counted and rationed as client-go does it, as writes for the API server. It has no clock and no I/O.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde_json::json;
 
-pub use self::notices::{Condition, condition, of_change, standing};
-use crate::model::{Allowance, ApiWrite, Moment, digest};
+use super::api::ApiWrite;
+use super::notices::{self, Notice, Object};
+use crate::model::{Allowance, Moment, digest};
 
 /// The API server deletes an Event after an hour.
 const REFRESH: Duration = Duration::from_secs(30 * 60);
@@ -18,24 +15,6 @@ const FORGOTTEN: Duration = Duration::from_secs(60 * 60);
 const MAX_EVENTS: usize = 512;
 /// An Event that the API server refuses must not hold up the others for ever.
 const MAX_REFUSALS: u32 = 5;
-
-/// The node, or a pod.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Object {
-    pub namespace: Option<String>,
-    pub name: String,
-    pub uid: String,
-}
-
-#[derive(Clone, Debug)]
-pub struct Notice {
-    pub object: Object,
-    pub reason: &'static str,
-    pub is_warning: bool,
-    /// Notices with the same object, reason and topic are repeats of one Event.
-    pub topic: String,
-    pub message: String,
-}
 
 struct Event {
     notice: Notice,
@@ -110,7 +89,10 @@ impl Events {
             refusals: 0,
         };
         let event = self.by_name.entry(name).or_insert(new);
-        (event.notice, event.last, event.count, event.refusals) = (notice, now, event.count + 1, 0);
+        event.notice = notice;
+        event.last = now;
+        event.count += 1;
+        event.refusals = 0;
         true
     }
 
@@ -159,7 +141,10 @@ impl Events {
         let was_wrong_verb = matches!((refusal, event.exists), (Some(404), true) | (Some(409), false));
         event.exists ^= was_wrong_verb;
         match refusal {
-            None => (event.exists, event.sent) = (true, count),
+            None => {
+                event.exists = true;
+                event.sent = count;
+            }
             Some(400..=428 | 430..=499) => event.refusals += 1,
             Some(_) => {}
         }

@@ -8,13 +8,21 @@ use serde::Deserialize;
 use ureq::http::{Method, Request, StatusCode};
 use ureq::tls::{PemItem, RootCerts, TlsConfig};
 
-use super::host;
-use crate::model::{ApiWrite, Pod, Port, Problem, Protocol, text};
+use crate::model::{Pod, Port, Problem, Protocol, text};
 
 const ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
-pub const TIMEOUT: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_ANSWER_BYTES: u64 = 64 << 20;
 const MAX_PODS: usize = 4096;
+
+/// One write.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ApiWrite {
+    /// Otherwise it creates.
+    pub is_patch: bool,
+    pub path: String,
+    pub body: String,
+}
 
 #[derive(Debug)]
 pub struct Failure {
@@ -36,7 +44,7 @@ fn call(method: Method, path: &str, content_type: &str, body: &str) -> Result<ur
     let address = if address.contains(':') { format!("[{address}]") } else { address };
     // kubelet replaces the token every hour.
     let file = |name: &str| {
-        host::read_text(&format!("{ACCOUNT}/{name}"))
+        std::fs::read_to_string(format!("{ACCOUNT}/{name}"))
             .map_err(|error| unanswered(format_args!("cannot read {ACCOUNT}/{name}: {error}"), IN_A_POD))
     };
     let (token, authority) = (file("token")?, file("ca.crt")?);

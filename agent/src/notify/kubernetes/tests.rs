@@ -1,8 +1,9 @@
 use serde_json::Value;
 
-use super::*;
+use super::events::Events;
+use super::notices::{self, Notice, standing};
 use crate::daemon::answers::reporter;
-use crate::model::{Observation, Owner, Time};
+use crate::model::{Event, Moment, Observation, Owner, Time};
 use crate::tests::node::*;
 use crate::tests::nodes::troubled_node;
 

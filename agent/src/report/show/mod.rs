@@ -1,0 +1,9 @@
+//! The text of each command, laid out on a screen.
+
+pub mod doctor;
+pub mod history;
+pub mod ports;
+pub mod reclaim;
+pub mod scan;
+pub mod watch;
+pub mod why;
