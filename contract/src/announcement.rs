@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::kinds::Harm;
 use crate::leak::{BrokenPort, Leak};
-use crate::named::named_enum;
+use crate::named_enum;
 use crate::ranges::PortRange;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]

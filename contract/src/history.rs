@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::claim::{Holder, Span};
 use crate::kinds::ClaimType;
-use crate::named::named_enum;
+use crate::named_enum;
 use crate::owner::Owner;
 use crate::port::Protocol;
 use crate::timestamp::Timestamp;

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use crate::named::named_enum;
+use crate::named_enum;
 
 named_enum! {
     /// A leak's kind is the first of these that one of its claims has.

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::claim::{ClaimReport, Span};
 use crate::kinds::ClaimType;
-use crate::named::named_enum;
+use crate::named_enum;
 use crate::owner::Owner;
 use crate::port::{Port, Protocol};
 use crate::ranges::PortRange;

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::claim::Span;
-use crate::named::named_enum;
+use crate::named_enum;
 use crate::owner::Owner;
 use crate::port::Protocol;
 use crate::timestamp::Timestamp;

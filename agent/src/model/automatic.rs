@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use super::report::named_enum;
-use super::{Act, Backup, Kind, Leak, Mapping, PastLeak, PortRange, RuleOwner, RunKey, Time};
+use super::{Act, Backup, Kind, Leak, Mapping, PastLeak, PortRange, RuleOwner, RunKey, Time, named_enum};
 
 named_enum! {
     Mode {

@@ -43,7 +43,7 @@ pub use self::forward::{Flows, ForeignRule, Forward, Keeper, PodName, Reach, Rul
 pub use self::health::{Api, EVENT_NAMES, EventCounts, Health, Problem, Usage, source};
 pub use self::leak::LeakSummary;
 pub use self::mapping::Mapping;
-pub use self::net::{PortPattern, addresses_overlap, is_blocked_by, same_host_address, socket_covers};
+pub use self::net::{PortPattern, addresses_overlap, same_host_address, socket_covers};
 pub use self::network::{EmptyNetwork, Network, Purpose, Target};
 pub use self::plan::{Backup, Effect, KernelRule, Operation, OperationKey, Plan, Removed, Step, planned};
 pub use self::process::{Account, Isolation, OwnCgroup, Process, ProcessKey, Proxy, Role, Serves};

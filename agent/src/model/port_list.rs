@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use foldhash::HashMap;
 use serde::de::Error;
-use serde::{Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::{
     BlindSpot, Breakage, BrokenPort, ClaimReport, ClaimType, Details, ForwardedSpan, Holder, Owner, Ports,

@@ -2,7 +2,6 @@
 
 use std::net::SocketAddr;
 
-use super::report::named_enum;
 use super::{ContainerId, Mapping, Owner, SignKind};
 
 /// All that the veto is told of a step: what it would end or cut off, and whose that is supposed to be.

@@ -1,6 +1,7 @@
 //! The words of alerts.
 
 use super::automatic::act_in_words;
+use super::words::blocked_party;
 use super::words::dead_owner;
 use crate::model::{About, Act, BrokenPort, Leak, Open, PortSet, Status, text};
 

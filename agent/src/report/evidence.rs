@@ -1,6 +1,7 @@
 //! The words for evidence and for doubts.
 
 use super::Reporter;
+use super::claim_types::recorded;
 use super::claim_types::what_leads;
 use crate::ledger::state::{Attribution, Claim, Destination, Doubt, Evidence, Ownership, Saved};
 use crate::model::{Mapping, Owner, Process, Proxy, Role, RunKey, Serves, State, Time, TunnelDevice};

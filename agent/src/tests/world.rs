@@ -9,8 +9,8 @@ use proptest::test_runner::TestRng;
 
 use super::node::*;
 use crate::model::{
-    Flows, Happening, Isolation, Keeper, Mapping, Observation, Origin, Port, Process, Protocol, Proxy,
-    Purpose, Role, Rule, RuleOwner, Runtime, Serves, Time,
+    Flows, Happening, Isolation, Mapping, Observation, Origin, Port, Process, Protocol, Proxy, Purpose, Role,
+    Rule, RuleOwner, Runtime, Serves, Time,
 };
 
 pub const TICK: u64 = 500;

@@ -1,6 +1,6 @@
 //! Turns the start and the end of leaks and broken ports into announcements, without flooding anyone.
 
-use crate::model::{About, Announcement, Change, Leak, PortRange, SCHEMA, Status, Time};
+use crate::model::{About, Announcement, Change, Leak, SCHEMA, Status, Time};
 use crate::report::advice::nothing_to_do;
 use crate::report::alerts::{broken_line, finish, leak_line, reclaim_line, update_line};
 
@@ -130,13 +130,5 @@ impl Announcer {
             });
         }
         announcements
-    }
-}
-
-fn these_are(ports: PortRange, node: &str) -> String {
-    if ports.has_several() {
-        format!("Ports {ports} on {node} are")
-    } else {
-        format!("Port {ports} on {node} is")
     }
 }

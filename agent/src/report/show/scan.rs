@@ -3,6 +3,7 @@
 use super::why::{show_fix, show_remedy};
 use crate::model::text::count;
 use crate::model::{BrokenPort, ClaimReport, Leak, Owner, Scan};
+use crate::report::claim_types::held_by;
 use crate::report::screen::{Row, Screen, Tone};
 
 /// With more leaks than this, the table stands alone.

@@ -9,6 +9,7 @@ use crate::model::{
 };
 use crate::report::claim_types::heading;
 use crate::report::screen::{Screen, Tone};
+use crate::report::words::blocked_party;
 
 /// It is meant to fit one screen. The JSON has everything.
 const MAX_CLAIMS: usize = 8;
