@@ -56,16 +56,12 @@ pub struct Kernel {
 
 impl Kernel {
     pub fn new(observer: Observer, probes: Option<Probes>) -> std::io::Result<Self> {
-        // SAFETY: `Probes` owns its ring buffer's descriptor, and never closes or replaces it.
-        let probes =
-            probes.map(|probes| unsafe { AsyncFd::register_with_interest(probes, Interest::READABLE) });
-        Ok(Self {
-            observer,
-            probes: probes.transpose()?,
-            has_more_events: false,
-            events_lost: 0,
-            started: clock::moment(),
-        })
+        let probes = match probes {
+            // SAFETY: `Probes` owns its ring buffer's descriptor, and never closes or replaces it.
+            Some(probes) => Some(unsafe { AsyncFd::register_with_interest(probes, Interest::READABLE) }?),
+            None => None,
+        };
+        Ok(Self { observer, probes, has_more_events: false, events_lost: 0, started: clock::moment() })
     }
 
     /// Waits for observations, or with `None` for events. Cancelling it loses nothing.

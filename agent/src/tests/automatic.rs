@@ -114,7 +114,7 @@ fn a_deleted_rule_is_wanted_back_only_by_a_live_container_that_goes_without_it()
         node.kill("web");
         node.pass(GRACE);
         let Leak { id, kind, protocol, port, range, owner, since, .. } = node.scan().leaks.remove(0);
-        let leak = PastLeak { id, kind, protocol, port, range, owner, until: since.clone(), since };
+        let leak = PastLeak { id, kind, protocol, port, range, owner, until: since, since };
         let (at, backup) = (node.now, Backup::default());
         automatic.note_deleted(vec![DeletedRule {
             at,

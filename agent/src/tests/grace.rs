@@ -110,7 +110,7 @@ fn a_grace_is_polled_every_two_seconds_however_many_other_looks_it_has_had() {
     let mut polls = 0;
     while let Some(next) = node.ledger.next_look().filter(|_| node.announced() == (0, 0)) {
         node.now = next;
-        polls = polls + 1;
+        polls += 1;
         node.look();
     }
     assert_eq!(polls, 2);

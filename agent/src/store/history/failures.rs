@@ -35,7 +35,7 @@ impl Failures {
         if let Some(sum) = self.sums.iter_mut().find(|sum| sum.failure == failure && is_open(sum)) {
             sum.pid = pid;
             sum.last = at;
-            sum.count = sum.count + 1;
+            sum.count += 1;
         } else if self.sums.len() < MAX_SUMS {
             self.last_id += 1;
             self.sums.push(Sum {
