@@ -6,7 +6,8 @@ import signal
 import sys
 from types import FrameType
 
-from rig import alarmist, catalog, screen, system
+from rig import alarmist, catalog, looks, screen, system
+from rig.agent import Agent
 
 
 def list_cases() -> None:
@@ -34,6 +35,8 @@ def run_case(name: str, with_alarmist: bool) -> list[str]:
         os.environ["PORTLEAK_AUTO_RECLAIM_DELAY"] = "0s" if case.is_lookalike else ""
         with alarmist.beside_the_case() if with_alarmist else contextlib.nullcontext():
             case.body()
+        for agent in Agent.running:
+            looks.compare_cached_with_full(agent)
         while steps:
             steps.pop()()
     except (Exception, SystemExit) as error:

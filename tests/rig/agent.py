@@ -4,6 +4,7 @@ import re
 import signal
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import ClassVar
 
 from rig import net, schema
 from rig.metrics import Metrics
@@ -60,6 +61,8 @@ class Agent(Cli):
     """`portleak run`, ready, with short graces and a webhook. It has to outlive the case and end cleanly."""
 
     http_port = HTTP_PORT
+    running: ClassVar[set["Agent"]] = set()
+    """Those that have been started, and that their case has not ended."""
 
     def __init__(
         self,
@@ -76,28 +79,27 @@ class Agent(Cli):
         self._command = [*launcher, *self.argv("run", "--webhook", self.webhook.url, *flags)]
         self.history_dir = self.state_dir.with_name("history")
         self._env = {"PORTLEAK_HISTORY_DIR": str(self.history_dir), **(env or {})}
-        self._expected_to_run = False
         if start:
             self.start()
 
     def start(self, wait: bool = True) -> None:
         self.process = Background(*self._command, env=self._env)
-        self._expected_to_run = True
-        defer(lambda: self.stop() if self._expected_to_run else None)
+        self.running.add(self)
+        defer(lambda: self.stop() if self in self.running else None)
         if wait:
             eventually(lambda: not self.process.running or net.get(self.http_port, "/readyz")[0] == 200)
             assert self.process.running, "the agent ended at once"
 
     def stop(self) -> None:
         assert self.process.running, "the agent ended by itself"
-        self._expected_to_run = False
+        self.running.discard(self)
         self.process.process.send_signal(signal.SIGTERM)
         assert self.process.process.wait(30) == 0
         assert "panicked" not in self.log
 
     def crash(self) -> None:
         assert self.process.running, "the agent ended by itself"
-        self._expected_to_run = False
+        self.running.discard(self)
         self.process.kill()
 
     @property
