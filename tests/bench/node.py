@@ -85,7 +85,6 @@ class Contest:
 def usual(tool: str) -> None:
     contest = Contest(USUAL, tool)
     contest.cpu("110 pods, idle", 0.2)
-    contest.cpu("a kube-proxy sync every 15 s", 1, work=contest.node.sync_services)
     contest.cpu("a 5 s container every 15 s", 1, work=lambda: brief_container(5))
     contest.sees_every_port()
 
@@ -93,6 +92,11 @@ def usual(tool: str) -> None:
     dead.die()
     contest.cpu("a dead pod's rule in its grace", 1, seconds=45)
     contest.tells_and_frees(dead)
+
+    # The agent sees a sync up to 15 s later. So this row is the last, and begins with one under way.
+    contest.node.sync_services()
+    time.sleep(SCRAPE_INTERVAL)
+    contest.cpu("a kube-proxy sync every 15 s", 1, work=contest.node.sync_services)
     contest.full_look()
     contest.memory()
 
