@@ -1,27 +1,23 @@
 //! Links, addresses, routes and neighbours. The kernel answers for any namespace that the host has
 //! a link into, by its id, so none has to be entered.
+//!
+//! Only the fields that matter are read. netlink-packet-route is no shorter to use, and refuses a whole
+//! reply for one attribute that it cannot parse, such as a link's name that is not UTF-8.
 
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsRawFd, OwnedFd};
 
+use libc::{RTM_DELNEIGH, RTM_GETADDR, RTM_GETLINK, RTM_GETNEIGH, RTM_GETNSID, RTM_GETROUTE};
+
 use super::netlink::{ACK, DUMP, Netlink, array, attribute, put_attribute};
 use crate::model::text;
 
-const GET_LINK: u16 = 18;
-const GET_ADDRESS: u16 = 22;
-const GET_ROUTE: u16 = 26;
-const DELETE_NEIGHBOUR: u16 = 29;
-const GET_NEIGHBOUR: u16 = 30;
-const GET_NAMESPACE_ID: u16 = 90;
-const LINK_HEADER: usize = 16;
-const ADDRESS_HEADER: usize = 8;
+pub const LINK_HEADER: usize = 16;
+pub const ADDRESS_HEADER: usize = 8;
 /// A neighbour's is as long.
-const ROUTE_HEADER: usize = 12;
+pub const ROUTE_HEADER: usize = 12;
 const ID_HEADER: usize = 4;
-/// In a link, and in that.
-const INFO: u16 = 18;
-const KIND: u16 = 1;
 const MAX_ENTRIES: usize = 65_536;
 
 pub type Mac = [u8; 6];
@@ -72,7 +68,7 @@ pub struct TunnelLink {
 
 pub struct Routing(Netlink);
 
-fn request(header: &[u8], attributes: &[(u16, &[u8])]) -> Vec<u8> {
+pub fn request(header: &[u8], attributes: &[(u16, &[u8])]) -> Vec<u8> {
     let mut request = header.to_vec();
     attributes.iter().for_each(|(kind, value)| put_attribute(&mut request, *kind, value));
     request
@@ -82,18 +78,18 @@ fn unless_absent(result: io::Result<()>, none: &[i32]) -> io::Result<()> {
     result.or_else(|error| error.raw_os_error().filter(|code| none.contains(code)).map(drop).ok_or(error))
 }
 
-fn family_and_bytes(address: IpAddr) -> (u8, Vec<u8>) {
+pub fn family_and_bytes(address: IpAddr) -> (u8, Vec<u8>) {
     match address {
         IpAddr::V4(address) => (libc::AF_INET as u8, address.octets().to_vec()),
         IpAddr::V6(address) => (libc::AF_INET6 as u8, address.octets().to_vec()),
     }
 }
 
-fn field<const N: usize>(reply: &[u8], header: usize, kind: u16) -> Option<[u8; N]> {
+pub fn field<const N: usize>(reply: &[u8], header: usize, kind: u16) -> Option<[u8; N]> {
     attribute(reply.get(header..)?, kind)?.try_into().ok()
 }
 
-fn address_field(reply: &[u8], header: usize, kind: u16) -> Option<IpAddr> {
+pub fn address_field(reply: &[u8], header: usize, kind: u16) -> Option<IpAddr> {
     field::<4>(reply, header, kind).map(IpAddr::from).or(field::<16>(reply, header, kind).map(IpAddr::from))
 }
 
@@ -104,7 +100,7 @@ impl Routing {
         Ok(Self(netlink))
     }
 
-    fn list<T>(
+    pub fn list<T>(
         &mut self,
         kind: u16,
         request: &[u8],
@@ -119,7 +115,7 @@ impl Routing {
     }
 
     /// The kernel says "there is none" with one of the errors in `none`. Any other shows nothing.
-    fn get<T>(
+    pub fn get<T>(
         &mut self,
         kind: u16,
         request: &[u8],
@@ -132,13 +128,13 @@ impl Routing {
     }
 
     pub fn namespaces(&mut self) -> io::Result<Vec<NamespaceId>> {
-        self.list(GET_NAMESPACE_ID, &[0; ID_HEADER], read_id)
+        self.list(RTM_GETNSID, &[0; ID_HEADER], read_id)
     }
 
     pub fn id_of(&mut self, namespace: &OwnedFd) -> io::Result<Option<NamespaceId>> {
         const DESCRIPTOR: u16 = 3;
         let request = request(&[0; ID_HEADER], &[(DESCRIPTOR, &namespace.as_raw_fd().to_ne_bytes())]);
-        self.get(GET_NAMESPACE_ID, &request, &[], read_id)
+        self.get(RTM_GETNSID, &request, &[], read_id)
     }
 
     /// Empty for a namespace that has just gone.
@@ -146,60 +142,53 @@ impl Routing {
         const IN_NAMESPACE: u16 = 10;
         let header = [family as u8, 0, 0, 0, 0, 0, 0, 0];
         let request = request(&header, &[(IN_NAMESPACE, &namespace.to_ne_bytes())]);
-        match self.list(GET_ADDRESS, &request, read_address) {
+        match self.list(RTM_GETADDR, &request, read_address) {
             Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(Vec::new()),
             result => result,
         }
     }
 
     pub fn own_addresses(&mut self, family: i32) -> io::Result<Vec<IpAddr>> {
-        self.list(GET_ADDRESS, &[family as u8, 0, 0, 0, 0, 0, 0, 0], read_address)
+        self.list(RTM_GETADDR, &[family as u8, 0, 0, 0, 0, 0, 0, 0], read_address)
     }
 
     pub fn links_in(&mut self, namespace: NamespaceId) -> io::Result<Vec<Link>> {
-        const IN_NAMESPACE: u16 = 46;
-        self.list(
-            GET_LINK,
-            &request(&[0; LINK_HEADER], &[(IN_NAMESPACE, &namespace.to_ne_bytes())]),
-            read_link,
-        )
+        let request = request(&[0; LINK_HEADER], &[(libc::IFLA_TARGET_NETNSID, &namespace.to_ne_bytes())]);
+        self.list(RTM_GETLINK, &request, read_link)
     }
 
     pub fn ports_of(&mut self, bridge: u32) -> io::Result<Vec<Link>> {
-        const MASTER: u16 = 10;
-        self.list(GET_LINK, &request(&[0; LINK_HEADER], &[(MASTER, &bridge.to_ne_bytes())]), read_link)
+        let request = request(&[0; LINK_HEADER], &[(libc::IFLA_MASTER, &bridge.to_ne_bytes())]);
+        self.list(RTM_GETLINK, &request, read_link)
     }
 
     pub fn tunnels(&mut self) -> io::Result<Vec<TunnelLink>> {
-        self.list(GET_LINK, &[0; LINK_HEADER], read_tunnel)
+        self.list(RTM_GETLINK, &[0; LINK_HEADER], read_tunnel)
     }
 
     pub fn link(&mut self, index: u32) -> io::Result<Option<Link>> {
         let mut header = [0; LINK_HEADER];
         header[4..8].copy_from_slice(&index.to_ne_bytes());
-        self.get(GET_LINK, &header, &[libc::ENODEV], read_link)
+        self.get(RTM_GETLINK, &header, &[libc::ENODEV], read_link)
     }
 
     pub fn route(&mut self, address: IpAddr) -> io::Result<Option<Route>> {
         // No route, and those of the types unreachable, prohibit and blackhole.
         const NONE: [i32; 4] = [libc::ENETUNREACH, libc::EHOSTUNREACH, libc::EACCES, libc::EINVAL];
-        const DESTINATION: u16 = 1;
-        const OUT_LINK: u16 = 4;
-        const GATEWAY: u16 = 5;
         let (family, bytes) = family_and_bytes(address);
         let mut header = [0; ROUTE_HEADER];
         header[..2].copy_from_slice(&[family, 8 * bytes.len() as u8]);
-        self.get(GET_ROUTE, &request(&header, &[(DESTINATION, &bytes)]), &NONE, |reply| {
+        self.get(RTM_GETROUTE, &request(&header, &[(libc::RTA_DST, &bytes)]), &NONE, |reply| {
             Some(Route {
                 is_local: *reply.get(7)? == libc::RTN_LOCAL,
-                link: u32::from_ne_bytes(field(reply, ROUTE_HEADER, OUT_LINK)?),
-                gateway: address_field(reply, ROUTE_HEADER, GATEWAY),
+                link: u32::from_ne_bytes(field(reply, ROUTE_HEADER, libc::RTA_OIF)?),
+                gateway: address_field(reply, ROUTE_HEADER, libc::RTA_GATEWAY),
             })
         })
     }
 
     pub fn neighbour(&mut self, link: u32, address: IpAddr) -> io::Result<Option<Neighbour>> {
-        self.get(GET_NEIGHBOUR, &naming_neighbour(link, address), &[libc::ENOENT, libc::ENODEV], |reply| {
+        self.get(RTM_GETNEIGH, &naming_neighbour(link, address), &[libc::ENOENT, libc::ENODEV], |reply| {
             let state = u16::from_ne_bytes(array(reply, 8)?);
             Some(Neighbour {
                 mac: field(reply, ROUTE_HEADER, libc::NDA_LLADDR),
@@ -211,7 +200,7 @@ impl Routing {
 
     /// The kernel then asks the link again, with the next packet for that address.
     pub fn forget_neighbour(&mut self, link: u32, address: IpAddr) -> io::Result<()> {
-        let deleted = self.0.request(DELETE_NEIGHBOUR, ACK, &naming_neighbour(link, address), |_, _| {});
+        let deleted = self.0.request(RTM_DELNEIGH, ACK, &naming_neighbour(link, address), |_, _| {});
         unless_absent(deleted, &[libc::ENOENT, libc::ENODEV])
     }
 
@@ -221,7 +210,7 @@ impl Routing {
         let mut header = [0; ROUTE_HEADER];
         header[0] = libc::AF_BRIDGE as u8;
         let request = request(&header, &[(libc::NDA_LLADDR, &mac), (MASTER, &bridge.to_ne_bytes())]);
-        self.get(GET_NEIGHBOUR, &request, &[libc::ENOENT, libc::EINVAL, libc::EOPNOTSUPP], |reply| {
+        self.get(RTM_GETNEIGH, &request, &[libc::ENOENT, libc::EINVAL, libc::EOPNOTSUPP], |reply| {
             array(reply, 4).map(u32::from_ne_bytes)
         })
     }
@@ -235,10 +224,10 @@ fn naming_neighbour(link: u32, address: IpAddr) -> Vec<u8> {
     request(&header, &[(libc::NDA_DST, &bytes)])
 }
 
-fn read_address(reply: &[u8]) -> Option<IpAddr> {
-    const ADDRESS: u16 = 1;
-    const LOCAL: u16 = 2;
-    [LOCAL, ADDRESS].into_iter().find_map(|kind| address_field(reply, ADDRESS_HEADER, kind))
+pub fn read_address(reply: &[u8]) -> Option<IpAddr> {
+    [libc::IFA_LOCAL, libc::IFA_ADDRESS]
+        .into_iter()
+        .find_map(|kind| address_field(reply, ADDRESS_HEADER, kind))
 }
 
 fn read_id(reply: &[u8]) -> Option<NamespaceId> {
@@ -247,45 +236,46 @@ fn read_id(reply: &[u8]) -> Option<NamespaceId> {
 }
 
 fn read_tunnel(reply: &[u8]) -> Option<TunnelLink> {
-    const NAME: u16 = 3;
-    const SETTINGS: u16 = 2;
     (i32::from_ne_bytes(array(reply, 8)?) & libc::IFF_UP != 0).then_some(())?;
     let attributes = reply.get(LINK_HEADER..)?;
-    let info = attribute(attributes, INFO)?;
-    let port = |kind: u16| field(attribute(info, SETTINGS)?, 0, kind).map(u16::from_be_bytes);
-    let (kind, port) = match attribute(info, KIND)? {
+    let info = attribute(attributes, libc::IFLA_LINKINFO)?;
+    let port = |kind: u16| field(attribute(info, libc::IFLA_INFO_DATA)?, 0, kind).map(u16::from_be_bytes);
+    let (kind, port) = match attribute(info, libc::IFLA_INFO_KIND)? {
         b"vxlan\0" => ("VXLAN", Some(port(15)?)),
         b"geneve\0" => ("Geneve", Some(port(5)?)),
         b"bareudp\0" => ("bareudp", Some(port(1)?)),
         b"wireguard\0" => ("WireGuard", None),
         _ => return None,
     };
-    Some(TunnelLink { kind, name: text::name(attribute(attributes, NAME)?.strip_suffix(b"\0")?), port })
+    Some(TunnelLink {
+        kind,
+        name: text::name(attribute(attributes, libc::IFLA_IFNAME)?.strip_suffix(b"\0")?),
+        port,
+    })
 }
 
-fn read_link(reply: &[u8]) -> Option<Link> {
-    const MAC: u16 = 1;
-    const NAME: u16 = 3;
-    const BY_FAMILY: u16 = 26;
-    const PEER_NAMESPACE: u16 = 37;
-    let (flags, attributes) = (i32::from_ne_bytes(array(reply, 8)?), reply.get(LINK_HEADER..)?);
+pub fn read_link(reply: &[u8]) -> Option<Link> {
+    let flags = i32::from_ne_bytes(array(reply, 8)?);
+    let attributes = reply.get(LINK_HEADER..)?;
+    let by_family = attribute(attributes, libc::IFLA_AF_SPEC);
+    let info = attribute(attributes, libc::IFLA_LINKINFO);
     // Each family's settings begin with `forwarding`.
     let forwards = |family: i32, settings: u16| {
-        let settings = attribute(attribute(attribute(attributes, BY_FAMILY)?, family as u16)?, settings)?;
+        let settings = attribute(attribute(by_family?, family as u16)?, settings)?;
         Some(array::<4>(settings, 0)? != [0; 4])
     };
     Some(Link {
         index: u32::from_ne_bytes(array(reply, 4)?),
-        name: String::from_utf8_lossy(attribute(attributes, NAME).unwrap_or_default())
+        name: String::from_utf8_lossy(attribute(attributes, libc::IFLA_IFNAME).unwrap_or_default())
             .trim_end_matches('\0')
             .to_owned(),
-        kind: match attribute(attributes, INFO).and_then(|info| attribute(info, KIND)) {
+        kind: match info.and_then(|info| attribute(info, libc::IFLA_INFO_KIND)) {
             Some(b"bridge\0") => LinkKind::Bridge,
             Some(b"tun\0") if array(reply, 2) == Some(libc::ARPHRD_ETHER.to_ne_bytes()) => LinkKind::Tap,
             _ => LinkKind::Other,
         },
-        mac: field(reply, LINK_HEADER, MAC),
-        peer: field(reply, LINK_HEADER, PEER_NAMESPACE).map(i32::from_ne_bytes),
+        mac: field(reply, LINK_HEADER, libc::IFLA_ADDRESS),
+        peer: field(reply, LINK_HEADER, libc::IFLA_LINK_NETNSID).map(i32::from_ne_bytes),
         forwards: flags & (libc::IFF_UP | libc::IFF_LOOPBACK) == libc::IFF_UP
             && [forwards(libc::AF_INET, 1), forwards(libc::AF_INET6, 2)].contains(&Some(true)),
     })
