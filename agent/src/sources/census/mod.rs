@@ -55,9 +55,19 @@ use crate::model::{Depth, Extras, Forward, Health, Problem, ProcessKey, Snapshot
 
 pub struct Census {
     iterators: Result<Iterators, Problem>,
+    cache: Cache,
+    /// It reads every rule anew for a full look, but remembers in which order the tables appeared.
     nat: NatReader,
-    forwards: Arc<[Forward]>,
     flow_search: FlowSearch,
+    /// A rate, so it needs the sample before. Kept only from one look that asks for it to the next.
+    engine_load: Option<EngineLoad>,
+    layout: &'static str,
+}
+
+/// What a look may take from an earlier one, to save work. A full look drops it.
+#[derive(Default)]
+struct Cache {
+    forwards: Arc<[Forward]>,
     population: Population,
     known_sockets: Option<KnownSockets>,
     /// The last look found too many sockets to list them all.
@@ -66,9 +76,6 @@ pub struct Census {
     unheld: HashMap<u64, MadeIn>,
     kernels_sockets: HashSet<u64>,
     tunnels: Tunnels,
-    /// Kept only from one look that asks for it to the next.
-    engine_load: Option<EngineLoad>,
-    layout: &'static str,
 }
 
 pub struct Look {
@@ -94,16 +101,9 @@ impl Census {
     pub fn new(iterators: Result<Iterators, Problem>) -> Self {
         Self {
             iterators,
+            cache: Cache::default(),
             nat: NatReader::default(),
-            forwards: Arc::default(),
             flow_search: FlowSearch::default(),
-            population: Population::default(),
-            known_sockets: None,
-            is_crowded: false,
-            daemons: Daemons::default(),
-            unheld: HashMap::default(),
-            kernels_sockets: HashSet::default(),
-            tunnels: Tunnels::default(),
             engine_load: None,
             layout: cgroup::layout(),
         }
@@ -111,18 +111,19 @@ impl Census {
 
     /// After a look that was cut short, nothing that it left can be trusted.
     pub fn forget(&mut self) {
-        (self.population, self.known_sockets, self.nat) = (Population::default(), None, NatReader::default());
+        self.cache = Cache::default();
+        self.nat = NatReader::default();
     }
 
     /// Claims are read before processes. A container that starts meanwhile is then seen without
     /// its claims, and never its claims without it.
     pub fn look(&mut self, Extras { depth, flow_ports, untranslated_flows, engine_load }: Extras) -> Look {
         self.engine_load = engine_load.then(|| self.engine_load.take().unwrap_or_default());
-        let depth = if self.population.tasks.by_pid.is_empty() { Depth::Full } else { depth };
+        let depth = if self.cache.population.tasks.by_pid.is_empty() { Depth::Full } else { depth };
         if depth == Depth::Full {
-            self.population.forget();
+            self.cache = Cache::default();
         }
-        self.population.is_current &= depth < Depth::Containers;
+        self.cache.population.is_current &= depth < Depth::Containers;
         let mut snapshot = Snapshot { started: clock::moment(), depth, flow_ports, ..Snapshot::default() };
         self.read_forwarding(&mut snapshot);
         self.read_flows(&mut snapshot, untranslated_flows || depth == Depth::Full);
@@ -145,7 +146,7 @@ impl Census {
         let mut health = Health::new(source::SOCKETS, read.failure.map_or(Ok(how_many), Err));
         if let Some(quota) = read.quota {
             snapshot.unlisted_ports = quota.ports_left_out();
-            health.unreadable = quota.excess(&self.population.containers);
+            health.unreadable = quota.excess(&self.cache.population.containers);
         }
         snapshot.health.push(health);
         let effect = || Some("/proc is read, which does not name a removed container".to_owned());
@@ -166,12 +167,12 @@ impl Census {
             if rules.backends.is_empty() { "no NAT table".to_owned() } else { rules.backends.join(" and ") };
         let detail = format!("{backends}, {}", text::count(rules.forwards.len(), "forward"));
         snapshot.complete.forwards = rules.failure.is_none();
-        if self.forwards != rules.forwards {
+        if self.cache.forwards != rules.forwards {
             // An engine is at work, and its files may say more of its proxies than they did.
-            self.known_sockets = None;
+            self.cache.known_sockets = None;
         }
-        self.forwards = rules.forwards;
-        snapshot.forwards = self.forwards.clone();
+        self.cache.forwards = rules.forwards;
+        snapshot.forwards = self.cache.forwards.clone();
         snapshot.health.push(Health {
             unreadable: rules.unreadable,
             ..Health::new(source::NAT, rules.failure.map_or(Ok(detail), Err))
@@ -182,7 +183,7 @@ impl Census {
         snapshot.complete.lacks_cilium = read.is_err();
         let detail = read.map(|host_ports| {
             let detail = format!("its pinned maps, {}", text::count(host_ports.len(), "forward"));
-            snapshot.forwards = host_ports.into_iter().chain(self.forwards.iter().cloned()).collect();
+            snapshot.forwards = host_ports.into_iter().chain(self.cache.forwards.iter().cloned()).collect();
             detail
         });
         snapshot.health.push(Health::new(source::CILIUM, detail));
@@ -192,7 +193,7 @@ impl Census {
         let read = conntrack::udp_flows(&snapshot.flow_ports).and_then(|flows| {
             snapshot.flows = flows;
             snapshot.complete.flows = true;
-            self.flow_search.run(&self.forwards, wants_untranslated, snapshot.started.time)
+            self.flow_search.run(&self.cache.forwards, wants_untranslated, snapshot.started.time)
         });
         let detail = read
             .map(|untranslated| snapshot.untranslated_flows = untranslated)
@@ -202,30 +203,30 @@ impl Census {
 
     fn read_processes(&mut self, proc: &mut Proc) -> Option<Difference> {
         let fingerprints = self.iterators.as_mut().ok().and_then(Iterators::fingerprints);
-        self.population.read_processes(proc, fingerprints)
+        self.cache.population.read_processes(proc, fingerprints)
     }
 
     /// The sockets of the look before, if they and their holders are as they were.
     fn unchanged_sockets(&mut self, proc: &mut Proc, depth: Depth) -> Option<SocketsRead> {
-        let mut known = self.known_sockets.take().filter(|_| depth < Depth::Holders)?;
+        let mut known = self.cache.known_sockets.take().filter(|_| depth < Depth::Holders)?;
         known.are_all_there_is(self.changes().and_then(Changes::sockets)).then_some(())?;
         let difference = self.read_processes(proc)?;
-        known.keep_their_holders(proc, &self.population.tasks, &difference).then_some(())?;
-        if !self.population.is_current {
-            known.keep_their_origins(&self.population, &difference).then_some(())?;
-            self.population.work_out(proc);
-            let has_plain_cgroups = self.population.containers.by_cgroup.is_empty();
-            let mut describer = Describer::new(proc, &mut self.population);
+        known.keep_their_holders(proc, &self.cache.population.tasks, &difference).then_some(())?;
+        if !self.cache.population.is_current {
+            known.keep_their_origins(&self.cache.population, &difference).then_some(())?;
+            self.cache.population.work_out(proc);
+            let has_plain_cgroups = self.cache.population.containers.by_cgroup.is_empty();
+            let mut describer = Describer::new(proc, &mut self.cache.population);
             (has_plain_cgroups && known.are_described_as(|pid| describer.holder(pid))).then_some(())?;
         }
-        let sockets = self.known_sockets.insert(known).sockets.clone();
+        let sockets = self.cache.known_sockets.insert(known).sockets.clone();
         Some(SocketsRead { sockets, failure: None, iterated: Ok(()), quota: None })
     }
 
     fn read_sockets(&mut self, proc: &mut Proc) -> SocketsRead {
-        let was_crowded = self.is_crowded;
+        let was_crowded = self.cache.is_crowded;
         let read = self.read_sockets_once(proc);
-        if self.is_crowded == was_crowded {
+        if self.cache.is_crowded == was_crowded {
             return read;
         }
         drop(read);
@@ -233,18 +234,14 @@ impl Census {
     }
 
     fn quota(&self) -> Option<Quota> {
-        let Population { containers, is_nested_node, .. } = &self.population;
+        let Population { containers, is_nested_node, .. } = &self.cache.population;
         let mut origins = Origins::new(containers, self.layout == "v2", *is_nested_node);
-        self.is_crowded.then(|| Quota::allot(containers, &mut origins, MAX_SOCKETS).ok())?
+        self.cache.is_crowded.then(|| Quota::allot(containers, &mut origins, MAX_SOCKETS).ok())?
     }
 
     fn read_sockets_once(&mut self, proc: &mut Proc) -> SocketsRead {
-        let (began, changes) = (clock::now(), self.changes().and_then(Changes::sockets));
-        if self.is_crowded && self.population.tasks.by_pid.is_empty() {
-            // The shares go by the containers.
-            self.read_processes(proc);
-            self.population.work_out(proc);
-        }
+        let began = clock::now();
+        let changes = self.changes().and_then(Changes::sockets);
         let mut sockets = Sockets::within(self.quota());
         let iterated = match &mut self.iterators {
             Ok(iterators) => sockets.add_held(iterators),
@@ -252,33 +249,33 @@ impl Census {
         };
         sockets.add_hashed(|_| true);
         if let (Ok(iterators), Ok(())) = (&mut self.iterators, &iterated) {
-            sockets.trace_unheld(iterators, &mut self.unheld);
+            sockets.trace_unheld(iterators, &mut self.cache.unheld);
         }
         self.read_processes(proc);
-        if !self.population.is_current {
-            self.population.work_out(proc);
+        if !self.cache.population.is_current {
+            self.cache.population.work_out(proc);
         }
         if iterated.is_err() {
-            sockets.add_holders(proc, &self.population.tasks);
+            sockets.add_holders(proc, &self.cache.population.tasks);
         }
-        self.is_crowded = sockets.is_crowded();
-        sockets.find_kernels(proc, &self.population.tasks, &mut self.kernels_sockets);
-        let is_nested_node = self.population.is_nested_node;
-        let describer = Describer::new(proc, &mut self.population);
+        self.cache.is_crowded = sockets.is_crowded();
+        sockets.find_kernels(proc, &self.cache.population.tasks, &mut self.cache.kernels_sockets);
+        let is_nested_node = self.cache.population.is_nested_node;
+        let describer = Describer::new(proc, &mut self.cache.population);
         let mut origins = Origins::new(describer.containers, self.layout == "v2", is_nested_node);
-        self.tunnels.update(&sockets, &mut origins);
-        let described = describe_sockets(&mut sockets, describer, origins, &self.tunnels);
+        self.cache.tunnels.update(&sockets, &mut origins);
+        let described = describe_sockets(&mut sockets, describer, origins, &self.cache.tunnels);
         let is_sound = sockets.failure.is_none() && sockets.quota.is_none() && iterated.is_ok();
-        self.known_sockets = changes
-            .filter(|_| is_sound)
-            .map(|changes| KnownSockets::new(described.clone(), changes, &self.population.tasks, began));
+        self.cache.known_sockets = changes.filter(|_| is_sound).map(|changes| {
+            KnownSockets::new(described.clone(), changes, &self.cache.population.tasks, began)
+        });
         SocketsRead { sockets: described, failure: sockets.failure, iterated, quota: sockets.quota }
     }
 
     /// Returns the engines that are running, if the processes could be seen.
     fn add_population(&mut self, proc: &mut Proc, snapshot: &mut Snapshot) -> Option<Vec<Endpoint>> {
-        snapshot.starts = self.population.starts(proc);
-        let population @ Population { tasks, containers, daemons, .. } = &self.population;
+        snapshot.starts = self.cache.population.starts(proc);
+        let population @ Population { tasks, containers, daemons, .. } = &self.cache.population;
         snapshot.containers = containers.by_id.clone();
         snapshot.networks = population.networks.clone();
         snapshot.unattended_allocations = population.unattended_allocations.clone();
@@ -290,7 +287,7 @@ impl Census {
         }
         snapshot.complete.processes = population.failure.is_none();
         snapshot.health.push(population.health(self.layout));
-        snapshot.complete.processes.then(|| self.daemons.endpoints(proc, tasks, daemons, containers))
+        snapshot.complete.processes.then(|| self.cache.daemons.endpoints(proc, tasks, daemons, containers))
     }
 }
 

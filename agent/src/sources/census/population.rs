@@ -43,8 +43,8 @@ pub struct Population {
 }
 
 impl Population {
-    /// Keeps only what never changes: specs, and the command lines of the processes that have one.
-    pub fn forget(&mut self) {
+    /// For a look that cannot tell what has changed. Keeps only what never does: specs, and command lines.
+    fn forget(&mut self) {
         let Self { arguments, kernel_threads, specs, .. } = std::mem::take(self);
         *self = Self { arguments, kernel_threads, specs, ..Self::default() };
     }
@@ -103,7 +103,8 @@ impl Population {
     }
 
     pub fn work_out(&mut self, proc: &mut Proc) {
-        let (tasks, own_netns) = (&self.tasks, proc.namespace("self", "net").ok());
+        let tasks = &self.tasks;
+        let own_netns = proc.namespace("self", "net").ok();
         let view = view::check(proc, tasks, own_netns);
         self.containers = Containers::default();
         self.arguments.keep_live(tasks);
@@ -128,7 +129,9 @@ impl Population {
         let commands = tasks.live().filter(|task| task.is_engine_command() && task.user(proc).is_none());
         self.engine_commands = commands.map(|task| task.key().pid).collect();
         self.daemons = daemons::running(proc, tasks, &containers);
-        (self.containers, self.own_netns, self.is_nested_node) = (containers, own_netns, view.is_nested_node);
+        self.containers = containers;
+        self.own_netns = own_netns;
+        self.is_nested_node = view.is_nested_node;
         self.is_current = is_settled && self.failure.is_none();
     }
 
