@@ -11,7 +11,10 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::bolt::{self, Commit, ReadAt};
-use crate::model::*;
+use crate::model::{
+    EngineNetwork, EngineRecord, EngineStore, Kept, Mapping, ProcessKey, Protocol, Reservation, Runtime,
+    is_hex_id, text,
+};
 use crate::profiles::{docker, kubernetes};
 use crate::sources::host::Root;
 
@@ -187,6 +190,7 @@ impl Binding {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::Time;
     use crate::tests::fuzz;
 
     const DAEMON: ProcessKey = ProcessKey { pid: 7, started: Time(1) };
