@@ -184,3 +184,26 @@ fn has_descriptors_queued(proc: &mut Proc, task: &Task) -> bool {
         String::from_utf8_lossy(info).lines().any(|line| line.starts_with("scm_fds:") && line != "scm_fds: 0")
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_socket_that_does_not_fit_makes_the_list_incomplete() {
+        let new = || Found {
+            protocol: Protocol::Tcp,
+            address: ([0, 0, 0, 0], 80).into(),
+            listening: true,
+            made: MadeIn::Unknown,
+            pids: Vec::new(),
+            uid: None,
+        };
+        let mut sockets = Sockets::default();
+        for inode in 0..MAX_SOCKETS as u64 {
+            sockets.add(inode, new);
+        }
+        assert!(sockets.add(0, new).is_some() && sockets.failure.is_none());
+        assert!(sockets.add(u64::MAX, new).is_none() && sockets.failure.is_some());
+    }
+}

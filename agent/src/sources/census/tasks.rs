@@ -308,3 +308,28 @@ impl Arguments {
         self.0.remove(&task.key());
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Whether a table with PID 1 in it is complete, after the read of another process has failed.
+    fn is_complete_after(code: i32) -> bool {
+        let mut reader = Reader { host_ids: Vec::new(), places: HashMap::default(), denied: 0 };
+        let mut tasks = Tasks::default();
+        tasks.enter(1, Ok(Some(Task::made_up(1, "/", 1))), &mut reader);
+        tasks.enter(2, Err(io::Error::from_raw_os_error(code)), &mut reader);
+        tasks.check_access(&reader);
+        tasks.failure.is_none()
+    }
+
+    #[test]
+    fn a_process_that_cannot_be_read_has_not_gone() {
+        for code in [libc::ENOENT, libc::ESRCH] {
+            assert!(is_complete_after(code), "{code}");
+        }
+        for code in [libc::EACCES, libc::EMFILE, libc::ENOMEM, libc::EIO] {
+            assert!(!is_complete_after(code), "{code}");
+        }
+    }
+}
