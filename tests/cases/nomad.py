@@ -1,13 +1,20 @@
 """Real Nomad. An allocation's namespace and rules come before its tasks, and outlast each of them."""
 
+import signal
+from pathlib import Path
+
 from rig.agent import Cli
 from rig.catalog import Guest, case
 from rig.judge import engine_agent
 from rig.living import is_healthy, is_left_alone, states
 from rig.nomad import Allocation, Nomad
-from rig.system import eventually, run
+from rig.system import eventually, run, send_signal
 
 NOMAD = Guest(extra="nomad")
+
+
+def helpers(command: str) -> list[int]:
+    return [int(pid) for pid in run("pgrep", "-f", f"^[^ ]*nomad {command}", status=None).out.split()]
 
 
 @case(wide=[NOMAD], seconds=600)
@@ -34,6 +41,41 @@ def ok_nomad_between_restarts() -> None:
     web.kill_task()
     eventually(lambda: web.last_event("serve") == "Restarting")
     is_left_alone(agent, 8301, web.is_an_empty_network)
+
+
+@case(wide=[NOMAD], seconds=600)
+def ok_nomad_slow_launch() -> None:
+    """The executor has no child yet, since it waits for the task's log to be opened."""
+    Nomad(forwarding=False)
+    agent = engine_agent()
+    web = Allocation("web", 8304, held=True)
+    eventually(lambda: web.last_event("prepare") == "Template", 120)
+    loggers = helpers("logmon")
+    send_signal(signal.SIGSTOP, *loggers)
+    web.release()
+    (executor,) = eventually(lambda: helpers("executor"), 120)
+    is_left_alone(agent, 8304, lambda: web.is_an_empty_network() and Path(f"/proc/{executor}").exists())
+    send_signal(signal.SIGCONT, *loggers)
+    eventually(web.serves, 120)
+
+
+@case(wide=[NOMAD], seconds=600)
+def ok_nomad_slow_collection() -> None:
+    """The executor has no child any more. Its client has been restarted, and so is not its parent."""
+    Nomad(forwarding=False)
+    web = Allocation("web", 8305)
+    eventually(web.serves, 120)
+    eventually(lambda: web.last_event("serve") == "Started")
+    (executor,) = helpers("executor")
+    run("systemctl", "try-restart", "nomad-*.service")
+    eventually(lambda: f"pid={executor}," in run("ss", "-xp", "state", "established").out, 120)
+    agent = engine_agent()
+    eventually(lambda: states(agent, 8305) == {"healthy"})
+    send_signal(signal.SIGSTOP, executor)
+    web.kill_task()
+    is_left_alone(agent, 8305, web.is_an_empty_network)
+    send_signal(signal.SIGCONT, executor)
+    eventually(lambda: web.last_event("serve") == "Restarting")
 
 
 def leak_after_the_client_stopped(port: int, keep_namespace: bool) -> None:

@@ -3,7 +3,7 @@
 use super::profile::{Executor, Profile};
 
 pub const PROFILE: Profile = Profile {
-    executor: Some(Executor { name: "nomad", allocation }),
+    executor: Some(Executor { name: "nomad", allocation, is_client }),
     lease_directories: &["/run/cni"],
     ..Profile::NONE
 };
@@ -12,6 +12,10 @@ pub const PROFILE: Profile = Profile {
 fn allocation(arguments: &[String]) -> Option<&str> {
     let [_, command, settings, ..] = arguments else { return None };
     settings.split('/').rfind(|part| command == "executor" && is_allocation(part))
+}
+
+fn is_client(arguments: &[String]) -> bool {
+    arguments.get(1).is_some_and(|command| command == "agent")
 }
 
 pub fn is_allocation(id: &str) -> bool {

@@ -112,6 +112,8 @@ pub enum Part {
 pub struct Executor {
     pub name: &'static str,
     pub allocation: fn(arguments: &[String]) -> Option<&str>,
+    /// Whether a process of that name is one that launches executors and collects their tasks.
+    pub is_client: fn(arguments: &[String]) -> bool,
 }
 
 /// A process outside any container that holds a socket.

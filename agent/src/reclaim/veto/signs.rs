@@ -178,15 +178,22 @@ impl Node {
             return Some(Reply::Container(self.name(id)));
         }
         let leases = self.leases.get(&address).map_or(&[][..], Vec::as_slice);
-        let has_lease = owner.is_some_and(|id| leases.iter().any(|holder| holder.ends_with(&**id)));
+        // An allocation's id is none of its containers', so only a lease shows that the address is another's.
+        let may_be_owners = owner.is_some_and(|id| {
+            leases.iter().any(|holder| holder.ends_with(&**id))
+                || (leases.is_empty() && nomad::is_allocation(id))
+        });
         let reply = self.replies.get(&address).cloned();
         // The kernel of a dead container's network still sends resets and neighbour replies.
         let served = reply.clone().filter(|reply| matches!(reply, Reply::Connection | Reply::Flows));
         self.targets.get(&address)?.iter().find_map(|target| match target {
             Target::Sandbox(network) => match self.survey.running_in(*network).next() {
                 Some(tenant) => {
-                    let is_another =
-                        if owner.is_some() { !has_lease } else { self.is_younger_stranger(tenant, proxy) };
+                    let is_another = if owner.is_some() {
+                        !may_be_owners
+                    } else {
+                        self.is_younger_stranger(tenant, proxy)
+                    };
                     (!is_another).then(|| Reply::Container(self.name(&tenant.owner.id)))
                 }
                 None => served.clone().or(self.survey.has_host_process_in(*network).then_some(Reply::OnHost)),
@@ -195,7 +202,7 @@ impl Node {
                 (Purpose::OneContainer, _) => None,
                 (Purpose::Forwarding, None) => Some(Reply::OnHost),
                 (_, Some(id)) if nomad::is_allocation(id) && !self.survey.is_unattended(id) => {
-                    (has_lease || leases.is_empty()).then_some(Reply::Allocation)
+                    may_be_owners.then_some(Reply::Allocation)
                 }
                 _ => None,
             }),

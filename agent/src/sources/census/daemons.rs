@@ -2,6 +2,7 @@
 //! wherever a distribution keeps them, and never a socket that would start a stopped service.
 
 use std::collections::BTreeSet;
+use std::io;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -15,8 +16,9 @@ use crate::sources::host::proc::Proc;
 use crate::sources::host::{HOST, Root, without_var};
 
 const MAX_DAEMONS: usize = 32;
-/// In `/proc/net/unix`, the flag of a listening socket.
+/// In `/proc/net/unix`, the flags of a listening socket, and of one that it has accepted.
 const ACCEPTING: &str = "00010000";
+const ACCEPTED: &str = "00000000";
 
 /// The socket of each daemon whose socket has been found.
 #[derive(Default)]
@@ -155,16 +157,22 @@ fn podman_users(containers: &Containers) -> BTreeSet<Option<u32>> {
 
 /// The listening Unix sockets of a process's network namespace, by inode.
 fn listeners(proc: &mut Proc, directory: &str) -> HashMap<u64, String> {
-    parse_listeners(&String::from_utf8_lossy(
-        proc.read(format_args!("{directory}/net/unix")).unwrap_or_default(),
-    ))
+    let table = proc.read(format_args!("{directory}/net/unix")).unwrap_or_default();
+    named_sockets(&String::from_utf8_lossy(table), ACCEPTING)
 }
 
-fn parse_listeners(table: &str) -> HashMap<u64, String> {
+/// Whether something is connected to a Unix socket that the process listens on.
+pub fn has_caller(proc: &mut Proc, task: &Task) -> io::Result<bool> {
+    let table = proc.read(format_args!("{}/net/unix", task.directory))?;
+    let accepted = named_sockets(&String::from_utf8_lossy(table), ACCEPTED);
+    Ok(proc.descriptors(&task.directory, "socket")?.iter().any(|(_, inode)| accepted.contains_key(inode)))
+}
+
+fn named_sockets(table: &str, flags: &str) -> HashMap<u64, String> {
     let parse = |line: &str| {
         let (fields, path) = line.split_at(line.find(" /")?);
         let fields: Vec<&str> = fields.split_ascii_whitespace().collect();
-        (*fields.get(3)? == ACCEPTING).then_some((fields.get(6)?.parse().ok()?, path.trim_start().to_owned()))
+        (*fields.get(3)? == flags).then_some((fields.get(6)?.parse().ok()?, path.trim_start().to_owned()))
     };
     table.lines().filter_map(parse).collect()
 }
@@ -248,8 +256,10 @@ mod tests {
     const TABLE: &str = "Num RefCount Protocol Flags Type St Inode Path\n0000: 00000002 00000000 00010000 0001 01  4711 /run/my docker.sock\n0000: 00000003 00000000 00000000 0001 03  4712 /run/docker.sock\n0000: 00000002 00000000 00010000 0001 01  4713 @abstract\n";
 
     #[test]
-    fn only_listeners_with_a_path_are_taken() {
-        assert_eq!(parse_listeners(TABLE), HashMap::from_iter([(4711, "/run/my docker.sock".to_owned())]));
+    fn only_sockets_with_a_path_are_taken() {
+        let only = |inode: u64, path: &str| HashMap::from_iter([(inode, path.to_owned())]);
+        assert_eq!(named_sockets(TABLE, ACCEPTING), only(4711, "/run/my docker.sock"));
+        assert_eq!(named_sockets(TABLE, ACCEPTED), only(4712, "/run/docker.sock"));
     }
 
     #[test]
@@ -274,7 +284,7 @@ mod tests {
         #![proptest_config(crate::tests::fuzz::config())]
         #[test]
         fn a_damaged_table_never_panics(bytes in crate::tests::fuzz::damaged(TABLE)) {
-            let _ = parse_listeners(&String::from_utf8_lossy(&bytes));
+            let _ = named_sockets(&String::from_utf8_lossy(&bytes), ACCEPTING);
         }
     }
 }

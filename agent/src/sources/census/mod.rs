@@ -6,6 +6,7 @@ mod daemons;
 mod details;
 mod empty_networks;
 mod engine_load;
+mod executors;
 mod flow_search;
 mod isolation;
 mod known_sockets;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::containers::{Containers, MAX_CONTAINERS};
 use super::daemons::{self, Running};
+use super::executors;
 use super::networks::{self, Addresses};
 use super::starts::{self, Starts};
 use super::supervision::Supervision;
@@ -124,7 +125,7 @@ impl Population {
             .live()
             .filter(|task| task.cgroup.is_unreadable && !containers.members.contains_key(&task.key().pid));
         self.unreadable_cgroups = unreadable.map(|task| text::name(task.cgroup.path.as_bytes())).collect();
-        self.unattended_allocations = supervisors::unattended_allocations(proc, tasks, &mut self.arguments);
+        self.unattended_allocations = executors::unattended_allocations(proc, tasks, &mut self.arguments);
         self.starts = starts::under_supervisors(proc, tasks, &mut self.arguments, &containers);
         let commands = tasks.live().filter(|task| task.is_engine_command() && task.user(proc).is_none());
         self.engine_commands = commands.map(|task| task.key().pid).collect();

@@ -1,7 +1,7 @@
 //! containerd's shims and conmon. They show which process is a container's init, and often its
 //! name, with no engine's help.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use serde::Deserialize;
 use super::tasks::{Arguments, Task, Tasks, has_exited};
 use crate::model::{ContainerId, Init, Owner, ProcessKey, Runtime, is_hex_id, text};
 use crate::profiles::profile::{is_creating, option};
-use crate::profiles::{self, conmon_owner, docker, kubernetes};
+use crate::profiles::{conmon_owner, docker, kubernetes};
 use crate::sources::host::proc::Proc;
 use crate::sources::host::{self, Root};
 
@@ -76,23 +76,6 @@ pub fn find(
         without_bundle(proc, shim, id, &words, &children, own_netns)
     });
     found.extend(unlisted.collect::<Vec<_>>());
-    found
-}
-
-/// The allocations with an executor whose task has exited, and which no client has collected.
-pub fn unattended_allocations(proc: &mut Proc, tasks: &Tasks, arguments: &mut Arguments) -> BTreeSet<String> {
-    let mut found = BTreeSet::new();
-    for executor in profiles::ALL.into_iter().filter_map(|profile| profile.executor.as_ref()) {
-        for task in tasks.live().filter(|task| task.stat.comm == executor.name) {
-            let words = arguments.of(proc, task);
-            let is_idle = || !tasks.live().any(|child| child.stat.parent == task.key().pid);
-            found.extend(
-                (executor.allocation)(&words)
-                    .filter(|_| task.user(proc).is_none() && is_idle())
-                    .map(str::to_owned),
-            );
-        }
-    }
     found
 }
 

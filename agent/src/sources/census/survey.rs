@@ -140,7 +140,7 @@ impl Survey {
         inside.any(|task| !containers.members.contains_key(&task.key().pid))
     }
 
-    /// Whether a Nomad allocation's task has exited, and no client has attended to that.
+    /// Whether a Nomad allocation has an executor with neither a task nor a client.
     pub fn is_unattended(&self, allocation: &str) -> bool {
         self.population.unattended_allocations.contains(allocation)
     }
