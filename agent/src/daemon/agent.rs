@@ -155,6 +155,13 @@ impl<S: Senses> Agent<S> {
         self.reclaim_what_is_due();
     }
 
+    /// After an attempt to deliver a call, which may have been the last for that call.
+    pub fn take_attempt(&mut self, is_over: bool) {
+        if is_over && self.saving.note_delivery(self.senses.now().time) {
+            self.followers.notifier.queues.send();
+        }
+    }
+
     pub fn take_api_call(&mut self, called: Called) {
         let now = self.senses.now().time;
         if let Some(pods) = self.followers.cluster.as_mut().and_then(|cluster| cluster.take_call(called, now))

@@ -95,11 +95,7 @@ async fn serve(settings: Settings) -> Result<()> {
                 Some(observations) => agent.take_observations(observations),
                 None => agent.take_events(),
             },
-            has_changed = agent.followers.notifier.queues.attempt() => {
-                if has_changed {
-                    agent.saving.hold_calls(clock::now());
-                }
-            }
+            is_over = agent.followers.notifier.queues.attempt() => agent.take_attempt(is_over),
             has_worked = agent.saving.writer.written() => agent.saving.note_write(has_worked, clock::now()),
             Some(called) = Cluster::called(&mut agent.followers.cluster) => agent.take_api_call(called),
             Some((leak, act)) = agent.reclaimer.ended() => agent.take_reclaim(leak, act),

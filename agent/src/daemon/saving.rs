@@ -14,9 +14,15 @@ const HUNG: Duration = Duration::from_secs(10);
 /// How long a call waits for the state file.
 const PATIENCE_WITH_DISK: Duration = Duration::from_secs(2);
 
+/// A state with fewer claims is saved after each call that is delivered, so that not even a kill repeats one.
+const MANY_CLAIMS: u32 = 500;
+/// A larger one costs too much for that. It is saved later, by this much for each claim.
+const DELAY_PER_CLAIM: Duration = Duration::from_micros(250);
+
 pub struct Saving {
     pub writer: StateWriter,
     saved: Digests,
+    saved_claims: u32,
     due: Option<Time>,
     hung_at: Option<Time>,
     calls_held_until: Option<Time>,
@@ -24,7 +30,14 @@ pub struct Saving {
 
 impl Saving {
     pub fn new(writer: StateWriter) -> Self {
-        Self { writer, saved: Digests::default(), due: None, hung_at: None, calls_held_until: None }
+        Self {
+            writer,
+            saved: Digests::default(),
+            saved_claims: 0,
+            due: None,
+            hung_at: None,
+            calls_held_until: None,
+        }
     }
 
     pub fn compare(&mut self, digests: Digests, now: Time) {
@@ -50,6 +63,15 @@ impl Saving {
         self.calls_held_until.get_or_insert(now + PATIENCE_WITH_DISK);
     }
 
+    /// A call has left the outbox. Says whether the next one may go at once.
+    pub fn note_delivery(&mut self, now: Time) -> bool {
+        if self.saved_claims < MANY_CLAIMS {
+            self.hold_calls(now);
+        }
+        self.save_by(now + DELAY_PER_CLAIM * self.saved_claims);
+        self.calls_held_until.is_none()
+    }
+
     pub fn releases_calls(&mut self, now: Time) -> bool {
         let is_saved = !self.is_behind(now);
         self.calls_held_until.take_if(|until| is_saved || *until <= now).is_some()
@@ -67,6 +89,7 @@ impl Saving {
         if !self.writer.is_writing() && self.due.take_if(|due| *due <= now).is_some() {
             let (state, unfinished, digests) = state();
             self.saved = digests;
+            self.saved_claims = state.ledger.claims.len().try_into().unwrap_or(u32::MAX);
             self.hung_at = Some(now + HUNG);
             self.writer.write(state, unfinished);
         }
