@@ -169,7 +169,9 @@ impl<T> PortIndex<T> {
     pub fn insert(&mut self, ports: PortRange, item: T) {
         match ports.has_several() {
             true => self.ranges.push((ports, item)),
-            false => self.singles.entry(ports.first_port()).or_default().push(item),
+            false => {
+                self.singles.entry(ports.first_port()).or_insert_with(|| Vec::with_capacity(1)).push(item)
+            }
         }
     }
 

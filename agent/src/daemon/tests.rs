@@ -14,9 +14,10 @@ use super::look_pacing::LookPacing;
 use super::saving::Saving;
 use super::senses::{Costs, Progress, Senses};
 use crate::ledger::Ledger;
+use crate::ledger::bounds::MAX_FORWARDS;
 use crate::model::{
-    Activity, Answer, AutoMemory, AutoPolicy, Depth, Event, Extras, HistoryEvent, Moment, Observation, Port,
-    Query, Snapshot, Time, Unfinished,
+    Activity, Answer, AutoMemory, AutoPolicy, Depth, Event, Extras, HistoryEvent, Moment, Observation,
+    Origin, Port, Process, Query, Snapshot, Time, Unfinished,
 };
 use crate::notify::alerts::notifier::Notifier;
 use crate::notify::alerts::sink::{Bulletin, Failure, Sink};
@@ -29,7 +30,7 @@ use crate::sources::engines::Wanted;
 use crate::store::history::Retention;
 use crate::store::history::reader::{self, Selection};
 use crate::store::state::{AlertsFile, StateDirectory, StateWriter};
-use crate::tests::node::{GRACE, Node, policy, tcp};
+use crate::tests::node::{FORWARD_GRACE, GRACE, Node, made_in, policy, tcp};
 
 struct MadeUp {
     node: Node,
@@ -251,6 +252,28 @@ fn a_call_leaves_only_once_the_state_file_has_it() {
 }
 
 #[test]
+fn a_large_state_is_not_saved_for_each_call_that_is_delivered() {
+    for (rules, saves) in [(40, 39), (600, 0)] {
+        let mut rig = Rig::new();
+        rig.agent.senses.node.stale_rules(rules);
+        rig.run_until(|agent| agent.followers.notifier.queues.expects_answer());
+        let agent = &mut rig.agent;
+        let mut saved = 0;
+        for _ in 0..39 {
+            let is_over = block_on(agent.followers.notifier.queues.attempt());
+            agent.take_attempt(is_over);
+            agent.do_what_is_due();
+            if agent.saving.writer.is_writing() {
+                saved += 1;
+                block_on(agent.saving.writer.written());
+                agent.do_what_is_due();
+            }
+        }
+        assert_eq!(saved, saves);
+    }
+}
+
+#[test]
 fn a_disk_that_hangs_holds_a_call_up_for_two_seconds() {
     let mut rig = Rig::new();
     rig.leak();
@@ -290,4 +313,68 @@ fn lost_events_bring_a_full_look() {
     rig.agent.take_events();
     rig.agent.do_what_is_due();
     assert_eq!(rig.agent.senses.look.take().unwrap().depth, Depth::Full);
+}
+
+/// The unit's `MemoryMax`. It also counts the state file, which is in memory, and twice while it is replaced.
+const SHIPPED_LIMIT: u64 = 192 << 20;
+
+/// Leaks all that `fill` has set up, answers a scan while the state is saved, and frees it all.
+fn peak_of_memory(fill: fn(&mut Node)) -> u64 {
+    let mut rig = Rig::new();
+    fill(&mut rig.agent.senses.node);
+    let look_after = |rig: &mut Rig, seconds: u64| {
+        let node = &mut rig.agent.senses.node;
+        node.now.0 += 1000 * seconds;
+        let snapshot = Snapshot { depth: Depth::Full, ..node.snapshot() };
+        rig.agent.take_observations(vec![Observation::Snapshot(Box::new(snapshot))]);
+    };
+    look_after(&mut rig, 0);
+    rig.agent.senses.node.kill("web");
+    look_after(&mut rig, 1);
+    look_after(&mut rig, FORWARD_GRACE);
+    assert!(rig.agent.ledger.leaks().len() >= MAX_FORWARDS - 1);
+    let scan = reporter(&rig.agent.ledger).scan();
+    block_on(rig.agent.save_at_last());
+    drop(scan);
+    let file = std::fs::metadata(rig.directory.path().join("state.json")).unwrap().len();
+    rig.agent.senses.node.sockets.clear();
+    rig.agent.senses.node.forwards.clear();
+    look_after(&mut rig, 1);
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB"));
+    let peak = 1024 * peak.unwrap().parse::<u64>().unwrap();
+    println!("{} MiB resident, and a state file of {} MiB", peak >> 20, file >> 20);
+    peak + 2 * file
+}
+
+/// In a process of its own, since the peak is the whole process's.
+fn assert_fits(fill: fn(&mut Node)) {
+    const IS_ALONE: &str = "PORTLEAK_TEST_IS_ALONE";
+    if std::env::var_os(IS_ALONE).is_some() {
+        assert!(peak_of_memory(fill) < SHIPPED_LIMIT);
+        return;
+    }
+    let mut again = std::process::Command::new(std::env::current_exe().unwrap());
+    again.args(["--exact", "--nocapture", std::thread::current().name().unwrap()]).env(IS_ALONE, "1");
+    let output = again.output().unwrap();
+    let printed = String::from_utf8_lossy(&output.stdout);
+    println!("{printed}{}", String::from_utf8_lossy(&output.stderr));
+    assert!(output.status.success() && printed.contains("MiB resident"));
+}
+
+#[test]
+fn the_most_stale_rules_and_sockets_fit_the_shipped_limit() {
+    assert_fits(|node| {
+        node.stale_rules(MAX_FORWARDS - 1);
+        node.many_sockets(65_535, Origin::Host, Process::default());
+    });
+}
+
+#[test]
+fn the_most_leaked_sockets_fit_the_shipped_limit() {
+    assert_fits(|node| {
+        let web = node.containers["web"].clone();
+        let survivor = node.escapee(&web);
+        node.many_sockets(65_535, made_in(&web), survivor);
+    });
 }

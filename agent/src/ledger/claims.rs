@@ -2,10 +2,10 @@
 
 use std::collections::btree_map::Entry;
 
-use super::Ledger;
 use super::attribution::flows;
 use super::failed_binds::count_binds;
 use super::grace::Release;
+use super::{EndedClaims, Ledger};
 use crate::ledger::state::{
     Attribution, Claim, ClaimKey, EngineNeeds, Evidence, LedgerChange, Ownership, Resource,
 };
@@ -18,16 +18,17 @@ impl Ledger {
         snapshot: Snapshot,
         has_looked_before: bool,
         changes: &mut Vec<LedgerChange>,
-    ) -> Vec<Claim> {
+    ) -> EndedClaims {
         let now = snapshot.started.time;
         self.claims.values_mut().for_each(|claim| claim.in_last_look = claim.reservation().is_some());
         // Of two equal rules the first wins, so it is entered last.
         let forwards = snapshot.forwards.iter().rev().flat_map(|forward| self.policy.ignore.split(forward));
         for resource in Resource::all_in(&snapshot, forwards) {
             let claim = match self.claims.entry(resource.key()) {
-                Entry::Vacant(entry) => {
-                    entry.insert(Claim { was_seen_to_appear: has_looked_before, ..Claim::new(resource, now) })
-                }
+                Entry::Vacant(entry) => entry.insert(Box::new(Claim {
+                    was_seen_to_appear: has_looked_before,
+                    ..Claim::new(resource, now)
+                })),
                 // Without the processes, the holders that we knew are the better guess.
                 Entry::Occupied(entry) if !snapshot.complete.processes => entry.into_mut(),
                 Entry::Occupied(entry) => {
@@ -45,7 +46,7 @@ impl Ledger {
                 claim.flow_timer = Some(flows::read_timer(claim.flow_timer, entries, now));
             }
         }
-        let missing: Vec<(ClaimKey, Claim)> =
+        let missing: Vec<(ClaimKey, Box<Claim>)> =
             self.claims.extract_if(.., |_, claim| !claim.in_last_look).collect();
 
         let mut departed = Vec::new();

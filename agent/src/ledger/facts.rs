@@ -34,7 +34,11 @@ impl Ledger {
     }
 
     pub fn claims(&self) -> impl Iterator<Item = &Claim> {
-        self.claims.values()
+        self.claims.values().map(Box::as_ref)
+    }
+
+    pub(super) fn claim(&self, key: &ClaimKey) -> Option<&Claim> {
+        self.claims.get(key).map(Box::as_ref)
     }
 
     pub fn count_claims(&self) -> usize {
@@ -50,8 +54,9 @@ impl Ledger {
         let earlier =
             self.ranges.iter().filter(move |(own, _)| own.first < ports.first && own.overlaps(ports));
         let within = self.claims.range(ClaimKey::all_from(ports));
-        (earlier.filter_map(|(_, key)| self.claims.get(key)))
-            .chain(within.filter(move |(key, _)| key.port.protocol == ports.protocol).map(|(_, claim)| claim))
+        (earlier.filter_map(|(_, key)| self.claim(key))).chain(
+            within.filter(move |(key, _)| key.port.protocol == ports.protocol).map(|(_, claim)| &**claim),
+        )
     }
 
     pub fn leaks(&self) -> &BTreeMap<PortRange, OpenLeak> {
@@ -138,7 +143,7 @@ impl Ledger {
         for protocol in Protocol::ALL {
             // Claims are in order of their first port. For each state: the ports that are as bad or worse.
             let (mut as_bad, mut counted_below) = ([0; 5], [0; 4]);
-            for claim in self.claims.values() {
+            for claim in self.claims() {
                 let ports = claim.resource.ports();
                 let (start, end) = (usize::from(ports.first), usize::from(ports.last()) + 1);
                 for state in (0..=claim.state as usize).filter(|_| ports.protocol == protocol) {

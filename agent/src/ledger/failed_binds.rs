@@ -145,7 +145,7 @@ impl Ledger {
             if record.unblamed > 0 {
                 self.blame(record, changes);
             } else if let Some((key, _)) = &record.blocker
-                && let Some(claim) = self.claims.get(key).filter(|claim| claim.blocked_a_bind)
+                && let Some(claim) = self.claim(key).filter(|claim| claim.blocked_a_bind)
             {
                 record.blocker = Some(self.describe_blocker(claim));
             }

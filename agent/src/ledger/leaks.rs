@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::Ledger;
+use super::{EndedClaims, Ledger};
 use crate::ledger::state::{Claim, LeakRecord, LedgerChange, OpenLeak, Resource};
 use crate::model::{
     Change, Forward, LeakSummary, Mapping, Moment, PastLeak, Port, PortRange, Protocol, Reservation, Span,
@@ -18,13 +18,12 @@ const MAX_PAST_LEAKS: usize = 256;
 pub(super) const FEWEST_RULES_IN_A_RANGE: usize = 10;
 
 impl Ledger {
-    /// `ended` are the claims that were leaked before this round, and are not now.
-    pub(super) fn update_leaks(&mut self, ended: Vec<Claim>, changes: &mut Vec<LedgerChange>) {
+    pub(super) fn update_leaks(&mut self, ended: EndedClaims, changes: &mut Vec<LedgerChange>) {
         self.join_rules_of_a_range();
         let leaked = self.assign_claims_to_leaks();
         let mut ended_by_leak: BTreeMap<Option<PortRange>, Vec<Claim>> = BTreeMap::new();
         for claim in ended {
-            ended_by_leak.entry(claim.leak).or_default().push(claim);
+            ended_by_leak.entry(claim.leak).or_insert_with(|| Vec::with_capacity(1)).push(*claim);
         }
         for (ports, leak) in self.leaks.extract_if(.., |ports, _| !leaked.contains(ports)).collect::<Vec<_>>()
         {
@@ -49,7 +48,7 @@ impl Ledger {
 
     /// Docker, and netavark under nftables, publish a range as one rule or record for each port.
     fn join_rules_of_a_range(&mut self) {
-        let mut rules: Vec<(&Mapping, &Claim)> = (self.claims.values())
+        let mut rules: Vec<(&Mapping, &Claim)> = (self.claims())
             .filter(|claim| claim.is_leaked() && claim.leak.is_none())
             .filter_map(|claim| match &claim.resource {
                 Resource::Forward(Forward { mapping, .. })
@@ -84,7 +83,7 @@ impl Ledger {
             let range = leaks.find(|ports| ports.has_several());
             range.filter(|_| !own.has_several() && !self.leaks.contains_key(&own)).unwrap_or(own)
         };
-        let leaks: Vec<Option<PortRange>> = (self.claims.values())
+        let leaks: Vec<Option<PortRange>> = (self.claims())
             .map(|claim| claim.is_leaked().then(|| claim.leak.unwrap_or_else(|| leak_for(claim))))
             .collect();
         self.claims.values_mut().zip(&leaks).for_each(|(claim, leak)| claim.leak = *leak);

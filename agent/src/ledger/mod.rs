@@ -4,6 +4,7 @@
 #[cfg(feature = "alarmist")]
 mod alarmist;
 mod attribution;
+pub mod bounds;
 mod claims;
 mod confirm;
 mod containers;
@@ -48,6 +49,9 @@ use crate::model::{
     Snapshot, State, Target, Time, source,
 };
 
+/// Those that were leaked before this round, and are not now. They stay in the boxes that the table had them in.
+type EndedClaims = Vec<Box<Claim>>;
+
 /// What remains of the latest snapshot once its claims have been taken out.
 #[derive(Default)]
 struct LastLook {
@@ -70,7 +74,8 @@ pub struct Ledger {
     policy: Policy,
     runs: Runs,
     starts: Starts,
-    claims: BTreeMap<ClaimKey, Claim>,
+    /// Boxed, since a tree that grows at one end leaves half of each node empty.
+    claims: BTreeMap<ClaimKey, Box<Claim>>,
     /// The claims that take several ports.
     ranges: Vec<(PortRange, ClaimKey)>,
     /// For each process, a claim of its that is not dead beyond doubt. Made when first needed after a round.
@@ -113,7 +118,7 @@ impl Ledger {
             Observation::EventsLost => self.schedule.look_deeper_at(Depth::Full, now),
             Observation::Report(report) => {
                 self.take_starts(&report);
-                let awaited = self.claims.values().filter_map(Claim::awaited_id).collect();
+                let awaited = self.claims.values().filter_map(|claim| claim.awaited_id()).collect();
                 let died = self.runs.take_report(&report, &awaited, &self.starts, now);
                 self.record_deaths(died, now, &mut changes);
                 let departed = self.take_store(&report, now);
@@ -128,7 +133,7 @@ impl Ledger {
     }
 
     fn take_starts(&mut self, report: &EngineReport) {
-        let leaked = self.claims.values().filter(|claim| claim.is_leaked()).filter_map(Claim::reservation);
+        let leaked = self.claims.values().filter(|claim| claim.is_leaked()).filter_map(|it| it.reservation());
         let stale: BTreeSet<&str> = leaked.filter_map(|it| it.record.container.as_deref()).collect();
         self.starts.take_report(report, |id| stale.contains(id));
     }
@@ -138,6 +143,7 @@ impl Ledger {
         if started < self.look.started.time {
             return;
         }
+        self.keep_within_bounds(&mut snapshot);
         if self.leaks.is_empty() {
             self.pods = Arc::default();
             self.pods_listed = None;
@@ -188,19 +194,23 @@ impl Ledger {
             .iter()
             .flat_map(|change| if let Change::LeakEnded(leak) = change { &leak.claims[..] } else { &[] });
         let makers =
-            self.claims.values().filter_map(|claim| self.runs.of(&claim.tunnel()?.maker.as_ref()?.id).next());
+            self.claims().filter_map(|claim| self.runs.of(&claim.tunnel()?.maker.as_ref()?.id).next());
         let makers: Vec<RunKey> = makers.map(|(key, _)| key).collect();
-        self.runs.prune(self.claims.values().chain(ended).flat_map(Claim::runs).chain(makers), started);
+        self.runs.prune(
+            self.claims.values().map(Box::as_ref).chain(ended).flat_map(Claim::runs).chain(makers),
+            started,
+        );
     }
 
     /// One round: whose each claim is, how long its grace lasts, its state, and then the leaks and faults.
-    /// `ended` holds the claims that were leaked and are gone.
-    fn judge(&mut self, mut ended: Vec<Claim>, now: Time, changes: &mut Vec<LedgerChange>) {
-        let (attributions, mut table) = (self.attribute_all(), take(&mut self.claims));
-        let mut claims: Vec<&mut Claim> = table.values_mut().collect();
-        let as_leaked: Vec<_> =
-            claims.iter().map(|claim| claim.is_leaked().then(|| Box::new(Claim::clone(claim)))).collect();
+    fn judge(&mut self, mut ended: EndedClaims, now: Time, changes: &mut Vec<LedgerChange>) {
+        let attributions = self.attribute_all();
+        let mut table = take(&mut self.claims);
+        let mut claims: Vec<&mut Claim> = table.values_mut().map(Box::as_mut).collect();
+        // For each claim whose leak may end in this round, what it was before.
+        let mut as_leaked = Vec::new();
         for (claim, found) in claims.iter_mut().zip(attributions) {
+            let before = claim.is_leaked().then(|| Box::new(Claim::clone(claim)));
             if let Some((attribution, history)) = found {
                 #[cfg(feature = "alarmist")]
                 let attribution = alarmist::accuse(claim, attribution);
@@ -210,12 +220,13 @@ impl Ledger {
             claim.ignored_by = (!claim.is_live())
                 .then(|| self.policy.ignore.rule_for(claim.resource.ports(), self.owner_of(claim)))
                 .flatten();
+            as_leaked.push(before.filter(|_| !self.stays_leaked(claim)));
         }
         self.credit_engines(claims.iter_mut().map(|claim| &mut **claim));
         self.give_verdicts(&mut claims);
         self.runs.iter_mut().for_each(|(_, run)| run.ports.held.clear());
         for (claim, before) in claims.into_iter().zip(as_leaked) {
-            ended.extend(before.filter(|_| !claim.is_leaked()).map(|before| *before));
+            ended.extend(before.filter(|_| !claim.is_leaked()));
             if let Some(run) = claim.attribution.ownership.run().and_then(|key| self.runs.get_mut(key)) {
                 run.ports.held.insert(claim.resource.ports());
             }

@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use foldhash::HashSet;
 
-use super::Ledger;
-use crate::ledger::state::{Claim, Resource};
+use super::{EndedClaims, Ledger};
+use crate::ledger::state::{Claim, ClaimKey, Resource};
 use crate::model::{
     ContainerId, EngineRecord, EngineReport, EngineState, EngineStore, Kept, ListedContainer, Mapping,
     PortIndex, Proxy, Reservation, Role, Runtime, Serves, Snapshot, Socket, Time, same_host_address,
@@ -31,7 +31,7 @@ impl StoreSeen {
 
 impl Ledger {
     /// Returns the leaked reservations that the engine has dropped.
-    pub(super) fn take_store(&mut self, report: &EngineReport, now: Time) -> Vec<Claim> {
+    pub(super) fn take_store(&mut self, report: &EngineReport, now: Time) -> EndedClaims {
         let Some(store) = &report.store else { return Vec::new() };
         let running = report.containers.iter().filter(|listed| listed.state == EngineState::Running);
         let listed: PortIndex<&ListedContainer> = running
@@ -85,11 +85,10 @@ impl Ledger {
     }
 
     /// Brings the reservations up to a look, and returns the leaked ones that have gone.
-    pub(super) fn follow_daemons(&mut self, snapshot: &Snapshot) -> Vec<Claim> {
+    pub(super) fn follow_daemons(&mut self, snapshot: &Snapshot) -> EndedClaims {
         let mut in_memory = self.taken_over(snapshot);
         in_memory.extend(snapshot.sockets.iter().filter_map(|socket| self.only_in_memory(socket)));
-        let engines =
-            self.claims.values().filter_map(Claim::reservation).chain(&in_memory).map(|it| it.engine);
+        let engines = self.claims().filter_map(Claim::reservation).chain(&in_memory).map(|it| it.engine);
         let silent: HashSet<Runtime> = engines.filter(|engine| self.is_silent(*engine, None)).collect();
         let departed = self.drop_reservations(|claim, known| {
             let is_unproven = silent.contains(&known.engine)
@@ -153,7 +152,7 @@ impl Ledger {
             }
             _ => None,
         })?;
-        let claim = self.claims.get(&Resource::Socket(socket.clone()).key())?;
+        let claim = self.claim(&ClaimKey::of_socket(socket))?;
         let is_between = |seen: &StoreSeen| claim.first_seen < seen.asked && seen.answered <= self.now().time;
         let seen = self.stores.values().find(|seen| seen.is_sole && is_between(seen))?;
         let reservation = Reservation {
@@ -168,14 +167,14 @@ impl Ledger {
     fn add_reservation(&mut self, reservation: Reservation, now: Time) {
         let (was_seen_to_appear, resource) =
             (self.stores.contains_key(&reservation.daemon), Resource::Reservation(reservation));
-        let new = || Claim { was_seen_to_appear, ..Claim::new(resource.clone(), now) };
+        let new = || Box::new(Claim { was_seen_to_appear, ..Claim::new(resource.clone(), now) });
         self.claims.entry(resource.key()).or_insert_with(new).resource = resource.clone();
     }
 
-    fn drop_reservations(&mut self, has_gone: impl Fn(&Claim, &Reservation) -> bool) -> Vec<Claim> {
+    fn drop_reservations(&mut self, has_gone: impl Fn(&Claim, &Reservation) -> bool) -> EndedClaims {
         let gone =
             self.claims.extract_if(.., |_, claim| claim.reservation().is_some_and(|it| has_gone(claim, it)));
-        gone.map(|(_, claim)| claim).filter(Claim::is_leaked).collect()
+        gone.map(|(_, claim)| claim).filter(|claim| claim.is_leaked()).collect()
     }
 
     /// Whether its engine has yet to say, after `deadline`, that it keeps this record, or that it is not

@@ -5,6 +5,7 @@ use std::hash::{BuildHasher, Hash, Hasher};
 
 use foldhash::quality::FixedState;
 
+use super::bounds::MAX_SAVED_CLAIMS;
 use super::{Ledger, Runs};
 use crate::ledger::state::{Claim, Run, Saved};
 use crate::model::Time;
@@ -22,18 +23,27 @@ impl Ledger {
         Saved {
             last_look: self.look.started,
             runs: self.runs.iter().map(|(key, run)| (key, run.clone())).collect(),
-            claims: self.claims.values().filter(|claim| has_history(claim)).cloned().collect(),
+            claims: self.claims_to_save(),
             leaks: self.leaks.iter().map(|(ports, leak)| (*ports, *leak)).collect(),
             past_leaks: self.past_leaks.iter().cloned().collect(),
             faults: self.faults.values().cloned().collect(),
         }
     }
 
+    fn claims_to_save(&self) -> Vec<Claim> {
+        let mut claims = Vec::from_iter(self.claims().filter(|claim| has_history(claim)));
+        if claims.len() > MAX_SAVED_CLAIMS {
+            claims.sort_by_key(|claim| (!claim.is_leaked(), claim.is_live()));
+            claims.truncate(MAX_SAVED_CLAIMS);
+        }
+        claims.into_iter().cloned().collect()
+    }
+
     /// Takes up where an agent of the same boot left off. Nothing is judged until the next snapshot.
     pub fn restore(&mut self, saved: Saved) {
         self.look.started = saved.last_look;
         self.runs = Runs::restore(saved.runs);
-        self.claims = saved.claims.into_iter().map(|claim| (claim.resource.key(), claim)).collect();
+        self.claims = saved.claims.into_iter().map(|claim| (claim.resource.key(), Box::new(claim))).collect();
         self.index_ranges();
         let known = BTreeMap::from_iter(saved.leaks);
         let leaks = self.assign_claims_to_leaks().into_iter();
@@ -44,7 +54,7 @@ impl Ledger {
 
     /// Changes whenever a claim comes or goes, also one that is not saved.
     pub fn claims_digest(&self) -> (usize, Option<Time>) {
-        (self.claims.len(), self.claims.values().map(|claim| claim.first_seen).max())
+        (self.claims.len(), self.claims().map(|claim| claim.first_seen).max())
     }
 
     pub fn digests(&self) -> Digests {

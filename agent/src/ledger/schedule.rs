@@ -102,11 +102,11 @@ impl Ledger {
 
     pub(super) fn plan_next_looks(&mut self) {
         let now = self.look.started.time;
-        let releasing = self.claims.values().filter(|claim| claim.state == State::Releasing);
+        let releasing = self.claims().filter(|claim| claim.state == State::Releasing);
         let of_faults = self.suspected_faults().map(|fault| self.fault_deadline(fault));
         let deadlines = releasing.filter_map(|claim| self.deadline(claim)).chain(of_faults);
         self.schedule.deadline = deadlines.filter(|deadline| now < *deadline).min();
-        if self.claims.values().any(|claim| {
+        if self.claims().any(|claim| {
             claim.state == State::Releasing || claim.is_of_a_start() || self.is_listed_down(claim)
         }) || self.suspected_faults().next().is_some()
         {
@@ -118,7 +118,7 @@ impl Ledger {
     }
 
     fn needs_full_look(&self, now: Time) -> bool {
-        self.claims.values().any(|claim| self.awaits_full_look(claim, now))
+        self.claims().any(|claim| self.awaits_full_look(claim, now))
             || self.faults.values().any(|fault| self.is_due(fault, now))
     }
 
@@ -135,7 +135,7 @@ impl Ledger {
         let now = self.look.started.time;
         let faults = self.suspected_faults().filter(move |fault| fault.first_seen <= seen_by);
         let faults = faults.map(|fault| (fault.ports, self.fault_deadline(fault)));
-        let claims = self.claims.values().filter_map(move |claim| {
+        let claims = self.claims().filter_map(move |claim| {
             let due = match claim.state {
                 _ if claim.ignored_by.is_some() => return None,
                 State::Releasing if claim.reservation().is_some() => self.deadline(claim)?,
@@ -156,7 +156,7 @@ impl Ledger {
                 && claim.attribution.ownership.run().is_some_and(|key| !self.runs.is_alive(key));
             claim.attribution.engine.is_some() && (has_died || claim.state == State::Releasing)
         };
-        let depth = match self.claims.values().any(|claim| claim.is_socket() && !claim.is_live()) {
+        let depth = match self.claims().any(|claim| claim.is_socket() && !claim.is_live()) {
             _ if self.needs_full_look(now) => Depth::Full,
             true => Depth::Containers,
             false => Depth::Changes,
@@ -165,17 +165,14 @@ impl Ledger {
             depth: self.schedule.depths.keys().copied().fold(depth, Depth::max),
             untranslated_flows: self.faults.values().any(|fault| fault.kind == Breakage::BypassingFlow),
             flow_ports: self.flow_ports(),
-            engine_load: self.claims.values().any(waits_for_engine),
+            engine_load: self.claims().any(waits_for_engine),
         }
     }
 
     /// The UDP ports to search conntrack for.
     pub fn flow_ports(&self) -> PortSet {
-        let claimed = self
-            .claims
-            .values()
-            .filter(|claim| claim.attribution.ownership.is_dead())
-            .filter_map(Claim::mapping);
+        let claimed =
+            self.claims().filter(|claim| claim.attribution.ownership.is_dead()).filter_map(Claim::mapping);
         let claimed =
             claimed.filter(|mapping| mapping.protocol == Protocol::Udp).map(|mapping| mapping.ports());
         let unchecked =
@@ -190,7 +187,7 @@ impl Ledger {
             Interests { ask_engines: self.suspected_faults().any(lacks_listing), ..Interests::default() };
         let mut ids = BTreeSet::from_iter(self.starts.iter().map(|start| &start.owner.id));
         interests.ask_engines |= !ids.is_empty();
-        for claim in self.claims.values().filter(|claim| claim.is_of_a_container()) {
+        for claim in self.claims().filter(|claim| claim.is_of_a_container()) {
             let run = claim.attribution.ownership.run().and_then(|key| self.runs.get(key));
             if let Resource::Socket(socket) = &claim.resource {
                 interests.ports.insert(socket.port());

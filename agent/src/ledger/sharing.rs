@@ -36,7 +36,7 @@ impl Ledger {
         };
         let held =
             holders_of(leaked).filter_map(|key| self.living_by_holder.get_or_init(by_holder).get(&key)).min();
-        (held.and_then(|key| self.claims.get(key)))
+        (held.and_then(|key| self.claim(key)))
             .or_else(|| self.of_the_same_rules(leaked).find(|claim| !is_dead_beyond_doubt(claim)))
     }
 

@@ -1,11 +1,14 @@
 //! A claim's state. No other file sets it.
 
 use super::Ledger;
-use crate::ledger::state::{Claim, Ownership};
+use super::bounds::MAX_LEAKED_CLAIMS;
+use crate::ledger::state::{Claim, Doubt, Ownership};
 use crate::model::{Depth, Kept, PortIndex, State, Time};
 
 impl Ledger {
     pub(super) fn give_verdicts(&self, claims: &mut [&mut Claim]) {
+        let mut room =
+            MAX_LEAKED_CLAIMS.saturating_sub(claims.iter().filter(|claim| self.stays_leaked(claim)).count());
         let alone: Vec<State> = claims.iter().map(|claim| self.state_alone(claim)).collect();
         let leaked = (0..claims.len()).filter(|at| alone[*at] == State::Leaked);
         let leaked: PortIndex<usize> = leaked.map(|at| (claims[at].resource.ports(), at)).collect();
@@ -14,7 +17,17 @@ impl Ledger {
                 && leaked.has_within(claims[at].resource.ports(), |other| {
                     self.goes_with(claims[at], claims[*other])
                 });
-            claims[at].state = if goes_with_a_leak { State::Leaked } else { state };
+            let mut state = if goes_with_a_leak { State::Leaked } else { state };
+            let is_new_leak = state == State::Leaked && !claims[at].is_leaked();
+            // With no room, a full look would change nothing, so none is waited for.
+            let is_overdue =
+                state == State::Releasing && self.deadline(claims[at]) <= Some(self.look.started.time);
+            if room == 0 && (is_new_leak || is_overdue) {
+                claims[at].attribution.doubt = Some(Doubt::TooManyLeaks);
+                state = State::Unknown;
+            }
+            room = room.saturating_sub(is_new_leak.into());
+            claims[at].state = state;
             claims[at].has_new_owner = false;
         }
     }
@@ -34,6 +47,10 @@ impl Ledger {
             Some(_) if self.look.depth < Depth::Full => State::Releasing,
             Some(_) => State::Leaked,
         }
+    }
+
+    pub(super) fn stays_leaked(&self, claim: &Claim) -> bool {
+        claim.is_leaked() && self.state_alone(claim) == State::Leaked
     }
 
     /// A dead owner's rule need not sit out its longer grace once its proxy has been judged. But what

@@ -131,6 +131,7 @@ impl Reporter<'_> {
             }
             Doubt::ExitToldOnce => "its engine has said only once that the container has exited",
             Doubt::SandboxEngineSilent => "CRI-O does not answer, and only it knows whether the pod is still there",
+            Doubt::TooManyLeaks => "portleak keeps no more leaks than it has, so free some of those first",
             Doubt::InWords(words) => words,
         }
         .to_owned()

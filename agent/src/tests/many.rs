@@ -1,17 +1,13 @@
 //! Very many leaks. With time that grew as their square, these would not end.
 
 use super::node::*;
-use crate::model::{Mapping, Protocol, Subject, Target};
+use crate::model::Subject;
 
 #[test]
 fn twenty_thousand_stale_rules_are_announced_listed_and_planned() {
     const RULES: usize = 20_000;
     let mut node = Node::new();
-    for index in 0..RULES {
-        let target = ([172, 17, 0, 2 + (index % 200) as u8], 80).into();
-        node.rule(Mapping::new(Protocol::Tcp, ([0; 4], 1000 + index as u16).into(), target), None);
-        node.targets.insert(target.ip(), Target::Nothing);
-    }
+    node.stale_rules(RULES);
     node.look();
     node.now.0 += 1000 * FORWARD_GRACE;
     node.look();

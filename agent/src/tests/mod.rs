@@ -2,6 +2,7 @@
 
 mod alerts;
 mod automatic;
+mod bounds;
 mod broken;
 mod deaths;
 mod forwards;

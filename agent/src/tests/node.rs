@@ -231,6 +231,23 @@ impl Node {
         });
     }
 
+    /// Each is a leak of its own, and leads to an address that nothing has.
+    pub fn stale_rules(&mut self, count: usize) {
+        for index in 0..count {
+            let target = ([172, 18, 0, 2 + (index % 200) as u8], 80).into();
+            self.rule(Mapping::new(Protocol::Tcp, ([0; 4], 1000 + index as u16).into(), target), None);
+        }
+    }
+
+    /// On the UDP ports from 1 up.
+    pub fn many_sockets(&mut self, count: usize, origin: Origin, holder: Process) {
+        let holder = Arc::new(holder);
+        for port in (1..=u16::MAX).take(count) {
+            self.socket(udp(port), origin.clone(), Vec::new());
+            self.sockets.last_mut().unwrap().holders = vec![holder.clone()];
+        }
+    }
+
     /// From now on Docker's store can be read, and Docker is known to write rules.
     pub fn start_dockerd(&mut self) -> Process {
         let dockerd = self.process("dockerd", Role::Daemon(Runtime::Docker));

@@ -52,16 +52,11 @@ impl Ledger {
     pub(super) fn attribute_all(&self) -> Vec<Option<(Attribution, History)>> {
         if !self.look.complete.processes {
             let unknown = || (Attribution::unknown(Doubt::ProcessesUnseen), History::default());
-            return self
-                .claims
-                .values()
-                .map(|claim| (claim.is_new && claim.in_last_look).then(unknown))
-                .collect();
+            return self.claims().map(|claim| (claim.is_new && claim.in_last_look).then(unknown)).collect();
         }
         let mut index =
             AttributionIndex::new(&self.runs, &self.starts, &self.look, self.health.get(Api::Cri.source()));
-        let mut order: Vec<_> =
-            self.claims.values().enumerate().filter(|(_, claim)| claim.in_last_look).collect();
+        let mut order: Vec<_> = self.claims().enumerate().filter(|(_, claim)| claim.in_last_look).collect();
         order.sort_by_cached_key(|(_, claim)| stage(&index, &claim.resource));
         let mut found = vec![None; self.claims.len()];
         for (position, claim) in order {

@@ -40,7 +40,7 @@ impl Ledger {
             seen.for_each(|one| check(key, run, one, true));
             listed_rules(run).for_each(|one| check(key, run, one, false));
         }
-        for claim in self.claims.values() {
+        for claim in self.claims() {
             if let Resource::Forward(Forward { mapping, reach: Reach::HostOnly, .. }) = claim.resource
                 && let Ownership::Live(key) = claim.attribution.ownership
                 && let Some(run) = self.runs.get(key).filter(|run| may_have_rules(run))

@@ -82,6 +82,7 @@ pub enum Doubt {
     NamespaceClosed,
     ExitToldOnce,
     SandboxEngineSilent,
+    TooManyLeaks,
     /// As the state file has it, until the next look.
     InWords(String),
 }

@@ -37,6 +37,10 @@ enum Identity {
 }
 
 impl ClaimKey {
+    pub fn of_socket(socket: &Socket) -> Self {
+        Self { port: socket.port(), identity: Identity::Socket(socket.address.ip(), socket.inode) }
+    }
+
     /// The keys from the first of these ports to the last, whatever their protocol.
     pub fn all_from(ports: PortRange) -> Range<Self> {
         let start = Self { port: ports.first_port(), identity: Identity::BeforeAll };
@@ -70,7 +74,7 @@ impl Resource {
 
     pub fn key(&self) -> ClaimKey {
         let identity = match self {
-            Self::Socket(socket) => Identity::Socket(socket.address.ip(), socket.inode),
+            Self::Socket(socket) => return ClaimKey::of_socket(socket),
             Self::Forward(Forward { mapping, rule, .. }) => {
                 let hasher = BuildHasherDefault::<DefaultHasher>::new();
                 Identity::Forward(*mapping, hasher.hash_one((&rule.place, &rule.text)))

@@ -162,8 +162,7 @@ impl Messenger {
             };
             Some(self.message(news, incident, text, &troubles))
         });
-        let messages: Vec<Message> = messages.collect();
-        [messages, remarks].concat()
+        messages.chain(remarks).collect()
     }
 
     /// For a chat, where a flood would drown everything else.
