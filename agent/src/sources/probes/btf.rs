@@ -112,6 +112,7 @@ impl<'a> Types<'a> {
     }
 
     /// BTF in which these types have their ids and all others are blank: enough to attach by name.
+    /// With aya's full parse in its place, each command without an agent would take about 25 ms longer.
     pub fn skeleton(&self, wanted: &[(u8, String)]) -> Vec<u8> {
         let found: Vec<_> = wanted
             .iter()

@@ -43,6 +43,10 @@ impl Object {
     pub fn load(sizes: &Sizes, state_hook_events: u32, targets: &[(u8, String)]) -> Result<Self> {
         // Before Linux 5.11 maps count against this limit. Later it does not matter if this fails.
         let _ = setrlimit(Resource::Memlock, Rlimit { current: None, maximum: None });
+        // A new loader parses the kernel's BTF into 15 MiB, which is dropped here. glibc returns that to the
+        // kernel only if no large block was freed before, so this comes first.
+        let mut loader = EbpfLoader::new();
+        loader.btf(None);
         let legacy = cgroup::legacy_controller();
         let (settings, skeleton, mptcp_has_own_path) = {
             let bytes = host::read(KERNEL_TYPES).map_err(|error| match error.kind() {
@@ -81,8 +85,7 @@ impl Object {
             (settings, types.skeleton(targets), has_own_path)
         };
         let page = rustix::param::page_size() as u32;
-        let programs = EbpfLoader::new()
-            .btf(None)
+        let programs = loader
             .verifier_log_level(if log::log_enabled!(log::Level::Debug) {
                 VerifierLogLevel::default()
             } else {
