@@ -9,6 +9,7 @@ pub mod ledger;
 pub mod logging;
 pub mod model;
 pub mod notify;
+pub mod path;
 pub mod profiles;
 pub mod reclaim;
 pub mod report;

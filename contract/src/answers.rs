@@ -9,6 +9,7 @@ use crate::claim::{ClaimReport, Connection, Holder};
 use crate::kinds::Verdict;
 use crate::leak::{BrokenPort, Leak, PastLeak};
 use crate::owner::{Owner, Runtime};
+use crate::path::{Path, Unpublished};
 use crate::port::Protocol;
 use crate::timestamp::Timestamp;
 
@@ -29,6 +30,9 @@ pub struct Scan {
     pub leaks: Vec<Leak>,
     #[serde(serialize_with = "crate::per_port::broken")]
     pub broken: Vec<BrokenPort>,
+    /// Only with `--strict`: the clients that do not reach a live container's published port.
+    #[serde(default)]
+    pub unreachable: Vec<Path>,
     #[serde(serialize_with = "crate::per_port::claims")]
     pub unknown: Vec<ClaimReport>,
     /// Claims of dead containers that are still within their grace.
@@ -72,6 +76,12 @@ pub struct Explanation {
     pub leaks: Vec<Leak>,
     #[serde(serialize_with = "crate::per_port::broken")]
     pub broken: Vec<BrokenPort>,
+    /// What becomes of clients' connections to the ports.
+    #[serde(default)]
+    pub paths: Vec<Path>,
+    /// Only for a container or a pod.
+    #[serde(default)]
+    pub unpublished: Vec<Unpublished>,
     pub connections: Vec<Connection>,
     pub conflicts: Vec<Conflict>,
     pub recent_leaks: Vec<PastLeak>,

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::kinds::{Breakage, ClaimType, State};
 use crate::owner::Owner;
+use crate::path::PathOutcome;
 use crate::port::{Port, Protocol};
 use crate::ranges::PortRange;
 use crate::timestamp::Timestamp;
@@ -88,8 +89,11 @@ pub struct Details {
     /// When it was first seen. For what was there before portleak looked, when its process started.
     pub since: Option<Timestamp>,
     pub accept_queue: Option<AcceptQueue>,
-    /// Whether another host's packets get to it, firewall filters aside.
+    /// Whether a client outside may be served at its address and port: `outside` is neither null nor a failure.
     pub reachable_from_outside: bool,
+    /// What such a client gets, as `why` tells it. Null if no client outside can dial it.
+    #[serde(default)]
+    pub outside: Option<PathOutcome>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

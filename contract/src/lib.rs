@@ -10,6 +10,7 @@ mod kinds;
 mod leak;
 mod named;
 mod owner;
+mod path;
 mod per_port;
 mod port;
 mod ranges;
@@ -27,6 +28,9 @@ pub use self::history::{HistoryEvent, Timeline, TimelineEntry};
 pub use self::kinds::{Breakage, ClaimType, Harm, Kind, State, Verdict};
 pub use self::leak::{Blocked, BrokenPort, Leak, PastLeak, Remedy, leak_id_on};
 pub use self::owner::{ContainerId, Owner, Runtime, is_hex_id, short_id};
+pub use self::path::{
+    Path, PathBackend, PathCause, PathObstacle, PathOutcome, PathRule, Reaches, Unpublished,
+};
 pub use self::port::{Port, Protocol};
 pub use self::ranges::{PortIndex, PortRange, PortSet};
 pub use self::reclaimed::{Done, Outcome, PlannedStep, PortReport, Reclaimed, Refusal, SignKind};

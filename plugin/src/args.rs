@@ -74,10 +74,16 @@ pub enum Command {
         #[arg(value_name = "pod/NAME")]
         pod: Option<String>,
     },
-    /// Tell the story of a port, or of a pod's ports
+    /// Tell who has a port, or a pod's ports, and what clients get
     Why {
         #[arg(value_name = "PORTS|pod/NAME", required = true)]
         subject: Vec<String>,
+        /// Ask for this client, and not for one outside and one on the node
+        #[arg(long, value_name = "ADDRESS|host|NAME")]
+        from: Option<String>,
+        /// Also exit 1 for a port that is broken, or that clients do not reach
+        #[arg(long)]
+        strict: bool,
     },
     /// List everything that takes a port
     Ports {

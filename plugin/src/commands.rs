@@ -39,7 +39,9 @@ fn flag(name: &str, value: &Option<String>) -> Option<String> {
 fn request(command: &Command, options: &Options) -> Request {
     let (name, flags, subject) = match command {
         Command::Scan { pod } => ("scan", Vec::new(), pod.as_slice()),
-        Command::Why { subject } => ("why", Vec::new(), &subject[..]),
+        Command::Why { subject, from, strict } => {
+            ("why", vec![flag("from", from), strict.then(|| "--strict".to_owned())], &subject[..])
+        }
         Command::Ports { subject, state } => {
             ("ports", vec![flag("state", state), flag("namespace", &options.namespace)], &subject[..])
         }

@@ -10,7 +10,7 @@ use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
 use crate::model::{PortPattern, State, Subject};
 use crate::settings::flags;
 
-/// Tells why you cannot have a port, whose it was, and how to get it back.
+/// Tells why you cannot have or reach a port, whose it was, and how to mend that.
 #[derive(Parser)]
 #[command(
     name = "portleak",
@@ -19,7 +19,7 @@ use crate::settings::flags;
     disable_help_flag = true,
     after_help = "\
 Examples:
-  sudo portleak why 80          Who has port 80, and for whom?
+  sudo portleak why 80          Who has port 80, and do clients reach it?
   sudo portleak wait 80 443     Return once both can be had
   sudo portleak scan            Is any port leaked?"
 )]
@@ -52,7 +52,7 @@ Exit status: 0 no leaks, 1 leaks, 2 error, 3 none found but not everything could
 Examples:
   portleak scan
   portleak scan -o json | jq -r '.leaks[].port'")]
-    Scan(Common),
+    Scan(Scan),
 
     /// List everything that takes a port: sockets, NAT rules and stale flows
     #[command(after_help = "\
@@ -61,12 +61,13 @@ Examples:
   portleak ports --namespace shop --protocol udp")]
     Ports(Ports),
 
-    /// Tell a port's story, and how to get it back
+    /// Tell who has a port, what its clients get, and how to mend it
     #[command(after_help = "\
 Exit status: 0 no leak, 1 leaked, 2 error, 3 no leak found but not everything could be seen.
 
 Examples:
   portleak why 80
+  portleak why 8080 --from 198.51.100.2
   portleak why 53/udp '[::]:443'
   portleak why web
   portleak why 8080 --in shop/web-0")]
@@ -238,10 +239,25 @@ pub struct Ports {
 }
 
 #[derive(Args)]
+pub struct Scan {
+    /// Also exit 1 for a published port that is broken, or that clients do not reach
+    #[arg(long)]
+    pub strict: bool,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Args)]
 pub struct Why {
     /// Ports, or the name or id of one container or pod
     #[arg(value_name = "PORTS|NAME", required = true)]
     pub subject: Vec<String>,
+    /// Ask for this client, and not for one outside and one on the host
+    #[arg(long, value_name = "ADDRESS|host|NAME")]
+    pub from: Option<String>,
+    /// Also exit 1 for a port that is broken, or that clients do not reach
+    #[arg(long)]
+    pub strict: bool,
     #[command(flatten)]
     pub inside: Inside,
     #[command(flatten)]

@@ -16,11 +16,12 @@ use crate::model::{Answer, Check, Diagnosis, Health, Problem, Query, SCHEMA, sou
 use crate::report::show::doctor::show;
 use crate::serve::control;
 use crate::settings::Settings;
-use crate::sources::cgroup;
 use crate::sources::host::{self, HOST};
 use crate::sources::systemd::{UNIT, Unit};
+use crate::sources::{cgroup, nat, stacks};
 
 const OLDEST_KERNEL: (u32, u32) = (5, 10);
+const NEARLY_FULL_PERCENT: u64 = 90;
 const TIME_TO_START: Duration = Duration::from_secs(5);
 
 pub fn diagnose(node: String, sources: impl Iterator<Item = Health>) -> Diagnosis {
@@ -70,6 +71,8 @@ pub fn run(settings: &Settings, format: Format) -> Result<Exit> {
         ("btf", btf()),
         ("cgroups", cgroups()),
         ("capabilities", capabilities()),
+        ("forwarding", forwarding()),
+        ("conntrack_room", conntrack_room()),
         ("agent", agent),
     ];
     let checks = (host.into_iter().map(|(name, outcome)| Health::new(name, outcome)))
@@ -134,6 +137,31 @@ fn cgroups() -> Result<String, Problem> {
         layout => {
             Ok(format!("{layout}, so a socket's container is known only if the agent saw it bound or held"))
         }
+    }
+}
+
+/// Only a published port needs it, and only for clients on another link.
+fn forwarding() -> Result<String, Problem> {
+    let has_forwards = || nat::forwards().is_ok_and(|all| all.iter().any(|it| it.mapping.target.is_ipv4()));
+    match stacks::forwards_ipv4() {
+        true => Ok("on".to_owned()),
+        false if has_forwards() && stacks::has_default_route() => Err(Problem::new(
+            "IPv4 forwarding is off, so no client outside reaches a published port",
+            "sysctl -w net.ipv4.ip_forward=1",
+        )),
+        false => Ok("off, and no published port needs it".to_owned()),
+    }
+}
+
+fn conntrack_room() -> Result<String, Problem> {
+    let Some(table) = stacks::conntrack_use() else { return Ok("conntrack is not loaded".to_owned()) };
+    let used = format!("{} entries of {}", table.count, table.limit);
+    match table.limit > 0 && table.count * 100 >= table.limit * NEARLY_FULL_PERCENT {
+        true => Err(Problem::new(
+            format!("the table has {used}, and once it is full new connections are dropped"),
+            format!("sysctl -w net.netfilter.nf_conntrack_max={}", table.roomier_limit()),
+        )),
+        false => Ok(used),
     }
 }
 

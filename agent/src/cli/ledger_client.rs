@@ -10,7 +10,7 @@ use super::foreign_rules::ForeignRules;
 use super::local_ledger::LocalLedger;
 use super::{advice, screen};
 use crate::daemon::answers::mismatch;
-use crate::model::{Answer, Leak, Problem, Query, Refusal};
+use crate::model::{Answer, Leak, PortPattern, Problem, Query, Refusal, Surroundings};
 use crate::serve::control::Request;
 use crate::settings::Settings;
 use crate::sources::{census, observer};
@@ -140,6 +140,16 @@ impl<'a> LedgerClient<'a> {
             self.foreign_rules.add_to(&mut answer, query);
         }
         Ok(self.vetted(answer))
+    }
+
+    /// It follows another question, so a ledger of the command's own need not look again.
+    pub fn surroundings(&mut self, patterns: Vec<PortPattern>) -> Result<Surroundings> {
+        let query = Query::Surroundings(patterns);
+        let answer = match &self.own {
+            Some(own) => own.recall(&query),
+            None => self.answer(&query)?,
+        };
+        if let Answer::Surroundings(surroundings) = answer { Ok(surroundings) } else { Err(mismatch()) }
     }
 
     fn answer(&mut self, query: &Query) -> Result<Answer> {

@@ -117,6 +117,11 @@ impl<'a> LocalLedger<'a> {
         answer(&self.ledger, query, observer::fresh_since(asked))
     }
 
+    /// Answers from the last look.
+    pub fn recall(&self, query: &Query) -> Answer {
+        answer(&self.ledger, query, clock::now())
+    }
+
     fn look(&mut self, query: &Query) {
         let refused_starts = matches!(query, Query::Why { .. });
         let Self { ledger, observer, is_inside, runtime: Some(runtime), .. } = self else { return };

@@ -11,6 +11,7 @@ mod goldens;
 mod history;
 mod ledger_client;
 mod local_ledger;
+mod paths;
 mod ports;
 mod reclaim;
 mod reference;
@@ -74,7 +75,7 @@ fn dispatch(matches: &ArgMatches) -> Result<Exit> {
     match Cli::from_arg_matches(matches)?.command {
         Command::Run(run) if run.check => check::run(&settings()?),
         Command::Run(_) => crate::daemon::run(settings()?).map(|()| Exit::Fine),
-        Command::Scan(common) => scan::run(&settings()?, common.output),
+        Command::Scan(scan) => scan::run(&settings()?, scan),
         Command::Ports(ports) => ports::run(&settings()?, ports),
         Command::Why(why) => why::run(&settings()?, why),
         Command::Wait(wait) => wait::run(&settings()?, wait),

@@ -5,6 +5,7 @@ use anyhow::Result;
 use super::Exit;
 use super::args::{self, Format, PortsFormat};
 use super::ledger_client::LedgerClient;
+use super::paths::Follower;
 use super::screen;
 use crate::daemon::answers::mismatch;
 use crate::model::{Answer, Detail, Owner, Protocol, Query, State, text};
@@ -29,6 +30,16 @@ pub fn run(settings: &Settings, args: args::Ports) -> Result<Exit> {
     ports.broken.retain(|broken| is_wanted(&args, broken.protocol, State::Healthy, Some(&broken.owner)));
     if with_details && let Err(error) = census::add_details(&mut ports.ports) {
         screen::remark(&format!("cannot list the sockets' queues: {error}"));
+    }
+    if with_details {
+        let surroundings = client.surroundings(Vec::new())?;
+        let follower = Follower::new(&surroundings);
+        for claim in &mut ports.ports {
+            let outside = follower.outside(claim);
+            let details = claim.details.get_or_insert_default();
+            details.reachable_from_outside = outside.is_some_and(|outcome| !outcome.is_failure());
+            details.outside = outside;
+        }
     }
     let format = if args.output == PortsFormat::Json { Format::Json } else { Format::Text };
     screen::print_as(format, &ports, if with_details { show_wide } else { show })?;

@@ -8,12 +8,13 @@ use anyhow::Result;
 use super::args::{Format, Wait};
 use super::ledger_client::LedgerClient;
 use super::screen::{self, Screen, Tone};
-use super::{Exit, served, why};
+use super::{Exit, paths, served, why};
 use crate::daemon::answers::mismatch;
 use crate::model::{
     Answer, Breakage, ClaimNote, ClaimReport, ClaimType, Detail, Explanation, Query, State, Subject,
 };
 use crate::report::claim_types::held_by;
+use crate::report::path::ON_HOST;
 use crate::report::show;
 use crate::settings::Settings;
 use crate::sources::servers;
@@ -51,7 +52,7 @@ pub fn run(settings: &Settings, args: Wait) -> Result<Exit> {
         let awaited = match obstacle.filter(|_| !is_last && listed.blind_spots.is_empty()) {
             Some(awaited) => awaited,
             None => {
-                let (story, notes) = why::ask(&mut client, &subject)?;
+                let (mut story, notes) = why::ask(&mut client, &subject)?;
                 let finding = if args.listening {
                     served(&mut client, &subject, &story)
                 } else {
@@ -64,6 +65,10 @@ pub fn run(settings: &Settings, args: Wait) -> Result<Exit> {
                         "a look that sees everything".to_owned()
                     }
                     finding => {
+                        if args.listening && matches!(finding, Finding::Waiting(_)) {
+                            // The answer stands without its explanation.
+                            let _ = paths::add_to_story(&mut client, &mut story, &subject, Some(ON_HOST));
+                        }
                         return finish(
                             finding,
                             (&subject, args.listening),

@@ -4,9 +4,10 @@ use anyhow::{Result, bail};
 
 use super::ledger_client::LedgerClient;
 use super::screen;
-use super::{Exit, args};
+use super::{Exit, args, paths};
 use crate::daemon::answers::mismatch;
 use crate::model::{Answer, ClaimNote, Explanation, PortFacts, Query, Subject, Verdict};
+use crate::report::path::headline::is_unreachable;
 use crate::report::show::why::show;
 use crate::settings::Settings;
 use crate::sources::census;
@@ -14,7 +15,8 @@ use crate::sources::census;
 pub fn run(settings: &Settings, args: args::Why) -> Result<Exit> {
     let subject = args::subject(&args.subject)?;
     let mut client = LedgerClient::inside(settings, args.inside.inside.as_deref())?;
-    let (explanation, notes) = ask(&mut client, &subject)?;
+    let (mut explanation, notes) = ask(&mut client, &subject)?;
+    paths::add_to_story(&mut client, &mut explanation, &subject, args.from.as_deref())?;
     screen::print_as(args.common.output, &explanation, |screen, explanation| {
         show(screen, explanation, &notes);
         match &client.place {
@@ -24,7 +26,9 @@ pub fn run(settings: &Settings, args: args::Why) -> Result<Exit> {
             None => {}
         }
     })?;
-    Ok(Exit::of_search(explanation.verdict == Verdict::Leaked, explanation.blind))
+    let all = &explanation.paths;
+    let fails = !explanation.broken.is_empty() || all.iter().any(|path| is_unreachable(path, all));
+    Ok(Exit::of_search(explanation.verdict == Verdict::Leaked || (args.strict && fails), explanation.blind))
 }
 
 pub fn ask(client: &mut LedgerClient, subject: &Subject) -> Result<(Explanation, Vec<ClaimNote>)> {

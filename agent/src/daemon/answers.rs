@@ -17,6 +17,7 @@ pub fn answer(ledger: &Ledger, query: &Query, fresh_since: Time) -> Answer {
         Query::Ports { patterns, detail } => Answer::Ports(reporter.ports(patterns, *detail)),
         Query::Why { subject, facts } => reporter.why(subject, facts),
         Query::Locate(name) => reporter.locate(name),
+        Query::Surroundings(patterns) => Answer::Surroundings(reporter.surroundings(patterns)),
         Query::History => Answer::History(None),
         Query::Plan { subject, begun, automatic } => {
             let request = plan::Request { subject, begun, automatic: automatic.as_deref() };

@@ -48,7 +48,7 @@ pub struct StartSeen {
 }
 
 /// A port mapping as an engine lists it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Published {
     pub protocol: Protocol,
     pub host: SocketAddr,

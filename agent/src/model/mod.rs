@@ -17,17 +17,20 @@ mod port_list;
 mod process;
 mod query;
 mod reservation;
+pub mod ruleset;
 mod snapshot;
+pub mod stack;
 mod time;
 mod veto;
 
 pub use portleak_contract::{
     About, AcceptQueue, Act, Activity, Announcement, AutoOutcome, BlindSpot, Blocked, Blocker, Breakage,
     BrokenPort, Check, ClaimReport, ClaimType, Conflict, Connection, ContainerId, Details, Diagnosis, Done,
-    Explanation, ForwardedSpan, Harm, HistoryEvent, Holder, Kind, Leak, Outcome, Owner, PastLeak,
-    PlannedStep, Port, PortIndex, PortRange, PortReport, PortSet, Ports, Protocol, Reclaimed, Refusal,
-    Remedy, Runtime, SCHEMA, Scan, SignKind, Span, State, Status, Timeline, TimelineEntry, Timestamp,
-    Verdict, WatchLine, is_hex_id, leak_id_on, named_enum, short_id, text,
+    Explanation, ForwardedSpan, Harm, HistoryEvent, Holder, Kind, Leak, Outcome, Owner, PastLeak, Path,
+    PathBackend, PathCause, PathObstacle, PathOutcome, PathRule, PlannedStep, Port, PortIndex, PortRange,
+    PortReport, PortSet, Ports, Protocol, Reaches, Reclaimed, Refusal, Remedy, Runtime, SCHEMA, Scan,
+    SignKind, Span, State, Status, Timeline, TimelineEntry, Timestamp, Unpublished, Verdict, WatchLine,
+    is_hex_id, leak_id_on, named_enum, short_id, text,
 };
 
 pub use self::alerts::{Open, Outbox, Tally, Unfinished};
@@ -47,7 +50,7 @@ pub use self::net::{PortPattern, addresses_overlap, same_host_address, socket_co
 pub use self::network::{EmptyNetwork, Network, Purpose, Target};
 pub use self::plan::{Backup, Effect, KernelRule, Operation, OperationKey, Plan, Removed, Step, planned};
 pub use self::process::{Account, Isolation, OwnCgroup, Process, ProcessKey, Proxy, Role, Serves};
-pub use self::query::{Answer, ClaimNote, Detail, PortFacts, Query, Subject};
+pub use self::query::{Answer, ClaimNote, Detail, PortFacts, Query, Resident, Subject, Surroundings};
 pub use self::reservation::{EngineNetwork, EngineRecord, EngineStore, Kept, Reservation};
 pub use self::snapshot::{Completeness, Depth, Extras, Origin, Snapshot, Socket, Tunnel, TunnelDevice};
 pub use self::time::{Moment, Time};

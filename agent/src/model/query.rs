@@ -4,7 +4,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Connection, Explanation, Health, Kind, Owner, Plan, Port, PortPattern, PortRange, Ports, Scan};
+use super::{
+    Connection, Explanation, Health, Kind, Owner, Plan, Port, PortPattern, PortRange, Ports, Published, Scan,
+};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -29,6 +31,8 @@ pub enum Query {
     Health,
     /// A process of a live container or pod.
     Locate(String),
+    /// What a connection to these ports could come to. With no pattern, to any port.
+    Surroundings(Vec<PortPattern>),
     /// It is answered once the history has all that the look has shown.
     History,
 }
@@ -75,8 +79,25 @@ pub enum Answer {
         owner: Owner,
         pid: u32,
     },
+    Surroundings(Surroundings),
     /// With the history's directory, unless the agent keeps none.
     History(Option<String>),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Surroundings {
+    #[serde(with = "super::port_list")]
+    pub ports: Ports,
+    pub residents: Vec<Resident>,
+}
+
+/// A live container.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Resident {
+    pub owner: Owner,
+    pub pid: u32,
+    /// Empty unless its engine is rootless, since only then does nothing else show where a port leads.
+    pub published: Vec<Published>,
 }
 
 impl Answer {

@@ -7,6 +7,7 @@ pub mod crio;
 pub mod dialect;
 pub mod docker;
 mod firewalld;
+pub mod firewalls;
 mod incus;
 pub mod kubernetes;
 mod machines;

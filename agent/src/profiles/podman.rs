@@ -69,6 +69,10 @@ pub fn conmon_owner(arguments: &[String]) -> Option<Owner> {
     (!is_execs).then(|| Owner { name: name.map(Into::into), ..Owner::new(id.into(), PROFILE.runtime) })
 }
 
+pub fn is_pasta(comm: &str) -> bool {
+    comm.starts_with("pasta") || comm.starts_with("passt")
+}
+
 fn port_holder(&Program { comm, arguments }: &Program) -> Option<PortHolder> {
     let api_socket_id = |word: &String| {
         Some(word.rsplit('/').next()?.strip_suffix(".net").filter(|id| is_hex_id(id))?.into())
@@ -78,7 +82,7 @@ fn port_holder(&Program { comm, arguments }: &Program) -> Option<PortHolder> {
         "slirp4netns" => {
             Some(arguments.iter().find_map(api_socket_id).map_or(PortHolder::Shared, PortHolder::For))
         }
-        _ if comm.starts_with("pasta") || comm.starts_with("passt") => {
+        _ if is_pasta(comm) => {
             match option(arguments, &["--netns"]) {
                 Some(path) if path.rsplit('/').next().is_some_and(is_containers_network) => {
                     Some(PortHolder::ByNamespace)

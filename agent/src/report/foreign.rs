@@ -66,9 +66,7 @@ fn is_asked(rule: &ForeignRule, patterns: &[PortPattern]) -> bool {
 pub fn add_to_ports(ports: &mut Ports, rules: &[ForeignRule], patterns: &[PortPattern], with_details: bool) {
     let before = ports.ports.len();
     let report = |rule: &ForeignRule| {
-        let reachable_from_outside = rule.reach != Reach::HostOnly && !rule.mapping.host.ip().is_loopback();
-        let details =
-            with_details.then(|| Box::new(Details { reachable_from_outside, ..Details::default() }));
+        let details = with_details.then(Box::<Details>::default);
         ClaimReport { details, ..claim(rule) }
     };
     ports.ports.extend(rules.iter().filter(|it| patterns.is_empty() || is_asked(it, patterns)).map(report));

@@ -2,7 +2,9 @@
 
 use super::Reporter;
 use crate::ledger::state::{Claim, Fault, Run};
-use crate::model::{Answer, Breakage, ClaimReport, Detail, Details, PortPattern, Ports, SCHEMA, text};
+use crate::model::{
+    Answer, ClaimReport, Detail, Details, PortPattern, Ports, Resident, SCHEMA, Surroundings, text,
+};
 
 impl Reporter<'_> {
     pub fn ports(self, patterns: &[PortPattern], detail: Detail) -> Ports {
@@ -36,10 +38,23 @@ impl Reporter<'_> {
         Details {
             image: run.and_then(|run| run.engine.image.as_deref()).map(str::to_owned),
             since: since.map(|time| self.ledger.now().at(time).timestamp()),
-            reachable_from_outside: claim.resource.takes_packets()
-                && !claim.resource.address().is_loopback()
-                && self.ledger.breakage_of(claim) != Some(Breakage::LostForward),
             ..Details::default()
+        }
+    }
+
+    pub fn surroundings(self, patterns: &[PortPattern]) -> Surroundings {
+        let resident = |run: &Run| {
+            let published = run.listed_ports().filter(|_| run.user.is_some()).copied().collect();
+            Some(Resident {
+                owner: run.owner.clone(),
+                pid: run.kernel.init.or(run.kernel.oldest)?.pid,
+                published,
+            })
+        };
+        let live = self.ledger.runs().iter().map(|(_, run)| run).filter(|run| run.is_alive());
+        Surroundings {
+            ports: self.ports(patterns, Detail::Brief),
+            residents: live.filter_map(resident).collect(),
         }
     }
 

@@ -12,6 +12,7 @@ pub mod foreign;
 mod holdings;
 mod inventory;
 mod notes;
+pub mod path;
 mod refusals;
 pub mod screen;
 pub mod show;
@@ -68,6 +69,7 @@ impl<'a> Reporter<'a> {
             schema: SCHEMA,
             node: self.ledger.node().to_owned(),
             leaks: self.ledger.leaks().keys().filter_map(|ports| self.leak_on(*ports)).collect(),
+            unreachable: Vec::new(),
             broken: self.broken_ports().collect(),
             blind: self.ledger.is_blind() || !unknown.is_empty() || !self.ledger.unlisted_ports().is_empty(),
             unknown,

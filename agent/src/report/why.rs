@@ -94,6 +94,8 @@ impl Reporter<'_> {
             claims: claims.iter().map(|claim| self.claim(claim)).collect(),
             leaks,
             broken,
+            paths: Vec::new(),
+            unpublished: Vec::new(),
             connections,
             conflicts: self
                 .ledger

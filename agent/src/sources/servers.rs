@@ -1,18 +1,19 @@
-//! What `wait --listening` reads of a server: its sockets, its network, and whether it can run.
+//! What `why` and `wait --listening` read of a server: its sockets, its network, and whether it can run.
 
-use std::io::{self, BufRead, BufReader};
-use std::net::{IpAddr, SocketAddr};
+use std::io;
+use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
-use super::census;
+use super::census::{self, sock_diag};
 use super::host::proc::Proc;
 use super::host::{self, HOST, Root};
+use crate::model::stack::Pause;
 use crate::model::{Port, Protocol};
 use crate::profiles;
-use crate::profiles::profile::Program;
+use crate::profiles::profile::{PortHolder, Program};
 
 /// A socket in a container's network. One that waits for clients has no peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -23,31 +24,12 @@ pub struct Ends {
 
 pub fn sockets_beside(pid: u32, protocol: Protocol) -> io::Result<Vec<Ends>> {
     let mut sockets = Vec::new();
-    for family in ["", "6"] {
-        let file = match host::open(&format!("/proc/{pid}/net/{protocol}{family}")) {
-            Err(error) if family == "6" && error.kind() == io::ErrorKind::NotFound => continue,
-            file => file?,
-        };
-        for line in BufReader::new(file).lines().skip(1) {
-            sockets.extend(ends(&line?));
-        }
+    for is_ipv6 in [false, true] {
+        sock_diag::from_proc(&pid.to_string(), protocol, is_ipv6, u32::MAX, &mut |entry| {
+            sockets.push(Ends { local: entry.local, peer: Some(entry.peer).filter(|peer| peer.port() != 0) });
+        })?;
     }
     Ok(sockets)
-}
-
-fn ends(line: &str) -> Option<Ends> {
-    let mut fields = line.split_ascii_whitespace().skip(1).map(|field| {
-        let (address, port) = field.split_once(':')?;
-        let words =
-            address.as_bytes().chunks(8).map(|word| u32::from_str_radix(str::from_utf8(word).ok()?, 16).ok());
-        let bytes = words.map(|word| word.map(u32::to_ne_bytes)).collect::<Option<Vec<_>>>()?.concat();
-        let address = match <[u8; 4]>::try_from(&bytes[..]) {
-            Ok(four) => IpAddr::from(four),
-            Err(_) => IpAddr::from(<[u8; 16]>::try_from(bytes).ok()?).to_canonical(),
-        };
-        Some(SocketAddr::new(address, u16::from_str_radix(port, 16).ok()?))
-    });
-    Some(Ends { local: fields.next()??, peer: fields.next()?.filter(|peer| peer.port() != 0) })
 }
 
 /// Whether a socket on `::` of this port takes IPv4 too. `None` if there is none, or it cannot be told.
@@ -70,17 +52,22 @@ pub fn network_of(pid: u32) -> Option<u64> {
     Some(host::metadata(&format!("/proc/{pid}/ns/net")).ok()?.ino())
 }
 
-/// Whether it is a program with which an engine passes a port on.
-pub fn is_proxy(pid: u32, comm: &str) -> bool {
+/// What it is, if it is a program with which an engine keeps a port or passes it on.
+pub fn port_holder(pid: u32, comm: &str) -> Option<PortHolder> {
     let line = host::read(&format!("/proc/{pid}/cmdline")).unwrap_or_default();
     let arguments = Vec::from_iter(String::from_utf8_lossy(&line).split_terminator('\0').map(str::to_owned));
-    profiles::ALL
-        .iter()
-        .any(|profile| (profile.port_holder)(&Program { comm, arguments: &arguments }).is_some())
+    profiles::ALL.iter().find_map(|profile| (profile.port_holder)(&Program { comm, arguments: &arguments }))
 }
 
-/// Frozen with its cgroup, or stopped by a signal. The kernel still completes connections for it.
+pub fn is_proxy(pid: u32, comm: &str) -> bool {
+    port_holder(pid, comm).is_some()
+}
+
 pub fn is_paused(pid: u32) -> bool {
+    pause(pid).is_some()
+}
+
+pub fn pause(pid: u32) -> Option<Pause> {
     let stat = Proc::open().and_then(|mut proc| proc.stat(&pid.to_string()));
     let cgroups = host::read_text(&format!("/proc/{pid}/cgroup")).unwrap_or_default();
     let is_frozen = |line: &str| {
@@ -98,7 +85,8 @@ pub fn is_paused(pid: u32) -> bool {
         let state = root.read(&format!("{mount}{path}/{file}"), 4096).ok()?;
         Some(String::from_utf8_lossy(&state).lines().any(|line| line == word))
     };
-    stat.is_ok_and(|stat| stat.is_stopped) || cgroups.lines().any(|line| is_frozen(line) == Some(true))
+    let frozen = cgroups.lines().any(|line| is_frozen(line) == Some(true)).then_some(Pause::Frozen);
+    frozen.or(stat.is_ok_and(|stat| stat.is_stopped).then_some(Pause::Stopped))
 }
 
 #[cfg(test)]
@@ -113,6 +101,5 @@ mod tests {
         let sockets = sockets_beside(std::process::id(), Protocol::Tcp).unwrap();
         assert!(sockets.contains(&Ends { local, peer: None }));
         assert!(sockets.contains(&Ends { local, peer: client.local_addr().ok() }));
-        assert_eq!(["", "0: 1:1", "0: é:1 0:0"].map(ends), [None; 3]);
     }
 }

@@ -18,6 +18,8 @@ pub enum Extra {
     Runsc,
     Incus,
     Firewalld,
+    /// ufw, fail2ban, ipset and ipvsadm
+    Firewalls,
     /// What `cargo xtask dist` wrote. On amd64 also the first release, rpm, a registry and skopeo
     Dist,
     /// The guest is the node of a cluster
@@ -52,6 +54,7 @@ impl Extra {
             Self::Runsc => debian("runsc"),
             Self::Incus => debian("incus-base"),
             Self::Firewalld => debian("firewalld"),
+            Self::Firewalls => debian("ufw,fail2ban,ipset,ipvsadm"),
             Self::Dist if arch != Arch::Amd64 => job.add("dist", dist::directory()).map(drop),
             Self::Dist => {
                 job.add("dist", dist::directory())?.add("first-release", first_release::build()?)?;

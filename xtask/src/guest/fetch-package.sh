@@ -8,5 +8,7 @@ trap 'rm -rf --one-file-system "$scratch"' EXIT
 chmod 755 "$scratch"
 
 mmdebstrap --quiet --variant=extract --include="$2" trixie "$scratch/root" "${@:3}"
-tar -C "$scratch/root" --exclude=usr/share/{doc,man,locale} -cf files.tar usr
+# Of /etc, only what these firewalls cannot start without.
+mapfile -t settings < <(cd "$scratch/root" && find etc -path etc/ufw -o -path etc/default/ufw -o -path etc/fail2ban)
+tar -C "$scratch/root" --exclude=usr/share/{doc,man,locale} -cf files.tar usr "${settings[@]}"
 chmod 644 files.tar

@@ -2,6 +2,7 @@
 
 pub mod doctor;
 pub mod history;
+mod paths;
 pub mod ports;
 pub mod reclaim;
 pub mod scan;

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::net::{IpAddr, Ipv4Addr};
 
-use crate::model::{ClaimReport, PortSet, Ports};
+use crate::model::{ClaimReport, PathOutcome, PortSet, Ports};
 use crate::report::claim_types::held_by;
 use crate::report::screen::{Row, Screen, Tone};
 use crate::report::words::ports_are;
@@ -24,7 +24,11 @@ pub fn show_wide(screen: &mut Screen, ports: &Ports) {
             cell(claim.holders.first().and_then(|holder| holder.unit.clone())),
             cell(it.since.map(|since| screen.age(since))),
         );
-        let outside = if it.reachable_from_outside { "yes" } else { "no" }.into();
+        let outside = match it.outside {
+            Some(PathOutcome::Served | PathOutcome::Forwarded) => "yes".into(),
+            Some(PathOutcome::Refused | PathOutcome::Dropped) | None => "no".into(),
+            Some(unsettled) => unsettled.name().into(),
+        };
         (
             tone,
             [

@@ -43,6 +43,7 @@ pub fn show(screen: &mut Screen, scan: &Scan) {
         show_fix(screen, leak, false);
     }
     show_broken(screen, scan);
+    super::paths::show_unreachable(screen, &scan.unreachable);
     let lists = [("Unknown", &scan.unknown), ("Releasing", &scan.releasing), ("Ignored", &scan.ignored)];
     if !scan.blind_spots.is_empty() || lists.iter().any(|(_, claims)| !claims.is_empty()) {
         screen.blank();

@@ -2,12 +2,14 @@
 
 use std::net::SocketAddr;
 
+use super::paths;
 use crate::model::text::count;
 use crate::model::{
     Blocker, ClaimNote, ClaimReport, Conflict, Explanation, Holder, Leak, Owner, Port, Remedy, Span, State,
     Verdict,
 };
 use crate::report::claim_types::heading;
+use crate::report::path::headline::trouble;
 use crate::report::screen::{Screen, Tone};
 use crate::report::words::blocked_party;
 
@@ -20,11 +22,13 @@ pub fn show(screen: &mut Screen, explanation: &Explanation, notes: &[ClaimNote])
         Verdict::Leaked => Tone::Bad,
         _ if !explanation.broken.is_empty() => Tone::Bad,
         Verdict::Releasing | Verdict::Unknown => Tone::Warning,
+        Verdict::InUse if trouble(&explanation.paths).is_some() => Tone::Bad,
         Verdict::InUse => Tone::Strong,
         Verdict::Free => Tone::Good,
     };
     screen.paragraph(tone, &explanation.summary);
     screen.blank();
+    paths::show(screen, explanation);
     show_owners(screen, &explanation.claims, notes);
     show_claims(screen, explanation, notes);
     for leak in explanation.leaks.iter().take(MAX_OF_A_KIND) {
@@ -112,7 +116,7 @@ fn identify(owner: &Owner) -> String {
     if details.is_empty() { owner.to_string() } else { format!("{owner} ({})", details.join(", ")) }
 }
 
-fn show_claims(screen: &mut Screen, Explanation { claims, broken, .. }: &Explanation, notes: &[ClaimNote]) {
+fn show_claims(screen: &mut Screen, Explanation { claims, .. }: &Explanation, notes: &[ClaimNote]) {
     for (claim, note) in claims.iter().zip(notes).take(MAX_CLAIMS) {
         let held = match note.evidence_names_all_holders {
             true => String::new(),
@@ -126,15 +130,13 @@ fn show_claims(screen: &mut Screen, Explanation { claims, broken, .. }: &Explana
             Some(owner) if has_rival_owner => format!(" of {}", owner.label()),
             _ => String::new(),
         };
-        let is_broken =
-            claim.state == State::Healthy && broken.iter().any(|it| it.ports().overlaps(claim.ports()));
         let place = if note.gets_traffic_first { ", and gets the traffic first" } else { "" };
         screen.field(
             heading(claim.r#type),
             &format!(
                 "{endpoint}/{}{whose} is {}{place}: {}{held}",
                 claim.protocol,
-                if is_broken { "no leak" } else { claim.state.name() },
+                if claim.state == State::Healthy { "no leak" } else { claim.state.name() },
                 claim.evidence
             ),
         );

@@ -26,10 +26,12 @@ const MAX_KEY_BYTES: u64 = 1 << 20;
 const MAX_OUTPUT_BYTES: u64 = 16 << 20;
 const COMMANDS: [&str; 6] = ["scan", "why", "ports", "history", "reclaim", "doctor"];
 /// None of these acts, names a file, or shows a command line.
-const FLAGS: [&str; 11] = [
+const FLAGS: [&str; 13] = [
     "--output=json",
     "--all",
     "--if-leaked",
+    "--strict",
+    "--from=",
     "--owner=",
     "--since=",
     "--at=",

@@ -15,7 +15,7 @@ mod origins;
 mod population;
 mod quota;
 mod roles;
-mod sock_diag;
+pub mod sock_diag;
 mod sockets;
 mod starts;
 mod supervision;

@@ -25,6 +25,8 @@ pub struct Entry {
     pub local: SocketAddr,
     pub peer: SocketAddr,
     pub inode: u64,
+    /// The link that it is bound to, or 0.
+    pub link: u32,
     pub uid: u32,
     /// Until its timer fires.
     pub timer_millis: u32,
@@ -87,7 +89,7 @@ fn dump(tcp_states: u32, udp_states: u32, port: u16, mut visit: impl FnMut(Entry
                         Some(libc::ENOENT | libc::EPROTONOSUPPORT | libc::EINVAL)
                     ) =>
                 {
-                    from_proc(protocol, family == libc::AF_INET6, states, &mut visit)?;
+                    from_proc("thread-self", protocol, family == libc::AF_INET6, states, &mut visit)?;
                 }
                 result => result?,
             }
@@ -121,6 +123,7 @@ fn parse(protocol: Protocol, bytes: &[u8]) -> Option<Entry> {
         state,
         local: endpoint(4, 8)?,
         peer: endpoint(6, 24)?,
+        link: u32::from_ne_bytes(array(bytes, 40)?),
         timer_millis: u32::from_ne_bytes(array(bytes, 52)?),
         uid: u32::from_ne_bytes(array(bytes, 64)?),
         inode: u32::from_ne_bytes(array(bytes, 68)?).into(),
@@ -130,14 +133,17 @@ fn parse(protocol: Protocol, bytes: &[u8]) -> Option<Entry> {
     })
 }
 
-fn from_proc(
+/// `process` is a directory of `/proc`. `states` has a bit for each that is wanted.
+pub fn from_proc(
+    process: &str,
     protocol: Protocol,
     is_ipv6: bool,
     states: u32,
     visit: &mut impl FnMut(Entry),
 ) -> io::Result<()> {
     use std::io::BufRead;
-    let file = match host::open(&format!("/proc/net/{protocol}{}", if is_ipv6 { "6" } else { "" })) {
+    let file = match host::open(&format!("/proc/{process}/net/{protocol}{}", if is_ipv6 { "6" } else { "" }))
+    {
         Err(error) if is_ipv6 && error.kind() == io::ErrorKind::NotFound => return Ok(()),
         file => file?,
     };
@@ -172,6 +178,7 @@ fn parse_line(protocol: Protocol, line: &str) -> Option<Entry> {
         uid: fields.get(7)?.parse().ok()?,
         inode: fields.get(9)?.parse().ok()?,
         timer_millis: ticks.saturating_mul(10),
+        link: 0,
         cgroup: None,
         queues: [0; 2],
         is_ipv6_only: None,

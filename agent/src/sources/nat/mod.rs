@@ -1,58 +1,25 @@
 //! The DNAT rules that publish containers' ports.
 //!
-//! `nftables` and `legacy` decode the kernel's tables into one form, `table`. `walk` follows that as
-//! a packet would, with the profiles to say whose chains are whose, and `ranking` merges the tables.
+//! `netfilter` reads only the chains that can lead to a port, and `path::forwards` follows them. The
+//! census needs the result, to know which addresses and flows to look at.
 
-mod entry;
-mod family;
-mod foreign;
-mod leaf;
-mod legacy;
-mod modules;
-mod nftables;
-mod packet;
-mod plan;
-mod ranking;
 mod removal;
-mod syntax;
-mod table;
 #[cfg(test)]
 mod tests;
-mod walk;
-mod xt;
 
-use std::io::{self, ErrorKind};
+use std::io;
 use std::sync::Arc;
-use std::time::Duration;
 
-use self::family::Family;
-use self::legacy::Legacy;
-use self::nftables::kernel::{Kernel, Nftables, Query};
-use self::ranking::Summary;
 pub use self::removal::{put_back, remove};
-use self::table::{Backend, Table};
+use super::netfilter::legacy::{self, Legacy};
+use super::netfilter::nftables::kernel::{Kernel, Nftables, Query};
+use super::netfilter::{explain, modules, nftables, retrying};
 use super::routing::Routing;
+use crate::model::ruleset::{Backend, Family, IPTABLES_TABLE, Table};
 use crate::model::{ForeignRule, Forward, Problem};
+use crate::path::forwards::foreign;
+use crate::path::forwards::ranking::{self, NatRules, Summary};
 use crate::profiles;
-
-const ATTEMPTS: u32 = 8;
-
-/// One look at the ruleset.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct NatRules {
-    /// In order of rank.
-    pub forwards: Arc<[Forward]>,
-    /// Set when `forwards` is not complete.
-    pub failure: Option<Problem>,
-    /// Rules in a recognised chain that could not be understood, one line each.
-    pub unreadable: Vec<String>,
-    /// The interfaces whose packets pass some rule by, which are the engines' own bridges.
-    pub spared: Arc<[String]>,
-    /// Those in use: `nf_tables`, `iptables-legacy`.
-    pub backends: Vec<&'static str>,
-    /// Some rule may have gone and come back since the last read.
-    pub may_have_changed: bool,
-}
 
 #[derive(Default)]
 pub struct NatReader {
@@ -85,7 +52,7 @@ impl NatReader {
     /// the probes' count.
     pub fn read(&mut self, legacy_changes: Option<u64>, anew: bool) -> NatRules {
         self.settled &= !anew;
-        let in_use = Family::ALL.map(|family| legacy::is_in_use(family).unwrap_or(true));
+        let in_use = Family::ALL.map(|family| legacy::is_in_use(family, IPTABLES_TABLE).unwrap_or(true));
         let legacy = (in_use, legacy_changes);
         let is_countable = legacy_changes.is_some() || in_use == [false; 2];
         let refreshed = retrying(|| self.refresh());
@@ -167,10 +134,10 @@ pub fn foreign_rules() -> Result<Vec<ForeignRule>, Problem> {
             None => Vec::new(),
         };
         for family in Family::ALL {
-            let Some(kernel) = Legacy::open(family)? else { continue };
+            let Some(kernel) = Legacy::open(family, IPTABLES_TABLE)? else { continue };
             let table = kernel.read()?.table_with(profiles::may_take_a_port)?;
             let serial = if modules::legacy_nat_is_newer() { u64::MAX } else { 0 };
-            tables.push((table.id.name.to_owned(), Table { serial, ..table }));
+            tables.push(Table { serial, ..table });
         }
         let mut own = Vec::new();
         for family in [libc::AF_INET, libc::AF_INET6].into_iter().filter(|_| !tables.is_empty()) {
@@ -191,31 +158,5 @@ pub fn has_nftables() -> io::Result<bool> {
 }
 
 fn read_legacy(family: Family) -> io::Result<Option<Summary>> {
-    Legacy::open(family)?.map(|kernel| Summary::of(&kernel.read()?.table()?)).transpose()
-}
-
-/// `ErrorKind::Interrupted` says that someone changed the rules meanwhile.
-fn retrying<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
-    for round in 1..ATTEMPTS {
-        match attempt() {
-            Err(error) if error.kind() == ErrorKind::Interrupted => {
-                std::thread::sleep(Duration::from_millis(1 << round));
-            }
-            other => return other,
-        }
-    }
-    attempt()
-}
-
-fn explain(attempt: &str, error: &io::Error) -> Problem {
-    let cause = |why: &dyn std::fmt::Display| format!("cannot {attempt}: {why}");
-    match error.kind() {
-        ErrorKind::PermissionDenied => {
-            Problem::new(cause(&"permission denied"), "run portleak as root, with CAP_NET_ADMIN")
-        }
-        ErrorKind::Interrupted => {
-            Problem::new(cause(&format!("the rules changed during each of {ATTEMPTS} attempts")), "try again")
-        }
-        _ => Problem::without_fix(cause(error)),
-    }
+    Legacy::open(family, IPTABLES_TABLE)?.map(|kernel| Summary::of(&kernel.read()?.table()?)).transpose()
 }

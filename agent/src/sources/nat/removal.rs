@@ -2,14 +2,12 @@
 
 use std::io;
 
-use super::entry::Action;
-use super::family::Family;
-use super::legacy::{self, Legacy};
-use super::nftables::kernel::{Deletion, Nftables};
-use super::plan::{Planner, Step};
-use super::table::{Table, TableId};
-use super::{explain, nftables, retrying};
+use crate::model::ruleset::{Action, Family, IPTABLES_TABLE, Table, TableId};
 use crate::model::{Backup, Forward, KernelRule, Mapping, Removed};
+use crate::path::forwards::plan::{Planner, Step};
+use crate::sources::netfilter::legacy::{self, Legacy};
+use crate::sources::netfilter::nftables::kernel::{Deletion, Nftables};
+use crate::sources::netfilter::{explain, nftables, retrying};
 
 type Deleted = (Vec<Removed>, Backup);
 
@@ -71,7 +69,8 @@ pub fn put_back(mapping: &Mapping, backup: &Backup) -> anyhow::Result<()> {
         if !matches!(backup[..], [KernelRule::Legacy { .. }, ..]) {
             return Nftables::open()?.ok_or(io::ErrorKind::NotFound)?.add(backup);
         }
-        let kernel = Legacy::open(Family::of(mapping.target.ip()))?.ok_or(io::ErrorKind::NotFound)?;
+        let kernel =
+            Legacy::open(Family::of(mapping.target.ip()), IPTABLES_TABLE)?.ok_or(io::ErrorKind::NotFound)?;
         let _lock = legacy::lock()?;
         kernel.add(&kernel.read()?, backup)
     };
@@ -83,12 +82,14 @@ fn from_nftables(forwards: &[&Forward], keeps_copies: bool, outcomes: &mut Outco
     for table in kernel.consistently(nftables::tables)? {
         for plans in plans(&table, forwards, outcomes)?.chunks(RULES_PER_COMMIT) {
             let copy = |kernel: &mut Nftables, steps: &[Step]| {
-                back_up(kernel, table.id, if keeps_copies { steps } else { &[] })
+                back_up(kernel, &table.id, if keeps_copies { steps } else { &[] })
             };
             let backups: Vec<Backup> =
                 kernel.consistently(|kernel| plans.iter().map(|(_, steps)| copy(kernel, steps)).collect())?;
-            kernel
-                .delete(table.id, &Vec::from_iter(plans.iter().flat_map(|(_, steps)| steps).map(deletion)))?;
+            kernel.delete(
+                &table.id,
+                &Vec::from_iter(plans.iter().flat_map(|(_, steps)| steps).map(deletion)),
+            )?;
             // Any other number shows that someone else has changed the rules.
             kernel.generation = kernel.generation.wrapping_add(1);
             for ((at, steps), backup) in plans.iter().zip(backups) {
@@ -99,7 +100,7 @@ fn from_nftables(forwards: &[&Forward], keeps_copies: bool, outcomes: &mut Outco
     Ok(())
 }
 
-fn back_up(kernel: &mut Nftables, table: TableId, steps: &[Step]) -> io::Result<Backup> {
+fn back_up(kernel: &mut Nftables, table: &TableId, steps: &[Step]) -> io::Result<Backup> {
     steps.iter().map(|step| kernel.copy(table, &deletion(step), step.at.entry.protocol())).collect()
 }
 
@@ -117,7 +118,7 @@ fn from_legacy(family: Family, forwards: &[&Forward], outcomes: &mut Outcomes) -
     if !forwards.iter().zip(&*outcomes).any(is_open) {
         return Ok(());
     }
-    let Some(kernel) = Legacy::open(family)? else { return Ok(()) };
+    let Some(kernel) = Legacy::open(family, IPTABLES_TABLE)? else { return Ok(()) };
     let _lock = legacy::lock()?;
     let blob = kernel.read()?;
     let table = blob.table()?;

@@ -1,13 +1,12 @@
 //! Decoding, against a real kernel's bytes and the real tools' listing of the same rules.
 
 use super::{mappings, read, replay};
+use crate::model::ruleset::{Action, Family, IPTABLES_TABLE, Table};
 use crate::model::{Forward, PodName, RuleOwner, Runtime};
-use crate::sources::nat::entry::Action;
-use crate::sources::nat::family::Family;
-use crate::sources::nat::plan::plan;
-use crate::sources::nat::syntax::Syntax;
-use crate::sources::nat::table::{IPTABLES_TABLE, Table};
-use crate::sources::nat::{NatRules, nftables};
+use crate::path::forwards::plan::plan;
+use crate::path::forwards::ranking::NatRules;
+use crate::path::syntax;
+use crate::sources::netfilter::nftables;
 
 fn nftables() -> Vec<Table> {
     nftables::tables(&mut replay::nftables()).unwrap()
@@ -158,9 +157,9 @@ fn rules_are_spelled_as_their_own_tools_spell_them() {
         let listing = unquoted(listing);
         let mut checked = 0;
         for table in &tables {
-            for entry in table.chains.values().flatten().filter(|entry| entry.unknown_clause().is_none()) {
+            for entry in table.chains.values().flatten().filter(|entry| entry.other_clause().is_none()) {
                 if matches!(entry.action, Action::Dnat(_) | Action::Jump(_) | Action::Goto(_)) {
-                    let text = unquoted(&Syntax::for_table(table.id).text(entry));
+                    let text = unquoted(&syntax::quote(&Default::default(), table, entry));
                     assert!(listing.contains(&format!("{text}\n")), "{text}");
                     checked += 1;
                 }

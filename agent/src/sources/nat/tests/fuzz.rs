@@ -4,13 +4,12 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
 use super::replay;
+use crate::model::ruleset::{Action, Clause, Entry, Family, Table};
 use crate::model::text;
-use crate::sources::nat::entry::{Action, Clause};
-use crate::sources::nat::family::Family;
-use crate::sources::nat::plan::plan;
-use crate::sources::nat::ranking::{Summary, merge};
-use crate::sources::nat::table::Table;
-use crate::sources::nat::{nftables, xt};
+use crate::path::forwards::plan::plan;
+use crate::path::forwards::ranking::{Summary, merge};
+use crate::sources::netfilter::nftables;
+use crate::sources::netfilter::xt::Extension;
 
 /// Small numbers are lengths, registers and kinds, so they get further than random bytes.
 fn byte() -> impl Strategy<Value = u8> {
@@ -68,15 +67,19 @@ proptest! {
 
     #[test]
     fn extension_payloads(
-        name in select(&["tcp", "udp", "multiport", "addrtype", "comment", "DNAT"][..]),
-        revision in 0..3_u32,
+        name in select(&["tcp", "udp", "multiport", "addrtype", "comment", "conntrack", "set", "limit", "recent", "iprange", "DNAT", "SNAT", "CONNMARK", "REJECT"][..]),
+        revision in 0..4_u32,
         family in select(&Family::ALL[..]),
-        payload in prop::collection::vec(prop_oneof![4 => Just(0), 2 => Just(1), 1 => byte()], 0..64),
+        payload in prop::collection::vec(prop_oneof![4 => Just(0), 2 => Just(1), 1 => byte()], 0..256),
     ) {
-        if let Clause::PortList(spans) = xt::clause(name.as_bytes(), revision, &payload) {
+        let extension = Extension { name: name.as_bytes(), revision, payload: &payload };
+        let mut entry = Entry::new(0, Vec::new(), Action::Continue, false);
+        extension.add_match(&mut entry, Some(family));
+        extension.add_target(&mut entry, Some(family));
+        if let Clause::PortList(spans) = &entry.clauses[0] {
             prop_assert!(spans.iter().all(|span| span.first <= span.last));
         }
-        if let Action::Dnat(dnat) = xt::action(name.as_bytes(), revision, &payload, Some(family))
+        if let Action::Dnat(dnat) = entry.action
             && let (Some(ports), Some(port)) = (dnat.ports, dnat.target_port(80))
         {
             prop_assert!(ports.contains(port));

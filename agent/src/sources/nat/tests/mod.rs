@@ -1,15 +1,15 @@
 //! Tests of the whole source, short of the system calls. The guest tests cover those.
 
 mod captured;
+mod connection;
 mod fuzz;
 mod reach;
 mod removal;
 mod replay;
 mod written;
 
-use super::NatRules;
-use super::ranking::{Summary, merge};
-use super::table::Table;
+use crate::model::ruleset::Table;
+use crate::path::forwards::ranking::{NatRules, Summary, merge};
 
 fn read(tables: &[Table]) -> NatRules {
     let summaries: Vec<_> = tables.iter().map(|table| Summary::of(table).unwrap()).collect();

@@ -2,10 +2,9 @@
 
 use super::written::{iptables, table};
 use super::{mappings, read};
-use crate::sources::nat::entry::{Action, Dnat, Span};
-use crate::sources::nat::ranking::{Summary, merge};
-use crate::sources::nat::table::{Backend, Table};
-use crate::sources::nat::walk::walk;
+use crate::model::ruleset::{Action, Backend, Dnat, Span, Table};
+use crate::path::forwards::ranking::{Summary, merge};
+use crate::path::forwards::walk::walk;
 
 const WEB: &str = "DOCKER tcp=80 dnat=172.17.0.2:80";
 
@@ -60,7 +59,7 @@ fn rules_that_are_no_engines_are_neither_forwards_nor_unreadable() {
 #[test]
 fn a_rule_that_is_not_understood_is_named_once_and_hides_no_other() {
     for (rule, complaint) in [
-        ("DOCKER strange tcp=1 dnat=10.0.0.1:1", "a strange match"),
+        ("DOCKER strange tcp=1 dnat=10.0.0.1:1", "this use of the strange match"),
         ("DOCKER strange jump=MINE", "a strange match"),
         ("DOCKER from=10.0.0.0/8 tcp=1 dnat=10.0.0.1:1", "a DNAT for some senders only"),
         ("DOCKER to=10.0.0.0/8 tcp=1 dnat=10.0.0.1:1", "a DNAT for several addresses"),

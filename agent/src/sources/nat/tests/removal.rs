@@ -2,9 +2,9 @@
 
 use super::read;
 use super::written::{iptables, table};
+use crate::model::ruleset::Table;
 use crate::model::{Forward, RuleOwner};
-use crate::sources::nat::plan::plan;
-use crate::sources::nat::table::Table;
+use crate::path::forwards::plan::plan;
 
 fn forwards(table: &Table) -> Vec<Forward> {
     read(std::slice::from_ref(table)).forwards.to_vec()

@@ -2,10 +2,9 @@
 
 use std::io;
 
-use crate::sources::nat::family::Family;
-use crate::sources::nat::legacy::blob::{Blob, Info};
-use crate::sources::nat::nftables::kernel::{self, Kernel, Query, text_attribute};
-use crate::sources::nat::table::TableName;
+use crate::model::ruleset::{Family, TableId};
+use crate::sources::netfilter::legacy::blob::{Blob, Info};
+use crate::sources::netfilter::nftables::kernel::{self, Kernel, Query, text_attribute};
 use crate::sources::netlink::array;
 
 pub struct Replay {
@@ -30,6 +29,8 @@ impl Kernel for Replay {
         let (wanted, filter) = match query {
             Query::Tables => (0, None),
             Query::Chains => (3, None),
+            Query::AllRules => (6, None),
+            Query::Sets(_) => (9, None),
             Query::Chain(table, chain) => (3, Some((table, kernel::CHAIN_NAME, chain))),
             Query::Rules(table, chain) => {
                 self.dumped_chains.push(chain.to_owned());
@@ -38,9 +39,9 @@ impl Kernel for Replay {
             Query::Elements(table, set) => (12, Some((table, kernel::LIST_SET, set))),
         };
         for (_, family, attributes) in self.messages.iter().filter(|(kind, ..)| *kind == wanted) {
-            let passes = |(table, kind, name): (TableName, u16, &str)| {
-                Family::from_number(*family) == table.family
-                    && text_attribute(attributes, 1) == Some(table.name)
+            let passes = |(table, kind, name): (&TableId, u16, &str)| {
+                *family == table.scope.number()
+                    && text_attribute(attributes, 1) == Some(&table.name)
                     && text_attribute(attributes, kind) == Some(name)
             };
             if filter.is_none_or(passes) {

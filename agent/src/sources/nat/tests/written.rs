@@ -2,9 +2,11 @@
 
 use std::net::SocketAddr;
 
-use crate::sources::nat::entry::{Action, Clause, Dnat, Entry, Network, Span};
-use crate::sources::nat::family::Family;
-use crate::sources::nat::table::{Backend, DNAT_PRIORITY, Hook, IPTABLES_TABLE, Stage, Table, TableId};
+use crate::model::ruleset::{
+    Action, Backend, ChainKind, Clause, DNAT_PRIORITY, Dnat, Doubt, Entry, Family, Hook, IPTABLES_TABLE,
+    Logic, Network, Other, Scope, Span, Stage, Table, TableId, Test,
+};
+use crate::sources::netfilter::part;
 
 pub fn iptables(rules: &str) -> Table {
     table(IPTABLES_TABLE, rules)
@@ -15,12 +17,12 @@ pub fn table(name: &'static str, rules: &str) -> Table {
     let entries: Vec<_> =
         lines.zip(1..).map(|(line, handle)| entry(line, handle, name == IPTABLES_TABLE)).collect();
     let hooks = [("PREROUTING", Stage::Prerouting), ("OUTPUT", Stage::Output)];
-    let hooks = hooks.map(|(chain, stage)| Hook { chain: chain.into(), stage, priority: DNAT_PRIORITY });
-    let id = TableId { backend: Backend::Nftables, family: Some(Family::V4), name };
+    let hooks = hooks.map(|(chain, stage)| Hook::new(chain, stage, DNAT_PRIORITY, ChainKind::Nat));
+    let id = TableId { backend: Backend::Nftables, scope: Scope::One(Family::V4), name: name.into() };
     let fetch = |wanted: &str| {
         Ok(entries.iter().filter(|(chain, _)| *chain == wanted).map(|(_, entry)| entry.clone()).collect())
     };
-    Table::load(id, hooks.into(), crate::profiles::may_lead_to_a_port, fetch).unwrap()
+    part::load(id, hooks.into(), crate::profiles::may_lead_to_a_port, fetch).unwrap()
 }
 
 fn entry(line: &str, handle: u64, by_iptables: bool) -> (&str, Entry) {
@@ -45,11 +47,15 @@ fn entry(line: &str, handle: u64, by_iptables: bool) -> (&str, Entry) {
                 clauses.push(Clause::Destination { network: network(value), negated: key == "!to" })
             }
             "in" => clauses.push(Clause::Interface { name: value.into(), wildcard: false, negated: false }),
-            "strange" => clauses.push(Clause::Unknown("a strange match".into())),
+            "strange" => clauses.push(Clause::Other(Other::extension(
+                "strange",
+                None,
+                Logic::Test(Test::Unsure(Doubt::Unread)),
+            ))),
             "jump" => action = Action::Jump(value.into()),
             "goto" => action = Action::Goto(value.into()),
             "return" => action = Action::Return,
-            "accept" => action = Action::Stop,
+            "accept" => action = Action::Accept,
             "dnat" => {
                 let target: SocketAddr = value.parse().unwrap();
                 action = Action::Dnat(Dnat {

@@ -1,0 +1,6 @@
+//! Walks rules: which ports they forward, and what becomes of one connection. It has no I/O, and nothing
+//! that it predicts makes anything reclaimable.
+
+pub mod connection;
+pub mod forwards;
+pub mod syntax;

@@ -1,0 +1,130 @@
+//! The network namespaces that a connection passes. Each is read when a walk first comes to it.
+
+mod links;
+mod namespaces;
+mod read;
+mod servers;
+
+use std::cell::{OnceCell, RefCell};
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use self::namespaces::Namespace;
+use self::read::Loaded;
+pub use self::read::{conntrack_use, forwards_ipv4, has_default_route};
+use super::netfilter::ipset;
+use crate::model::ruleset::{Ipset, bits};
+use crate::model::stack::{
+    HOST, IpsetKey, Link, LinkKind, Listener, NoRoute, Node, Route, RouteQuery, Server, Stack, StackId,
+};
+use crate::model::{ClaimReport, PortIndex, Resident, Surroundings};
+
+pub struct Stacks<'a> {
+    /// The host's sockets, so that their holders need not be searched for.
+    claims: PortIndex<&'a ClaimReport>,
+    residents: &'a [Resident],
+    host: OnceCell<Loaded>,
+    /// Their ids start at 1.
+    others: OnceCell<Vec<Namespace>>,
+    routes: RefCell<BTreeMap<(StackId, IpAddr, RouteQuery), Result<Route, NoRoute>>>,
+    /// By a namespace and its number for another.
+    addresses: RefCell<BTreeMap<(StackId, i32), Option<Vec<IpAddr>>>>,
+    neighbours: RefCell<BTreeMap<(StackId, i32), Option<StackId>>>,
+}
+
+impl<'a> Stacks<'a> {
+    pub fn new(surroundings: &'a Surroundings) -> Self {
+        Self {
+            claims: surroundings.ports.ports.iter().map(|claim| (claim.ports(), claim)).collect(),
+            residents: &surroundings.residents,
+            host: OnceCell::new(),
+            others: OnceCell::new(),
+            routes: RefCell::default(),
+            addresses: RefCell::default(),
+            neighbours: RefCell::default(),
+        }
+    }
+
+    fn others(&self) -> &[Namespace] {
+        self.others.get_or_init(|| namespaces::others(self.residents))
+    }
+
+    fn loaded(&self, id: StackId) -> &Loaded {
+        match id.checked_sub(1).and_then(|index| self.others().get(index)) {
+            Some(namespace) => namespace.loaded.get_or_init(|| namespace.read(self.loaded(HOST))),
+            None => self.host.get_or_init(read::here),
+        }
+    }
+
+    /// The namespace that a process is in.
+    pub fn of_process(&self, pid: u32) -> Option<StackId> {
+        let inode = super::servers::network_of(pid)?;
+        let other = self.others().iter().position(|namespace| namespace.inode == inode);
+        other.map(|index| index + 1).or((namespaces::own_inode() == Some(inode)).then_some(HOST))
+    }
+
+    /// A namespace that cannot be entered is taken to have one way out.
+    fn assumed_route(stack: &Stack, destination: IpAddr) -> Result<Route, NoRoute> {
+        let is_own = destination.is_loopback() || stack.link_with(destination).is_some();
+        let kind = if is_own { bits::ROUTE_LOCAL } else { bits::ROUTE_UNICAST };
+        let link = stack
+            .links
+            .iter()
+            .find(|link| (link.kind == LinkKind::Loopback) == is_own)
+            .ok_or(NoRoute::Unread)?;
+        let own =
+            link.addresses.iter().map(|own| own.address).find(|own| own.is_ipv4() == destination.is_ipv4());
+        Ok(Route {
+            kind,
+            link: link.index,
+            gateway: None,
+            source: if is_own { Some(destination) } else { own },
+        })
+    }
+}
+
+impl Node for Stacks<'_> {
+    fn stack(&self, id: StackId) -> &Stack {
+        &self.loaded(id).stack
+    }
+
+    fn route(&self, id: StackId, destination: IpAddr, query: RouteQuery) -> Result<Route, NoRoute> {
+        let loaded = self.loaded(id);
+        let ask = || match &loaded.routing {
+            Some(routing) => links::route(&mut routing.borrow_mut(), destination, query),
+            None => Self::assumed_route(&loaded.stack, destination),
+        };
+        *self.routes.borrow_mut().entry((id, destination, query)).or_insert_with(ask)
+    }
+
+    fn has_member(&self, id: StackId, set: &Ipset, key: &IpsetKey) -> Option<bool> {
+        ipset::has(&mut self.loaded(id).netfilter.as_ref()?.borrow_mut(), set, key).ok()
+    }
+
+    fn addresses_behind(&self, id: StackId, link: &Link) -> Option<Vec<IpAddr>> {
+        let loaded = self.loaded(id);
+        let Some(number) = link.peer?.namespace else {
+            return Some(
+                loaded.stack.links.iter().flat_map(|link| &link.addresses).map(|own| own.address).collect(),
+            );
+        };
+        let ask = || links::addresses_in(&mut loaded.routing.as_ref()?.borrow_mut(), number).ok();
+        self.addresses.borrow_mut().entry((id, number)).or_insert_with(ask).clone()
+    }
+
+    fn stack_behind(&self, id: StackId, link: &Link) -> Option<StackId> {
+        let loaded = self.loaded(id);
+        let Some(routing) = &loaded.routing else { return Some(HOST) };
+        let Some(number) = link.peer?.namespace else { return Some(id) };
+        let is_it = |path: &str| links::number_of(&mut routing.borrow_mut(), path) == Some(number);
+        let search = || match id != HOST && is_it(namespaces::OWN) {
+            true => Some(HOST),
+            false => self.others().iter().position(|namespace| is_it(&namespace.path)).map(|index| index + 1),
+        };
+        *self.neighbours.borrow_mut().entry((id, number)).or_insert_with(search)
+    }
+
+    fn server(&self, id: StackId, listener: &Listener) -> Server {
+        self.server_of(id, listener)
+    }
+}
