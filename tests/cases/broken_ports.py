@@ -240,6 +240,23 @@ def ok_docker_leaves_the_rules_to_the_administrator() -> None:
 
 
 @case(wide=[SYSTEMD])
+def ok_an_administrators_rule_stands_in_for_podmans() -> None:
+    podman, agent = Podman(), engine_agent()
+    mail = podman.publish("mail", 8429)
+    agent.knows(8429, mail.id, "mail")
+    target = podman.inspect(mail, ".NetworkSettings.IPAddress")
+    rule = f"fib daddr type local tcp dport 8429 dnat to {target}:80"
+    chains = (f"chain {hook} {{ type nat hook {hook} priority -101; {rule}; }};" for hook in ("prerouting", "output"))
+    run("nft", f"table ip mine {{ {' '.join(chains)} }}; delete table inet netavark")
+    defer(sh, "nft delete table ip mine", None)
+    agent.stays_quiet(12)
+    assert Cli().finds_nothing() and net.answer(8429, "10.88.0.1") == "mail"
+    alarmist.spares(agent, 8429, lambda: net.answer(8429, "10.88.0.1") == "mail")
+    run("nft", "delete", "table", "ip", "mine")
+    Broken(agent, "lost_forward", 8429, mail).is_found()
+
+
+@case(wide=[SYSTEMD])
 def ok_ports_that_need_no_rule_here() -> None:
     """Rootless, on an internal network, and disconnected while it runs."""
     podman, rootless, agent = Podman(), RootlessPodman(), engine_agent()

@@ -68,7 +68,7 @@ def routes_forwarding_and_a_full_table_stop_a_client() -> None:
             assert "forwarding is off" in agent.text("doctor", status=1).out
         asker.is_mended(asker.is_("dropped", "no_forwarding"))
 
-    sh(f"ip link add dead type bridge; ip link add idle up master dead type veth; ip link set dead up")
+    sh("ip link add dead type bridge; ip link add idle up master dead type veth; ip link set dead up")
     defer(sh, "ip link del idle; ip link del dead")
     sh("ip address add 10.77.0.9/25 dev dead")
     asker.is_mended(asker.is_("refused", "no_route", ["leads to dead, but the address is on br77"]))

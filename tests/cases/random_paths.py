@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import select
 import socket
 import time
@@ -185,7 +184,7 @@ def compare(seeds: range, has_ipset: bool = False) -> None:
         found = [it for (_, path), one in pairs if (it := disagreement(path, one, node.servers.reached.get(one.port)))]
         if found:
             wrong += [f"seed {seed}: {len(found)} wrong", *found[:3], rules]
-        assert len(wrong) < int(os.environ.get("WRONG", 1)), "\n".join(wrong)
+        assert len(wrong) < 24, "\n".join(wrong)
     note(f"{outcomes.total()} connections in {time.monotonic() - began:.0f} s: {dict(outcomes)}")
     assert not wrong, "\n".join(wrong)
     assert all(outcomes[outcome] > outcomes.total() / 10 for outcome in ("served", "refused", "dropped")), outcomes

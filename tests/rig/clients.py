@@ -30,7 +30,7 @@ QUIET = (
 _ports = itertools.cycle(range(33000, 60000))
 
 
-def plug_in_outside() -> None:
+def plug_in_outside(is_default: bool = True) -> None:
     """A namespace that stands for every other machine, behind the host's default routes."""
     sh(f"""
         ip netns add outside
@@ -50,11 +50,11 @@ def plug_in_outside() -> None:
             neighbour add {WAN6} lladdr 02:00:00:00:51:01 dev eth0
             route add default via {WAN}
             route add default via {WAN6}'
-        ip route prepend default via {NEIGHBOUR}
-        ip route add default via 2001:db8:1::2
         sysctl -qw {QUIET}
     """)
     defer(sh, "ip link del wan0; ip netns del outside")
+    if is_default:
+        sh(f"ip route prepend default via {NEIGHBOUR}; ip route add default via 2001:db8:1::2")
 
 
 @contextlib.contextmanager

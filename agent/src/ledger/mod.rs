@@ -44,7 +44,7 @@ use self::schedule::Schedule;
 use self::starts::Starts;
 use crate::ledger::state::{Claim, ClaimKey, Fault, FaultKey, LedgerChange, OpenLeak, Resource};
 use crate::model::{
-    Breakage, Call, Change, Completeness, Depth, EngineReport, Event, Happening, Health, Moment, Network,
+    Breakage, Call, Change, Completeness, Depth, EngineReport, Event, ForeignRule, Happening, Health, Moment, Network,
     Observation, PastLeak, Pod, PortIndex, PortRange, PortSet, ProcessKey, Reservation, RunKey, Runtime,
     Snapshot, State, Target, Time, source,
 };
@@ -63,6 +63,7 @@ struct LastLook {
     unlisted_ports: PortSet,
     networks: Arc<[Network]>,
     targets: BTreeMap<IpAddr, Target>,
+    foreign_rules: Arc<[ForeignRule]>,
     leases: BTreeMap<IpAddr, Vec<String>>,
     unattended_allocations: BTreeSet<String>,
     engine_load_percent: Option<BTreeMap<Runtime, u32>>,
@@ -84,6 +85,8 @@ pub struct Ledger {
     past_leaks: VecDeque<PastLeak>,
     faults: BTreeMap<FaultKey, Fault>,
     broken_by_port: PortIndex<(RunKey, Breakage)>,
+    /// An administrator's rule serves a port whose own rule has gone.
+    has_stand_ins: bool,
     untranslated: UntranslatedFlows,
     failed_binds: FailedBinds,
     /// As the API server last listed them, while a port is leaked.
@@ -179,6 +182,7 @@ impl Ledger {
             unlisted_ports: take(&mut snapshot.unlisted_ports),
             networks: take(&mut snapshot.networks),
             targets: take(&mut snapshot.targets),
+            foreign_rules: take(&mut snapshot.foreign_rules),
             leases: take(&mut snapshot.leases),
             unattended_allocations: take(&mut snapshot.unattended_allocations),
             engine_load_percent: take(&mut snapshot.engine_load_percent),

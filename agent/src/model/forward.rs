@@ -85,7 +85,7 @@ pub struct Flows {
 }
 
 /// A rule that takes a port and is in no engine's chain: an administrator's, kube-proxy's or Swarm's.
-/// Commands read these for themselves, so the ledger never judges one.
+/// Commands read these for themselves, and the ledger never judges one.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ForeignRule {
     /// What is not known of the target is unspecified.

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use super::{
-    ContainerId, Flows, Forward, Health, Moment, Network, Owner, Port, PortSet, Process, ProcessKey,
+    ContainerId, Flows, ForeignRule, Forward, Health, Moment, Network, Owner, Port, PortSet, Process, ProcessKey,
     Protocol, Runtime, Sighting, StartSeen, Target,
 };
 
@@ -32,6 +32,8 @@ pub struct Extras {
     /// Search for flows that pass a rule by, even if no rule has changed.
     pub untranslated_flows: bool,
     pub engine_load: bool,
+    /// One of them may serve a port whose own rule has gone.
+    pub foreign_rules: bool,
 }
 
 /// What has not changed is shared with the snapshot before.
@@ -44,6 +46,8 @@ pub struct Snapshot {
     /// The ports of the sockets that are left out, because their user or container has too many.
     pub unlisted_ports: PortSet,
     pub forwards: Arc<[Forward]>,
+    /// Empty unless they were asked for.
+    pub foreign_rules: Arc<[ForeignRule]>,
     pub flows: Vec<Flows>,
     /// The UDP ports that `flows` covers.
     pub flow_ports: PortSet,
@@ -81,6 +85,8 @@ pub struct Completeness {
     pub flows: bool,
     /// Cilium's host ports are missing from the forwards. Nothing else depends on them.
     pub lacks_cilium: bool,
+    /// They were asked for, and could not be read.
+    pub lacks_foreign_rules: bool,
 }
 
 impl Completeness {

@@ -20,6 +20,8 @@ API_SERVICE = "10.96.0.1"
 LISTENERS = (8000, 514)
 """The ports of the node's own servers."""
 PIDFD_GETFD = 438
+CLIENT = f"--kubeconfig /job/kubeconfig --hostname-override {NAME}"
+KUBE_PROXY = f"/job/bin/kube-proxy {CLIENT} --cluster-cidr 10.244.0.0/24 --conntrack-max-per-core 0"
 
 
 def prepare() -> None:
@@ -75,14 +77,17 @@ def _daemon(unit: str, command: str) -> None:
 
 def start(kubelet_flags: str = "") -> None:
     run("systemctl", "start", *engine().units)
-    client = f"--kubeconfig /job/kubeconfig --hostname-override {NAME}"
     # "external" makes kubelet keep the addresses that the Node was given.
     flags = f"--port {api.facts()['kubelet_port']} --node-ip {ADDRESS} --cloud-provider external"
     flags += f" --housekeeping-interval 60s {engine().kubelet_flags} {kubelet_flags}"
-    _daemon("kubelet", f"/job/bin/kubelet {client} {flags}")
-    _daemon(
-        "kube-proxy", f"/job/bin/kube-proxy {client} --cluster-cidr 10.244.0.0/24 --conntrack-max-per-core 0"
-    )
+    _daemon("kubelet", f"/job/bin/kubelet {CLIENT} {flags}")
+    _daemon("kube-proxy", KUBE_PROXY)
+
+
+def switch_proxy(mode: str) -> None:
+    run("systemctl", "stop", "kube-proxy")
+    run(*KUBE_PROXY.split(), "--cleanup", status=None, seconds=600)
+    _daemon("kube-proxy", f"{KUBE_PROXY} --proxy-mode {mode}")
 
 
 def stop() -> None:

@@ -45,8 +45,9 @@ impl Extra {
             job.add("packages.tar", directory.join("files.tar")).map(drop)
         };
         match self {
-            // A cluster brings its own.
-            Self::None | Self::Kubernetes | Self::Dockershim => Ok(()),
+            Self::None | Self::Dockershim => Ok(()),
+            // For kube-proxy's IPVS mode. A cluster brings the rest.
+            Self::Kubernetes => debian("ipset"),
             Self::Nomad => {
                 let nomad = tools::conda("nomad", &["nomad=1.11.3"])?.join("nomad");
                 job.add("overlay/usr/local/bin/nomad", nomad).map(drop)

@@ -11,7 +11,7 @@ use crate::ledger::Ledger;
 use crate::ledger::leaks::FEWEST_RULES_IN_A_RANGE;
 use crate::ledger::state::{Claim, Fault, Ownership, Resource, Run, Symptom};
 use crate::model::{
-    Breakage, Forward, Mapping, Port, PortRange, Process, Protocol, Published, Reach, Role, RunKey,
+    Breakage, ForeignRule, Forward, Mapping, Port, PortRange, PortSet, Process, Protocol, Published, Reach, Role, RunKey,
     addresses_overlap, socket_covers,
 };
 use crate::profiles;
@@ -55,6 +55,16 @@ impl Ledger {
             }
         }
         in_ranges(lost.into_iter().collect())
+    }
+
+    /// Whether a rule that is no engine's sends each of the ports to the container.
+    pub(super) fn has_stand_in(&self, fault: &Fault) -> bool {
+        let Some(run) = self.runs.get(fault.run).filter(|_| fault.kind == Breakage::LostForward) else {
+            return false;
+        };
+        let leads_there = |rule: &&ForeignRule| rule.reach != Reach::HostOnly && run.has_address(rule.mapping.target.ip());
+        let served: PortSet = self.look.foreign_rules.iter().filter(leads_there).map(|rule| rule.mapping.ports()).collect();
+        fault.ports.each().all(|port| served.covers(port))
     }
 
     /// The ports that its engine lists, and that nothing at all takes on their address.

@@ -3,7 +3,7 @@
 //! - `lost_forward` is suspected when the engine's port map or an earlier look has a mapping, and neither
 //!   a reachable rule nor a running proxy serves it. Or Docker or Podman lists a port that nothing takes.
 //!   It is reported when the forward grace has passed. If only the port map shows it, the engine must have
-//!   listed it again meanwhile.
+//!   listed it again meanwhile. An administrator's own rule that leads to the container serves it too.
 //! - `bypassing_flow` is suspected when conntrack has an untranslated UDP flow that a live container's
 //!   rule would take from that sender, and no socket but the container's own proxy receives it. It is
 //!   reported when the grace has passed, and a packet has renewed the entry.
@@ -38,6 +38,7 @@ impl Ledger {
         } else {
             Vec::new()
         };
+        self.has_stand_ins = found.extract_if(.., |fault| self.has_stand_in(fault)).count() > 0;
         // Only a look that could have shown a fault ends it, or its container's death.
         let is_out_of_sight = |fault: &Fault| {
             let was_sought = fault.kind == Breakage::LostForward || self.untranslated.was_ever_searched();
@@ -85,7 +86,8 @@ impl Ledger {
             Breakage::LostForward => {
                 let listed =
                     self.runs.get(fault.run).and_then(|run| Some(run.engine.listing.as_ref()?.asked));
-                symptom.had_rule || listed > Some(*first_seen + self.policy.forward_grace / 2)
+                let is_called_for = symptom.had_rule || listed > Some(*first_seen + self.policy.forward_grace / 2);
+                is_called_for && !self.look.complete.lacks_foreign_rules
             }
             // A flow that nobody sends on expires by itself.
             Breakage::BypassingFlow => symptom.refreshed_after >= Some(*first_seen),

@@ -151,7 +151,7 @@ impl<'a> Walk<'a, '_> {
             Some(obstacle) if is_udp && is_passing => self.lost(branch, obstacle),
             Some(obstacle) => self.refused(branch, obstacle),
             None if is_udp => self.serve(branch),
-            None => self.from_client(branch, Leg::Ack),
+            None => self.send_clients(branch, Leg::Ack),
         }
     }
 

@@ -174,7 +174,7 @@ impl<'a> Walk<'a, '_> {
         let mut routed = Vec::new();
         for mut branch in passed {
             match needs_route(&branch).then(|| self.route_out(place.stack, &mut branch)) {
-                Some(Err(exit)) => exits.add(branch, exit),
+                Some(Err(exit)) => exits.add(branch, *exit),
                 _ => routed.push(branch),
             }
         }

@@ -144,7 +144,7 @@ impl<'a> Walk<'a, '_> {
         own.filter(|own| !own.contains(address)).map_or(address, |own| own.address)
     }
 
-    pub(super) fn from_outside(&mut self, link: &'a Link, branch: Branch<'a>) {
+    pub(super) fn come_from_outside(&mut self, link: &'a Link, branch: Branch<'a>) {
         let ports = self.node.stack(HOST).links.iter().filter(|port| port.bridge == Some(link.index));
         let port = match neighbour(self.node, HOST, link, branch.dialled.source.ip()) {
             Neighbour::Behind(port) => Some(port),

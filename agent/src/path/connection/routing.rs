@@ -38,17 +38,17 @@ impl<'a> Walk<'a, '_> {
         };
         branch.source.get_or_insert(source);
         branch.dialled = Flow { source: SocketAddr::new(source, CLIENTS_PORT), destination };
-        self.from_client(branch, Leg::Request);
+        self.send_clients(branch, Leg::Request);
     }
 
-    pub(super) fn from_client(&mut self, mut branch: Branch<'a>, leg: Leg) {
+    pub(super) fn send_clients(&mut self, mut branch: Branch<'a>, leg: Leg) {
         branch.start_packet(branch.dialled, leg);
         match branch.question.client {
             Client::Local { stack, .. } => self.send(stack, branch),
             Client::Remote { link, .. } => match self.node.stack(HOST).link(link) {
                 Some(link) => {
                     branch.note(Step::Arrives(link));
-                    self.from_outside(link, branch);
+                    self.come_from_outside(link, branch);
                 }
                 None => self.endings.push(branch.unsettled(Unsettled::RoutesUnread)),
             },
@@ -76,7 +76,7 @@ impl<'a> Walk<'a, '_> {
     pub(super) fn send(&mut self, stack: StackId, branch: Branch<'a>) {
         let Some(mut branch) = self.enter(stack, branch) else { return };
         if let Err(exit) = self.route_out(stack, &mut branch) {
-            return match exit {
+            return match *exit {
                 Exit::Stopped(obstacle, _) if is_dialling(stack, &branch) => self.refused(branch, obstacle),
                 Exit::Stopped(obstacle, _) => self.lost(branch, obstacle),
                 _ => self.endings.push(branch.unsettled(Unsettled::RoutesUnread)),
@@ -89,12 +89,12 @@ impl<'a> Walk<'a, '_> {
         }
     }
 
-    pub(super) fn route_out(&self, id: StackId, branch: &mut Branch<'a>) -> Result<(), Exit<'a>> {
+    pub(super) fn route_out(&self, id: StackId, branch: &mut Branch<'a>) -> Result<(), Box<Exit<'a>>> {
         let packet = branch.state.packet;
         let to = packet.flow.destination.ip();
         let sender = packet.sender();
         let is_own = sender.is_loopback() || self.node.stack(id).link_with(sender).is_some();
-        let mark = packet.mark.ok_or(Exit::Unsettled(Unsettled::RoutesUnread))?;
+        let mark = packet.mark.ok_or_else(|| Box::new(Exit::Unsettled(Unsettled::RoutesUnread)))?;
         let query = RouteQuery {
             source: is_own.then_some(sender),
             mark,
@@ -110,14 +110,14 @@ impl<'a> Walk<'a, '_> {
                 branch.state.route = Some(route);
                 return Ok(());
             }
-            Err(NoRoute::Unread) => return Err(Exit::Unsettled(Unsettled::RoutesUnread)),
+            Err(NoRoute::Unread) => return Err(Exit::Unsettled(Unsettled::RoutesUnread).into()),
             Err(NoRoute::Discarded) if sender.is_loopback() => {
                 let route = self.node.route(id, to, RouteQuery { source: None, ..query });
                 Obstacle::Martian { stack: id, link: self.link_of(id, route.ok()) }
             }
             Err(why) => Obstacle::NoRoute { stack: id, to, why },
         };
-        Err(Exit::Stopped(obstacle, None))
+        Err(Exit::Stopped(obstacle, None).into())
     }
 
     pub(super) fn link_of(&self, id: StackId, route: Option<Route>) -> Option<&'a Link> {

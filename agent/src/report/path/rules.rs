@@ -38,8 +38,10 @@ pub fn chain_name(at: &At) -> String {
     format!("{backend}{} {}", table_name(at), text::name(at.chain.as_bytes()))
 }
 
+type Ports = (Span, Option<Protocol>);
+
 /// The one port, or range, and the one network of senders that a rule is for, if it tests nothing else.
-pub fn plain_match(entry: &Entry) -> Option<(Option<String>, Option<(Span, Option<Protocol>)>)> {
+pub fn plain_match(entry: &Entry) -> Option<(Option<String>, Option<Ports>)> {
     let mut source = None;
     for clause in &entry.clauses {
         match clause {
@@ -69,7 +71,7 @@ pub fn in_ufws_words(at: &At) -> Option<String> {
         _ => "reject",
     };
     let route = if chain.ends_with("-forward") { "route " } else { "" };
-    let ports = |(span, protocol): (Span, Option<Protocol>)| {
+    let ports = |(span, protocol): Ports| {
         span.spell(':') + &protocol.map(|it| format!("/{it}")).unwrap_or_default()
     };
     let rest = match plain_match(entry) {

@@ -49,10 +49,10 @@ use self::tasks::Difference;
 use self::tunnels::Tunnels;
 use super::endpoint::Endpoint;
 use super::host::proc::Proc;
-use super::nat::NatReader;
+use super::nat::{self, NatReader};
 use super::probes::{Changes, Iterators};
 use super::{cgroup, cilium, clock, conntrack};
-use crate::model::{Depth, Extras, Forward, Health, Problem, ProcessKey, Snapshot, Socket, source, text};
+use crate::model::{Depth, Extras, ForeignRule, Forward, Health, Problem, ProcessKey, Snapshot, Socket, source, text};
 
 pub struct Census {
     iterators: Result<Iterators, Problem>,
@@ -69,6 +69,7 @@ pub struct Census {
 #[derive(Default)]
 struct Cache {
     forwards: Arc<[Forward]>,
+    foreign_rules: Option<Arc<[ForeignRule]>>,
     population: Population,
     known_sockets: Option<KnownSockets>,
     /// The last look found too many sockets to list them all.
@@ -118,7 +119,8 @@ impl Census {
 
     /// Claims are read before processes. A container that starts meanwhile is then seen without
     /// its claims, and never its claims without it.
-    pub fn look(&mut self, Extras { depth, flow_ports, untranslated_flows, engine_load }: Extras) -> Look {
+    pub fn look(&mut self, extras: Extras) -> Look {
+        let Extras { depth, flow_ports, untranslated_flows, engine_load, foreign_rules } = extras;
         self.engine_load = engine_load.then(|| self.engine_load.take().unwrap_or_default());
         let depth = if self.cache.population.tasks.by_pid.is_empty() { Depth::Full } else { depth };
         if depth == Depth::Full {
@@ -127,6 +129,7 @@ impl Census {
         self.cache.population.is_current &= depth < Depth::Containers;
         let mut snapshot = Snapshot { started: clock::moment(), depth, flow_ports, ..Snapshot::default() };
         self.read_forwarding(&mut snapshot);
+        self.read_foreign_rules(&mut snapshot, foreign_rules);
         self.read_flows(&mut snapshot, untranslated_flows || depth == Depth::Full);
         let mut proc = match Proc::open() {
             Ok(proc) => proc,
@@ -178,6 +181,7 @@ impl Census {
             unreadable: rules.unreadable,
             ..Health::new(source::NAT, rules.failure.map_or(Ok(detail), Err))
         });
+        self.cache.foreign_rules.take_if(|_| rules.may_have_changed);
         self.flow_search.note_rules(rules.may_have_changed, rules.spared);
 
         let Some(read) = (!view::has_left_the_host()).then(cilium::host_ports).flatten() else { return };
@@ -188,6 +192,15 @@ impl Census {
             detail
         });
         snapshot.health.push(Health::new(source::CILIUM, detail));
+    }
+
+    fn read_foreign_rules(&mut self, snapshot: &mut Snapshot, are_wanted: bool) {
+        if are_wanted {
+            let known = self.cache.foreign_rules.take();
+            self.cache.foreign_rules = known.or_else(|| Some(nat::foreign_rules().ok()?.into()));
+            snapshot.complete.lacks_foreign_rules = self.cache.foreign_rules.is_none();
+            snapshot.foreign_rules = self.cache.foreign_rules.clone().unwrap_or_default();
+        }
     }
 
     fn read_flows(&mut self, snapshot: &mut Snapshot, wants_untranslated: bool) {

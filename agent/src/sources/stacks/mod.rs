@@ -19,6 +19,9 @@ use crate::model::stack::{
 };
 use crate::model::{ClaimReport, PortIndex, Resident, Surroundings};
 
+/// The kernel is asked each question once.
+type Answers<Question, Answer> = RefCell<BTreeMap<Question, Answer>>;
+
 pub struct Stacks<'a> {
     /// The host's sockets, so that their holders need not be searched for.
     claims: PortIndex<&'a ClaimReport>,
@@ -26,10 +29,10 @@ pub struct Stacks<'a> {
     host: OnceCell<Loaded>,
     /// Their ids start at 1.
     others: OnceCell<Vec<Namespace>>,
-    routes: RefCell<BTreeMap<(StackId, IpAddr, RouteQuery), Result<Route, NoRoute>>>,
+    routes: Answers<(StackId, IpAddr, RouteQuery), Result<Route, NoRoute>>,
     /// By a namespace and its number for another.
-    addresses: RefCell<BTreeMap<(StackId, i32), Option<Vec<IpAddr>>>>,
-    neighbours: RefCell<BTreeMap<(StackId, i32), Option<StackId>>>,
+    addresses: Answers<(StackId, i32), Option<Vec<IpAddr>>>,
+    neighbours: Answers<(StackId, i32), Option<StackId>>,
 }
 
 impl<'a> Stacks<'a> {

@@ -97,8 +97,8 @@ impl Machine {
             "dynset" => self.edit_set(fields)?,
             "objref" => self.object(fields)?,
             "nat" => self.nat(fields)?,
-            "masq" => self.to_own_address(name, End::Source, self.source(fields, 2)),
-            "redir" => self.to_own_address(name, End::Destination, self.source(fields, 1)),
+            "masq" => self.translate_to_own(name, End::Source, self.source(fields, 2)),
+            "redir" => self.translate_to_own(name, End::Destination, self.source(fields, 1)),
             "reject" => self.deed(name, Deed::Reject(rejection(fields)?)),
             "queue" => self.deed(name, Deed::Queue),
             "notrack" => self.effect(name, name, Effect::NoTrack),
@@ -299,7 +299,7 @@ impl Machine {
         Some(())
     }
 
-    fn to_own_address(&mut self, name: &str, end: End, port: Option<Value>) {
+    fn translate_to_own(&mut self, name: &str, end: End, port: Option<Value>) {
         self.deed(name, Deed::Translate(Translation { end, family: None, address: None, port }));
     }
 
