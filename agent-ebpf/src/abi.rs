@@ -64,12 +64,33 @@ pub struct FingerprintOffsets {
     pub net_address6_changes: u32,
 }
 
+/// The offsets that only the count of turned-away clients needs. All are 0 if the kernel lacks one.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct PacketOffsets {
+    pub skb_head: u32,
+    pub skb_network_header: u32,
+    pub skb_protocol: u32,
+    pub skb_packet_type: u32,
+    pub skb_device: u32,
+    pub skb_sock: u32,
+    pub device_net: u32,
+    pub sock_waiting: u32,
+    pub sock_backlog: u32,
+    /// These two alone are 0 on a kernel without conntrack.
+    pub skb_connection: u32,
+    pub connection_original: u32,
+}
+
 /// Fixed before the programs load, so the verifier takes each member for a constant.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct Settings {
     pub offsets: Offsets,
     pub fingerprint: FingerprintOffsets,
+    pub packet: PacketOffsets,
+    /// The kernel's number for a drop by netfilter, or 0 if it gives no reasons.
+    pub netfilter_drop: u32,
     /// The inode of the agent's network namespace.
     pub netns: u32,
     /// The inode of the agent's PID namespace.
@@ -88,14 +109,16 @@ pub const EXIT: u8 = 3;
 pub const CGROUP: u8 = 4;
 /// A process was handed a socket that takes a port. It is only counted.
 pub const RECEIVE: u8 = 5;
-/// A legacy iptables table may have been replaced. It is only counted.
+/// A legacy iptables table may have been replaced. It is sent if it was.
 pub const LEGACY_RULES: u8 = 6;
 /// A bind in another network namespace failed with EADDRINUSE.
 pub const REFUSED_ELSEWHERE: u8 = 7;
 /// The history would have had an event, but the quota was used up. It is only counted.
 pub const OVER_QUOTA: u8 = 8;
+/// A server's socket came or went in another network namespace. It is only counted.
+pub const SERVER_ELSEWHERE: u8 = 9;
 /// The counters map holds what was seen of each kind, then what was lost of each.
-pub const EVENT_KINDS: u32 = 9;
+pub const EVENT_KINDS: u32 = 10;
 
 /// From here on, the kernel hands ports out to clients.
 pub const FIRST_EPHEMERAL_PORT: u16 = 32768;
@@ -144,6 +167,24 @@ pub struct Endpoint {
     pub port: u16,
     pub protocol: u8,
     pub is_ipv6: u8,
+}
+
+/// In the map of what is dialled, a key without an address is a port on any of the host's addresses, and one
+/// without a port is such an address. Any other is a container's, and its value is the host port that leads there.
+/// With this bit, a proxy of the host's dials it.
+pub const PROXIED: u32 = 1 << 16;
+/// In place of the kernel's reason.
+pub const QUEUE_FULL: u32 = u32::MAX;
+/// portleak's own test connections have this time to live, and are no clients.
+pub const OWN_TIME_TO_LIVE: u8 = 251;
+
+/// The key of a count of failed attempts.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Loss {
+    pub reason: u32,
+    pub port: u16,
+    pub protocol: u16,
 }
 
 #[repr(C)]

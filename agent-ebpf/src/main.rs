@@ -3,6 +3,7 @@
 #![no_std]
 #![no_main]
 
+mod drop_hooks;
 mod emit;
 mod fallback_hooks;
 mod fingerprints;

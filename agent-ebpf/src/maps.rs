@@ -1,8 +1,8 @@
 //! The maps. The agent sets each size that is 1 here when it loads the programs.
 
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::{Array, HashMap, LruHashMap, PerCpuArray, RingBuf};
-use portleak_ebpf::{EVENT_KINDS, Quota, SocketRecord, Trail, WAKE_EVERYTHING};
+use aya_ebpf::maps::{Array, HashMap, LruHashMap, PerCpuArray, PerCpuHashMap, RingBuf};
+use portleak_ebpf::{EVENT_KINDS, Endpoint, Loss, Quota, SocketRecord, Trail, WAKE_EVERYTHING};
 
 #[map]
 pub static EVENTS: RingBuf = RingBuf::with_byte_size(1, 0);
@@ -28,6 +28,18 @@ pub static BINDERS: HashMap<u32, u8> = HashMap::with_max_entries(1, 0);
 /// By inode, the cgroup that a socket was bound in. Under cgroup v1 a socket does not remember it.
 #[map]
 pub static ORIGINS: LruHashMap<u64, Trail> = LruHashMap::with_max_entries(1, 0);
+
+/// The ports whose failed attempts are counted. See `PROXIED`.
+#[map]
+pub static DIALLED: HashMap<Endpoint, u32> = HashMap::with_max_entries(1, 0);
+
+/// The attempts that have been counted: for TCP with their sequence number, and for UDP with the second of their
+/// last datagram.
+#[map]
+pub static ATTEMPTS: LruHashMap<[u32; 10], u32> = LruHashMap::with_max_entries(1, 0);
+
+#[map]
+pub static LOSSES: PerCpuHashMap<Loss, u64> = PerCpuHashMap::with_max_entries(1, 0);
 
 /// Records are too large for the stack. Only the one thread that runs the iterators uses this.
 #[map]

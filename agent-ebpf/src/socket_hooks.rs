@@ -6,7 +6,9 @@
 use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 use aya_ebpf::macros::{fentry, fexit};
 use aya_ebpf::programs::{FEntryContext, FExitContext};
-use portleak_ebpf::{BIND, LISTEN, RECEIVE, REFUSED_ELSEWHERE, RELEASE};
+use portleak_ebpf::{
+    BIND, FIRST_EPHEMERAL_PORT, LISTEN, RECEIVE, REFUSED_ELSEWHERE, RELEASE, SERVER_ELSEWHERE,
+};
 
 use crate::emit::{
     count, emit, everything_is_watched, is_wanted, is_within_quota, remember_binder, remember_origin,
@@ -36,6 +38,16 @@ pub fn report(kind: u8, result: i32, sock: Typed, protocol: u8) {
     }
 }
 
+/// A UDP client binds too, but to a port that the kernel picks.
+#[inline(always)]
+fn count_elsewhere(sock: Typed) {
+    let is_listening = sock.read::<u8>(at!(sock_state)) == TCP_LISTEN;
+    let is_udp = port_protocol(sock.read(at!(sock_type)), sock.read(at!(sock_protocol))) == Some(17);
+    if is_listening || (is_udp && sock.read::<u16>(at!(sock_port)) < FIRST_EPHEMERAL_PORT) {
+        count(SERVER_ELSEWHERE);
+    }
+}
+
 #[inline(always)]
 fn bind(context: &FExitContext) {
     let (socket, wanted, result) = (Typed(context.arg(0)), Address(context.arg(1)), context.arg::<i32>(3));
@@ -46,6 +58,8 @@ fn bind(context: &FExitContext) {
             && is_within_quota(u16::from_be(wanted.read(2)))
         {
             report_failure(REFUSED_ELSEWHERE, result, wanted, protocol);
+        } else if result == 0 {
+            count_elsewhere(sock);
         }
         return;
     };
@@ -78,9 +92,10 @@ fn report_failure(kind: u8, result: i32, wanted: Address, protocol: u8) {
 #[inline(always)]
 fn listen(context: &FExitContext) {
     let sock = Typed(context.arg(0)).follow(at!(socket_sk));
-    if let Some(protocol) = host_protocol(sock) {
+    match host_protocol(sock) {
         // Two sockets with SO_REUSEADDR can both bind; the second fails here instead.
-        report(LISTEN, context.arg(2), sock, protocol);
+        Some(protocol) => report(LISTEN, context.arg(2), sock, protocol),
+        None => count_elsewhere(sock),
     }
 }
 
@@ -112,8 +127,11 @@ fn on_inet_release(context: FEntryContext) -> i32 {
         || (state == TCP_CLOSE
             && sock.read::<u16>(at!(sock_port)) != 0
             && sock.read::<u16>(at!(sock_peer_port)) == 0);
-    if took_a_port && let Some(protocol) = host_protocol(sock) {
-        report(RELEASE, 0, sock, protocol);
+    if took_a_port {
+        match host_protocol(sock) {
+            Some(protocol) => report(RELEASE, 0, sock, protocol),
+            None => count_elsewhere(sock),
+        }
     }
     0
 }

@@ -9,7 +9,7 @@ use crate::claim::{ClaimReport, Connection, Holder};
 use crate::kinds::Verdict;
 use crate::leak::{BrokenPort, Leak, PastLeak};
 use crate::owner::{Owner, Runtime};
-use crate::path::{Path, Unpublished};
+use crate::path::{Path, TurnedAway, Unpublished};
 use crate::port::Protocol;
 use crate::timestamp::Timestamp;
 
@@ -79,6 +79,9 @@ pub struct Explanation {
     /// What becomes of clients' connections to the ports.
     #[serde(default)]
     pub paths: Vec<Path>,
+    /// In the last five minutes. Only an agent counts them.
+    #[serde(default)]
+    pub turned_away: Vec<TurnedAway>,
     /// Only for a container or a pod.
     #[serde(default)]
     pub unpublished: Vec<Unpublished>,

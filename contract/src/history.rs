@@ -9,6 +9,7 @@ use crate::claim::{Holder, Span};
 use crate::kinds::ClaimType;
 use crate::named_enum;
 use crate::owner::Owner;
+use crate::path::{PathCause, PathRule};
 use crate::port::Protocol;
 use crate::timestamp::Timestamp;
 
@@ -18,6 +19,7 @@ named_enum! {
         FailedBind = "failed_bind",
         Leak = "leak",
         Broken = "broken",
+        Reach = "reach",
         Reclaim = "reclaim",
         Storm = "storm",
         Gap = "gap",
@@ -59,6 +61,12 @@ pub struct TimelineEntry {
     pub process: Option<Holder>,
     /// How many failed binds, or in a storm how many socket events, it stands for.
     pub count: Option<u64>,
-    /// A leak's kind, a bind's error, a rule's target, or what `reclaim` did.
+    /// A leak's kind, a bind's error, a rule's target, what clients get, or what `reclaim` did.
     pub detail: Option<String>,
+    /// For `reach`: what stops clients from then on. Null if they get through again.
+    pub cause: Option<PathCause>,
+    /// The rule that stops them, or that did.
+    pub rule: Option<PathRule>,
+    /// The name of the process that changed the rules, if that shows.
+    pub program: Option<String>,
 }

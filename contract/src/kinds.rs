@@ -21,6 +21,7 @@ named_enum! {
     Breakage {
         LostForward = "lost_forward",
         BypassingFlow = "bypassing_flow",
+        Unreachable = "unreachable",
     }
 }
 
@@ -66,5 +67,6 @@ named_enum! {
     Harm {
         Blocking = "blocking",
         Misrouting = "misrouting",
+        TurningAway = "turning_away",
     }
 }

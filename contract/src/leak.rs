@@ -48,6 +48,9 @@ pub struct Leak {
     /// Up to 8 pods or containers that want the port.
     pub blocked: Vec<Blocked>,
     pub misroutes_to: Option<Owner>,
+    /// How many clients it has turned away in the last five minutes.
+    #[serde(default)]
+    pub turned_away: u64,
     pub claims: Vec<ClaimReport>,
     pub remedy: Remedy,
 }

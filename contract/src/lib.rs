@@ -5,6 +5,7 @@ mod announcement;
 mod answers;
 mod claim;
 mod diagnosis;
+mod exposure;
 mod history;
 mod kinds;
 mod leak;
@@ -24,12 +25,13 @@ pub use self::announcement::{About, Act, Announcement, AutoOutcome, Status};
 pub use self::answers::{BlindSpot, Blocker, Conflict, Explanation, Ports, SCHEMA, Scan};
 pub use self::claim::{AcceptQueue, ClaimReport, Connection, Details, ForwardedSpan, Holder, Span};
 pub use self::diagnosis::{Check, Diagnosis};
+pub use self::exposure::{Exposure, OpenPort};
 pub use self::history::{HistoryEvent, Timeline, TimelineEntry};
 pub use self::kinds::{Breakage, ClaimType, Harm, Kind, State, Verdict};
 pub use self::leak::{Blocked, BrokenPort, Leak, PastLeak, Remedy, leak_id_on};
 pub use self::owner::{ContainerId, Owner, Runtime, is_hex_id, short_id};
 pub use self::path::{
-    Path, PathBackend, PathCause, PathObstacle, PathOutcome, PathRule, Reaches, Unpublished,
+    Path, PathBackend, PathCause, PathObstacle, PathOutcome, PathRule, Reaches, TurnedAway, Unpublished,
 };
 pub use self::port::{Port, Protocol};
 pub use self::ranges::{PortIndex, PortRange, PortSet};

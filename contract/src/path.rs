@@ -117,3 +117,14 @@ pub struct Unpublished {
     pub port: u16,
     pub address: IpAddr,
 }
+
+/// Real clients' attempts to connect that have failed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct TurnedAway {
+    pub protocol: Protocol,
+    /// The host port that they dialled.
+    pub port: u16,
+    /// The kernel's own, such as `netfilter_drop` or `no_socket`; or `queue_full`; or `unknown` if it gives none.
+    pub reason: String,
+    pub count: u64,
+}

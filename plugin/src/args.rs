@@ -12,7 +12,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
     version,
     max_term_width = 100,
     after_help = "\
-Exit status: 0 fine, 1 a leak or a refusal, 2 error, 3 no leak found but a node is blind.
+Exit status: 0 fine, 1 a leak, a surprise or a refusal, 2 error, 3 none, but a node is blind.
 
 Examples:
   kubectl portleak scan
@@ -84,6 +84,15 @@ pub enum Command {
         /// Also exit 1 for a port that is broken, or that clients do not reach
         #[arg(long)]
         strict: bool,
+    },
+    /// List every port that clients outside reach, and those that get past a node's firewall
+    Exposed {
+        /// Only what this client reaches
+        #[arg(long, value_name = "ADDRESS")]
+        from: Option<String>,
+        /// The ports that are meant to be open: 22,443 or 53/udp. Any other is a surprise
+        #[arg(long, value_name = "PORTS")]
+        allow: Vec<String>,
     },
     /// List everything that takes a port
     Ports {

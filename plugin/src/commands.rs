@@ -42,6 +42,10 @@ fn request(command: &Command, options: &Options) -> Request {
         Command::Why { subject, from, strict } => {
             ("why", vec![flag("from", from), strict.then(|| "--strict".to_owned())], &subject[..])
         }
+        Command::Exposed { from, allow } => {
+            let allow = (!allow.is_empty()).then(|| allow.join(","));
+            ("exposed", vec![flag("from", from), flag("allow", &allow)], &[][..])
+        }
         Command::Ports { subject, state } => {
             ("ports", vec![flag("state", state), flag("namespace", &options.namespace)], &subject[..])
         }
@@ -110,6 +114,7 @@ pub fn run(Cli { command, options }: Cli) -> Result<ExitCode> {
         Command::Reclaim { yes: true, .. } => carry_out(&agents, &request, &mut answers, is_json)?,
         _ if is_json => {}
         Command::Scan { .. } => output::scan(&answers)?,
+        Command::Exposed { .. } => output::exposed(&answers)?,
         Command::Ports { .. } => output::ports(&answers)?,
         _ => tell_stories(&agents, &request, &mut answers)?,
     }

@@ -10,6 +10,9 @@ use portleak_contract::text::{self, count, plain};
 use serde_json::{Value, json};
 use tabwriter::TabWriter;
 
+/// The JSON has them all.
+const MAX_FIXES: usize = 5;
+
 #[derive(Default)]
 pub struct Answers {
     /// By node: the command's exit status and its JSON.
@@ -133,6 +136,9 @@ fn word(value: &Value) -> String {
 
 fn port(item: &Value) -> String {
     let numbers = match &item["range"] {
+        Value::Null if item["last_port"].as_u64() > item["port"].as_u64() => {
+            format!("{}-{}", item["port"], item["last_port"])
+        }
         Value::Null => word(&item["port"]),
         range => format!("{}-{}", range["first"], range["last"]),
     };
@@ -190,6 +196,40 @@ pub fn ports(answers: &Answers) -> Result<()> {
         ]
     };
     table(["NODE", "PORT", "ADDRESS", "TYPE", "STATE", "OWNER", "HELD BY"], answers.each("ports").map(row))?;
+    blind_spots(answers)
+}
+
+pub fn exposed(answers: &Answers) -> Result<()> {
+    let row = |(node, open): (&str, &Value)| {
+        let reaches = &open["reaches"];
+        let holder =
+            items(reaches, "holders").next().map(|it| format!("{} {}", word(&it["comm"]), it["pid"]));
+        let server = match &reaches["owner"] {
+            _ if !open["service"].is_null() => format!("Service {}", word(&open["service"])),
+            Value::Null => holder.unwrap_or_else(|| word(&reaches["address"])),
+            owner => name(owner),
+        };
+        let clients = match &Vec::from_iter(items(open, "open_to").map(word))[..] {
+            few @ ([_] | [_, _]) => few.join(", "),
+            many => count(many.len(), "network"),
+        };
+        let note = match () {
+            _ if open["bypasses_firewall"] == true => "past the firewall",
+            _ if open["surprise"] == true => "not allowed",
+            _ => "",
+        };
+        [node.to_owned(), port(open), word(&open["to"]), clients, server, note.to_owned()]
+    };
+    let mut all = Vec::from_iter(answers.each("exposed"));
+    all.sort_by_key(|(_, open)| open["surprise"] != true);
+    table(["NODE", "PORT", "ADDRESS", "OPEN TO", "ANSWERS", "NOTE"], all.iter().copied().map(row))?;
+    for (node, open) in all.iter().filter(|(_, open)| open["surprise"] == true).take(MAX_FIXES) {
+        line(&format!("Fix {} on {node}: {}", port(open), word(&open["remedy"]["summary"])))?;
+        items(&open["remedy"], "by_hand").try_for_each(|command| line(&format!("  {}", word(command))))?;
+    }
+    if all.is_empty() {
+        line(&format!("No port is open to clients outside on {}.", count(answers.reports.len(), "node")))?;
+    }
     blind_spots(answers)
 }
 

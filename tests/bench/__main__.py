@@ -3,13 +3,14 @@
 import sys
 from collections.abc import Callable
 
-from bench import figures, node, probes, stale
+from bench import figures, node, paths, probes, stale
 from rig.screen import run_program
 
 PARTS: dict[str, Callable[[], None]] = {
     "node": lambda: node.usual("iptables-nft"),
     "legacy": lambda: node.usual("iptables-legacy"),
     "large": node.large,
+    "paths": paths.measure,
     "probes": probes.measure,
     "stale": stale.measure,
 }

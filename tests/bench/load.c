@@ -1,8 +1,8 @@
 // The work that the benchmark times. It is a static C program so that the baseline is the kernel's
 // cost alone, which is the hardest one for a tracer to hide in. It uses only loopback.
 //
-//   load bind|connect|fork ROUNDS   prints the nanoseconds that all rounds took
-//   load hold PROCESSES             each holds 10 listeners among 500 descriptors until this one ends
+//   load bind|connect|fork|flood ROUNDS   prints the nanoseconds that all rounds took
+//   load hold PROCESSES                   each holds 10 listeners among 500 descriptors until this one ends
 #include <fcntl.h>
 #include <netinet/in.h>
 #include <signal.h>
@@ -14,7 +14,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { SERVER_PORT = 9000, FIRST_BRIEF_PORT = 10000, FIRST_HELD_PORT = 20000 };
+enum { SERVER_PORT = 9000, DROPPED_PORT = 9001, FIRST_BRIEF_PORT = 10000, FIRST_HELD_PORT = 20000 };
 
 static int checked(int result, const char *call) {
     if (result < 0) {
@@ -53,6 +53,17 @@ static void connections(int rounds) {
     }
 }
 
+// Each connection's first packet is dropped by a rule that the caller has made.
+static void flood(int rounds) {
+    struct sockaddr_in address = {.sin_family = AF_INET, .sin_port = htons(DROPPED_PORT)};
+    address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+    while (rounds--) {
+        int client = checked(socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0), "socket");
+        (void)!connect(client, (struct sockaddr *)&address, sizeof address);
+        close(client);
+    }
+}
+
 static void forks(int rounds) {
     while (rounds--) {
         if (checked(fork(), "fork") == 0) _exit(0);
@@ -82,7 +93,7 @@ int main(int argc, char **argv) {
     static const struct {
         const char *name;
         void (*work)(int);
-    } modes[] = {{"bind", binds}, {"connect", connections}, {"fork", forks}, {"hold", hold}};
+    } modes[] = {{"bind", binds}, {"connect", connections}, {"fork", forks}, {"flood", flood}, {"hold", hold}};
 
     for (size_t mode = 0; argc == 3 && mode < sizeof modes / sizeof *modes; mode++) {
         if (strcmp(argv[1], modes[mode].name) != 0) continue;
@@ -93,6 +104,6 @@ int main(int argc, char **argv) {
         printf("%lld\n", (end.tv_sec - start.tv_sec) * 1000000000LL + end.tv_nsec - start.tv_nsec);
         return 0;
     }
-    fputs("usage: load bind|connect|fork ROUNDS, or load hold PROCESSES\n", stderr);
+    fputs("usage: load bind|connect|fork|flood ROUNDS, or load hold PROCESSES\n", stderr);
     return 2;
 }

@@ -16,8 +16,9 @@ from rig.system import Background, eventually, run, scratch
 
 LOAD = "/job/load"
 OPERATIONS = {"bind": "bind, listen, close", "connect": "connect, accept, close", "fork": "fork, exit"}
-ROUNDS = {"bind": 20_000, "connect": 4_000, "fork": 3_000}
+ROUNDS = {"bind": 20_000, "connect": 4_000, "fork": 3_000, "flood": 10_000}
 MOST_OVERHEAD = {"bind": 1.15, "connect": 1.02, "fork": 1.02}
+DROPPED_PORT = 9001
 HELD_PORTS = range(20_000, 21_000)
 BCC_CGROUP = CGROUPS / "bcc"
 
@@ -54,6 +55,23 @@ def with_portleak(agent: Agent, alone: dict[str, float]) -> None:
         )
     uncounted = ROUNDS["bind"] - (agent.metric("portleak_events_total", event="bind") - before)
     row("events lost or not counted", max(uncounted, 0) + agent.metric("portleak_events_lost_total"), "", 0)
+
+
+def wakeups(agent: Agent) -> int:
+    tasks = Path(f"/proc/{agent.process.pid}/task").glob("*/status")
+    return sum(int(re.findall(r"\nvoluntary_ctxt_switches:\s*(\d+)", it.read_text())[0]) for it in tasks)
+
+
+def flood(agent: Agent, alone: float) -> None:
+    """Every packet is a new attempt on a claimed port, which is the most work for the probe."""
+    with net.listener(DROPPED_PORT):
+        agent.text("doctor")
+        time.sleep(3)
+        before = wakeups(agent)
+        spent = int(run(LOAD, "flood", ROUNDS["flood"]).out) / ROUNDS["flood"] / 1000
+        row("times that the agent wakes in a flood", wakeups(agent) - before, "", 0)
+        against("a dropped SYN: with portleak", spent, "thousand", "alone", alone, 1.1)
+        row("attempts not counted", ROUNDS["flood"] - agent.metric("portleak_turned_away_total"), "", 0)
 
 
 def listing_millions(argv: Sequence[str]) -> float:
@@ -94,8 +112,16 @@ def measure() -> None:
 
     # Whatever else the guest does in a run would make every tracer look cheaper.
     alone = {operation: min(thousands(operation), thousands(operation)) for operation in OPERATIONS}
+    rule = f"tcp dport {DROPPED_PORT} ct state new drop"
+    filters = f"table ip flood {{ chain in {{ type filter hook input priority 0; {rule}; }}; }}"
     with_bcc(alone)
+    run("nft", filters)
+    flood_alone = min(thousands("flood"), thousands("flood"))
+    run("nft", "flush", "ruleset")
     agent = metered_agent()
     time.sleep(5)
     with_portleak(agent, alone)
+    run("nft", filters)
+    flood(agent, flood_alone)
+    run("nft", "flush", "ruleset")
     listings(agent)

@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
+from cases.exposed import agrees, close, has
 from cases.firewalld import FIREWALLD, start_firewalld
 from cases.paths import daemon, published
 from cases.random_paths import FIREWALLS
-from rig import bridged, clients
+from rig import bridged
 from rig.agent import Cli
 from rig.bridged import Bridged
 from rig.catalog import case
@@ -38,15 +39,23 @@ def ufw() -> None:
     routed.is_mended(routed.is_("dropped", "filtered", ["ufw's default for routed traffic"]))
     Asker(agent, 8520, OTHER_NEIGHBOUR).is_("dropped", "filtered")
 
+    # As Docker does it.
+    run("iptables", "-I", "FORWARD", "-j", "ACCEPT")
+    run("ufw", "delete", "limit", "8522/tcp")
+    found = agrees(agent, [8520, 8521, 8522, 8523])
+    assert found[8520]["firewall"]["reason"] == "ufw's default for incoming traffic" and not found[8521]["surprise"]
+    close(found[8520])
+    assert list(agrees(agent, [8520, 8521, 8522, 8523])) == [8521]
+
 
 @case(wide=[FIREWALLS], seconds=900)
 def fail2ban() -> None:
-    bridged.bridge()
-    clients.plug_in_outside()
+    agent, _ = published(8533)
     jails = {"nftables": 8524, "iptables-multiport": 8525, "iptables-ipset-proto6": 8526}
     Path("/tmp/web.log").touch()
     settings = "enabled = true\nbackend = polling\nfilter = nginx-http-auth\nlogpath = /tmp/web.log\n"
     jail = "".join(f"[j{port}]\n{settings}port = {port}\nbanaction = {action}\n" for action, port in jails.items())
+    jail += f"[web]\n{settings}port = 8533\n"
     Path("/etc/fail2ban/jail.local").write_text(f"[sshd]\nenabled = false\n{jail}")
     sh("mkdir -p /run/fail2ban /var/lib/fail2ban")
     Background("fail2ban-server", "-f", "start")
@@ -60,6 +69,18 @@ def fail2ban() -> None:
         Asker(Cli(), port, "outside").is_("served")
         banned.is_mended(path)
         Asker(Cli(), port, OTHER_NEIGHBOUR).is_("refused", "filtered")
+
+    run("fail2ban-client", "set", "web", "banip", NEIGHBOUR)
+    eventually(lambda: agent.text("exposed", status=1))
+    found = agrees(agent, [*jails.values(), 8533])
+    assert found[8533]["firewall"]["reason"] == "fail2ban's jail web" and not has(found[8526], OTHER_NEIGHBOUR)
+    with Path("/etc/fail2ban/jail.local").open("a") as file:
+        file.write(found[8533]["remedy"]["summary"].split("`")[1] + "\n")
+    run("fail2ban-client", "restart", "web")
+    run("fail2ban-client", "set", "web", "banip", NEIGHBOUR)
+    Asker(agent, 8533).is_("dropped", "filtered", ["fail2ban's jail web"])
+    Asker(agent, 8533, "outside").is_("served")
+    agent.text("exposed")
 
 
 @case(wide=[FIREWALLD], seconds=900)
@@ -79,6 +100,10 @@ def firewalld() -> None:
     denied = Asker(agent, 8528)
     denied.is_mended(denied.is_("dropped", "filtered"))
     Asker(agent, 8529).is_("served")
+    found = agrees(agent, [8527, 8528, 8529, 8530])
+    assert [port for port, it in found.items() if it["bypasses_firewall"]] == [8527]
+    close(found[8527])
+    assert 8527 not in agrees(agent, [8527, 8528, 8529, 8530])
 
 
 @case(wide=[FIREWALLS])

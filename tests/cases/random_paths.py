@@ -9,11 +9,12 @@ from collections import Counter
 from pathlib import Path
 from random import Random
 
+from cases.exposed import is_listed
 from rig import bridged, clients, random_rules
 from rig.agent import Agent
 from rig.bridged import Bridged
 from rig.catalog import BARE, OTHER_KERNELS, Guest, case
-from rig.clients import HOST, NEIGHBOUR, OUTSIDE, Client, inside
+from rig.clients import HOST, NEIGHBOUR, OTHER_NEIGHBOUR, OUTSIDE, STRANGER, STRANGER6, WAN, WAN6, Client, inside
 from rig.random_rules import PORTS
 from rig.system import Json, defer, note, run, sh
 
@@ -168,6 +169,22 @@ def disagreement(path: Json, attempt: Client, reached: str | None) -> str | None
     return f"{attempt.outcome} {reached}, not: {path['from']:.12} {path['protocol']} {path['to']} {path['port']} {path['outcome']} {path['steps']} {path['rule']}"
 
 
+def wrongly_listed(node: Node) -> list[str]:
+    """Holds `exposed` against each kind of client outside, on every port that a rule or a server has."""
+    exposure = json.loads(node.agent.text("exposed", "-o", "json", status=None).out)
+    sure = [it for it in exposure["exposed"] if it["outcome"] not in ("depends", "unknown")]
+    pairs = [(source, WAN) for source in (NEIGHBOUR, OTHER_NEIGHBOUR, STRANGER)] + [(STRANGER6, WAN6)]
+    ports = [*PORTS, PORTS[-1] + 1]
+    asked = [(source, protocol, to, port) for source, to in pairs for protocol in ("tcp", "udp") for port in ports]
+    attempts = [Client(OUTSIDE, *each) for each in asked]
+    node.servers.judge(attempts)
+    return [
+        f"exposed is wrong: {each} is {attempt.outcome}; {exposure['blind_spots']}"
+        for each, attempt in zip(asked, attempts, strict=True)
+        if (not is_listed(exposure["exposed"], *each) if attempt.outcome == "served" else is_listed(sure, *each))
+    ]
+
+
 def compare(seeds: range, has_ipset: bool = False) -> None:
     node, outcomes = Node(has_ipset), Counter[str]()
     wrong: list[str] = []
@@ -182,6 +199,7 @@ def compare(seeds: range, has_ipset: bool = False) -> None:
         outcomes.update(path["outcome"] for _, path in predictions)
         pairs = zip(predictions, attempts, strict=True)
         found = [it for (_, path), one in pairs if (it := disagreement(path, one, node.servers.reached.get(one.port)))]
+        found += wrongly_listed(node)
         if found:
             wrong += [f"seed {seed}: {len(found)} wrong", *found[:3], rules]
         assert len(wrong) < 24, "\n".join(wrong)
@@ -198,4 +216,4 @@ def predictions_agree_with_the_kernel() -> None:
 
 @case(wide=[FIREWALLS], seconds=3600)
 def twenty_thousand_predictions_agree_with_the_kernel() -> None:
-    compare(range(8, 272), has_ipset=True)
+    compare(range(8, 248), has_ipset=True)

@@ -14,7 +14,7 @@ use crate::shell::{self, Run};
 use crate::tools;
 
 /// Each has a guest of its own, and is in tests/bench. The longest start first.
-const PARTS: [&str; 5] = ["node", "legacy", "stale", "large", "probes"];
+const PARTS: [&str; 6] = ["node", "legacy", "stale", "large", "paths", "probes"];
 
 #[derive(clap::Args)]
 pub struct Args {

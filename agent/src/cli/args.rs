@@ -2,6 +2,7 @@
 //!
 //! The flags that are settings come from `settings::table`.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
@@ -21,6 +22,7 @@ use crate::settings::flags;
 Examples:
   sudo portleak why 80          Who has port 80, and do clients reach it?
   sudo portleak wait 80 443     Return once both can be had
+  sudo portleak exposed         What is open to clients outside?
   sudo portleak scan            Is any port leaked?"
 )]
 pub struct Cli {
@@ -72,6 +74,16 @@ Examples:
   portleak why web
   portleak why 8080 --in shop/web-0")]
     Why(Why),
+
+    /// List every port that clients outside reach, and those that get past the firewall
+    #[command(after_help = "\
+Exit status: 0 no surprise, 1 a port is open that --allow lacks or, without that flag, one gets past
+the firewall, 2 error, 3 none found but not everything could be seen.
+
+Examples:
+  portleak exposed
+  portleak exposed --allow 22,80,443,51820/udp")]
+    Exposed(Exposed),
 
     /// Wait until ports can be bound and published
     #[command(after_help = "\
@@ -260,6 +272,18 @@ pub struct Why {
     pub strict: bool,
     #[command(flatten)]
     pub inside: Inside,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Args)]
+pub struct Exposed {
+    /// Only what this client reaches
+    #[arg(long, value_name = "ADDRESS")]
+    pub from: Option<IpAddr>,
+    /// The ports that are meant to be open: 22,443 or 53/udp. Any other is a surprise
+    #[arg(long, value_name = "PORTS", value_delimiter = ',', num_args = 0..)]
+    pub allow: Option<Vec<PortPattern>>,
     #[command(flatten)]
     pub common: Common,
 }

@@ -5,6 +5,7 @@ mod agent_socket;
 mod args;
 mod check;
 mod doctor;
+mod exposed;
 mod foreign_rules;
 #[cfg(test)]
 mod goldens;
@@ -78,6 +79,7 @@ fn dispatch(matches: &ArgMatches) -> Result<Exit> {
         Command::Scan(scan) => scan::run(&settings()?, scan),
         Command::Ports(ports) => ports::run(&settings()?, ports),
         Command::Why(why) => why::run(&settings()?, why),
+        Command::Exposed(exposed) => exposed::run(&settings()?, exposed),
         Command::Wait(wait) => wait::run(&settings()?, wait),
         Command::History(history) => history::run(&settings()?, history),
         Command::TestWebhook(_) => test_webhook::run(&settings()?),

@@ -5,9 +5,9 @@ use anyhow::Result;
 use super::Exit;
 use super::args::{self, Format, PortsFormat};
 use super::ledger_client::LedgerClient;
-use super::paths::Follower;
 use super::screen;
 use crate::daemon::answers::mismatch;
+use crate::daemon::tracer::Tracer;
 use crate::model::{Answer, Detail, Owner, Protocol, Query, State, text};
 use crate::report::show::ports::{show, show_wide};
 use crate::settings::Settings;
@@ -33,9 +33,9 @@ pub fn run(settings: &Settings, args: args::Ports) -> Result<Exit> {
     }
     if with_details {
         let surroundings = client.surroundings(Vec::new())?;
-        let follower = Follower::new(&surroundings);
+        let tracer = Tracer::new(&surroundings);
         for claim in &mut ports.ports {
-            let outside = follower.outside(claim);
+            let outside = tracer.outside(claim);
             let details = claim.details.get_or_insert_default();
             details.reachable_from_outside = outside.is_some_and(|outcome| !outcome.is_failure());
             details.outside = outside;

@@ -12,7 +12,9 @@ use schemars::generate::SchemaSettings;
 use super::args::Cli;
 
 use super::{Exit, screen};
-use crate::model::{Announcement, Diagnosis, Explanation, Ports, Reclaimed, Scan, Timeline, WatchLine};
+use crate::model::{
+    Announcement, Diagnosis, Explanation, Exposure, Ports, Reclaimed, Scan, Timeline, WatchLine,
+};
 
 fn print(bytes: &[u8]) -> Result<Exit> {
     screen::print(&String::from_utf8_lossy(bytes)).map(|()| Exit::Fine)
@@ -60,6 +62,7 @@ enum Document<'a> {
     Scan(Scan),
     Ports(Ports),
     Why(Explanation),
+    Exposed(Exposure),
     History(Timeline),
     Watch(WatchLine),
     Reclaim(Reclaimed),

@@ -3,10 +3,10 @@
 use anyhow::Result;
 
 use super::ledger_client::LedgerClient;
-use super::paths::Follower;
 use super::screen;
 use super::{Exit, args};
 use crate::daemon::answers::mismatch;
+use crate::daemon::tracer::Tracer;
 use crate::model::{Answer, Query};
 use crate::report::show::scan::show;
 use crate::settings::Settings;
@@ -16,7 +16,7 @@ pub fn run(settings: &Settings, args: args::Scan) -> Result<Exit> {
     let Answer::Scan(mut scan) = client.ask(&Query::Scan)? else { return Err(mismatch()) };
     if args.strict {
         let surroundings = client.surroundings(Vec::new())?;
-        scan.unreachable = Follower::new(&surroundings).unreachable(&surroundings.ports.ports);
+        scan.unreachable = Tracer::new(&surroundings).unreachable(&surroundings.ports.ports);
     }
     screen::print_as(args.common.output, &scan, show)?;
     let fails = args.strict && !(scan.broken.is_empty() && scan.unreachable.is_empty());

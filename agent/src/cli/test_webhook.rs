@@ -95,6 +95,7 @@ fn made_up(now: Moment) -> [Change; 4] {
         blocking: false,
         blocked: Vec::new(),
         misroutes_to: None,
+        turned_away: 0,
         claims: vec![claim],
         remedy: remedy.clone(),
     });

@@ -8,11 +8,14 @@ use super::follower::Follower;
 use super::history::History;
 use super::look_pacing::LookPacing;
 use super::questions::Questions;
+use super::reach::ReachWatch;
 use super::saving::Saving;
 use super::senses::Senses;
 use crate::ledger::Ledger;
 use crate::logging::HealthLog;
-use crate::model::{Act, AutoReclaim, Change, Depth, Extras, Leak, Observation, Port, Time};
+use crate::model::{
+    Act, AutoReclaim, Change, Depth, Extras, Followed, Happening, Leak, Observation, Port, Time,
+};
 use crate::notify::alerts::notifier::Notifier;
 use crate::notify::kubernetes::{Called, Cluster};
 use crate::serve::counters::Counters;
@@ -52,6 +55,8 @@ pub struct Agent<S> {
     pub reclaimer: AutoReclaimer,
     pub pacing: LookPacing,
     pub questions: Questions,
+    /// `None` on a made-up node.
+    pub reach: Option<ReachWatch>,
     /// The ports whose events the ledger needs.
     pub ledger_ports: BTreeSet<Port>,
 }
@@ -68,9 +73,10 @@ impl<S: Senses> Agent<S> {
             self.followers.notifier.queues.send();
         }
         let of_followers = self.followers.each().filter_map(|it| it.do_what_is_due(&self.ledger, now)).min();
+        let of_reach = self.reach.as_mut().and_then(|it| it.do_what_is_due(&mut self.ledger, now.time));
         self.answer_questions(now);
         let next_look = self.look_if_due(now.time);
-        [of_followers, self.questions.next_due(), self.saving.next_due()]
+        [of_followers, of_reach, self.questions.next_due(), self.saving.next_due()]
             .into_iter()
             .flatten()
             .fold(next_look, Time::min)
@@ -93,6 +99,10 @@ impl<S: Senses> Agent<S> {
         let (events, lost) = self.senses.events();
         let now = self.senses.now();
         for event in events {
+            if let (Some(reach), Happening::LegacyRulesReplaced) = (&self.reach, event.happening) {
+                reach.news.note_legacy_commit(&event.comm);
+                continue;
+            }
             self.followers.each().for_each(|it| it.take_event(&event, &self.ledger, now));
             self.observe(Observation::Event(event));
         }
@@ -105,6 +115,7 @@ impl<S: Senses> Agent<S> {
     pub fn take_observations(&mut self, observations: Vec<Observation>) {
         // What happened before a look ended is told before the look is.
         self.take_events();
+        self.take_losses();
         let mut look = None;
         for observation in observations {
             if let Observation::Snapshot(snapshot) = &observation {
@@ -133,10 +144,25 @@ impl<S: Senses> Agent<S> {
         self.senses.wake_for_exits(interests.pids);
         let digests = self.ledger.digests();
         self.saving.compare(digests, now.time);
+        if let Some(reach) = self.reach.as_mut().filter(|_| self.ledger.has_looked()) {
+            reach.take_round(&mut self.ledger, digests.ports, self.senses.servers_elsewhere(), now.time);
+        }
         self.followers.each().for_each(|it| it.take_round(&self.ledger, digests, now));
         if self.ledger.has_looked() {
             self.reclaim_what_is_due();
         }
+    }
+
+    pub fn take_losses(&mut self) {
+        let now = self.senses.now().time;
+        let new = self.reach.as_mut().map(|reach| reach.take_losses(&self.ledger, now));
+        new.into_iter()
+            .filter(|new| !new.is_empty())
+            .for_each(|new| self.observe(Observation::TurnedAway(new)));
+    }
+
+    pub fn take_followed(&mut self, followed: Followed) {
+        self.observe(Observation::Followed(Box::new(followed)));
     }
 
     fn reclaim_what_is_due(&mut self) {

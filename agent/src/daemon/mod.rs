@@ -7,6 +7,7 @@ mod follower;
 mod history;
 mod look_pacing;
 mod questions;
+mod reach;
 pub mod reclaiming;
 mod requests;
 mod saving;
@@ -15,6 +16,7 @@ pub mod sinks;
 mod start;
 #[cfg(test)]
 mod tests;
+pub mod tracer;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,6 +26,7 @@ use rustix::thread::CapabilitySet;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
+use self::reach::ReachWatch;
 use self::senses::Kernel;
 use crate::logging;
 use crate::notify::kubernetes::Cluster;
@@ -32,6 +35,7 @@ use crate::serve::{control, http};
 use crate::settings::Settings;
 use crate::sources::census::Census;
 use crate::sources::clock;
+use crate::sources::network_news::NetworkNews;
 use crate::sources::observer::Observer;
 use crate::sources::probes;
 use crate::store::state::StateDirectory;
@@ -82,6 +86,8 @@ async fn serve(settings: Settings) -> Result<()> {
         |key_file| Arc::new(Remote::new(settings.node_name.clone(), key_file, settings.state_dir.clone()));
     let remote = settings.read_key_file.clone().map(remote);
     let mut agent = start::agent(&settings, directory, kernel, attached.health, command_sender.clone())?;
+    let news = NetworkNews::start().context("cannot listen for changes to the network")?;
+    agent.reach = Some(ReachWatch::new(news, attached.losses));
     tokio::spawn(http::serve(http_listener, page_sender, remote));
     tokio::spawn(control::serve(control_listener, command_sender));
 
@@ -95,6 +101,7 @@ async fn serve(settings: Settings) -> Result<()> {
                 Some(observations) => agent.take_observations(observations),
                 None => agent.take_events(),
             },
+            followed = ReachWatch::next(&mut agent.reach) => followed.into_iter().for_each(|it| agent.take_followed(it)),
             is_over = agent.followers.notifier.queues.attempt() => agent.take_attempt(is_over),
             has_worked = agent.saving.writer.written() => agent.saving.note_write(has_worked, clock::now()),
             Some(called) = Cluster::called(&mut agent.followers.cluster) => agent.take_api_call(called),

@@ -69,6 +69,8 @@ impl Questions {
         for question in waiting.filter(|question| question.asked <= started && question.depth() <= depth) {
             let patience = match question.query {
                 Query::Health => crate::sources::engines::TIMEOUT + PATIENCE_WITH_ENGINES,
+                // The ports may have to be followed first.
+                Query::History => 2 * PATIENCE_WITH_ENGINES,
                 _ if engines_were_asked => PATIENCE_WITH_ENGINES,
                 _ => Duration::ZERO,
             };

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::agent::{Agent, Followers};
 use super::answers::{answer, reporter};
 use super::history::History;
+use super::reach::ReachWatch;
 use super::senses::{Costs, Senses};
 use crate::logging;
 use crate::model::{Answer, Depth, Health, Moment, Query};
@@ -22,6 +23,9 @@ impl<S: Senses> Agent<S> {
                 if query == Query::Health {
                     self.saving.save_by(now.time);
                     self.followers.each().for_each(|it| it.prove(&self.ledger, now));
+                }
+                if let (Some(reach), Query::History) = (&mut self.reach, &query) {
+                    reach.hurry();
                 }
                 self.questions.add(query, reply, now.time);
             }
@@ -50,6 +54,8 @@ impl<S: Senses> Agent<S> {
             && (progress.expects_engines
                 || self.saving.is_behind(now.time)
                 || (is_calling && self.questions.has(&Query::Health))
+                || (self.questions.has(&Query::History)
+                    && self.reach.as_ref().is_some_and(ReachWatch::is_behind))
                 || self.ledger.extras(now.time).depth == Depth::Full);
         let claims = self.ledger.count_claims();
         while let Some(question) =
@@ -82,9 +88,12 @@ impl<S: Senses> Agent<S> {
         all
     }
 
-    pub fn serve_page(&self, PageRequest { page, reply }: PageRequest) {
+    pub fn serve_page(&mut self, PageRequest { page, reply }: PageRequest) {
         if reply.is_closed() {
             return;
+        }
+        if matches!(page, Page::Metrics) {
+            self.take_losses();
         }
         let _ = reply.send(match page {
             Page::Readiness if !self.ledger.has_looked() => Err("the first look has not ended yet"),

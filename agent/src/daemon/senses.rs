@@ -42,6 +42,8 @@ pub trait Senses {
     fn events(&mut self) -> (Vec<Event>, u64);
     fn wake_for_ports(&mut self, ports: impl Iterator<Item = Port>, everything: bool);
     fn wake_for_exits(&mut self, pids: Vec<u32>);
+    /// Grows when a server comes or goes in a container.
+    fn servers_elsewhere(&self) -> u64;
     /// Lets the probes leave events for the history again, and returns how many binds they have left out in all.
     fn renew_quota(&mut self) -> Option<u64>;
 }
@@ -135,6 +137,10 @@ impl Senses for Kernel {
         if let Some(probes) = self.probes() {
             probes.wake_for_exits(pids);
         }
+    }
+
+    fn servers_elsewhere(&self) -> u64 {
+        self.probes.as_ref().map_or(0, |probes| probes.get_ref().counters.servers_elsewhere())
     }
 
     fn renew_quota(&mut self) -> Option<u64> {

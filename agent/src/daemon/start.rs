@@ -80,6 +80,7 @@ pub fn agent<S: Senses>(
         saving,
         reclaimer,
         pacing,
+        reach: None,
         questions: Default::default(),
         ledger_ports: Default::default(),
     })

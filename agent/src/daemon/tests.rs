@@ -76,6 +76,10 @@ impl Senses for MadeUp {
         self.watched_exits = pids;
     }
 
+    fn servers_elsewhere(&self) -> u64 {
+        0
+    }
+
     fn renew_quota(&mut self) -> Option<u64> {
         None
     }
@@ -165,6 +169,7 @@ impl Rig {
                 means,
             ),
             pacing: LookPacing::new(Duration::from_secs(30)),
+            reach: None,
             questions: Default::default(),
             ledger_ports: Default::default(),
         };
@@ -208,7 +213,7 @@ impl Rig {
         self.run_until(|agent| !agent.ledger.leaks().is_empty());
     }
 
-    fn page(&self, page: Page) -> Result<String, &'static str> {
+    fn page(&mut self, page: Page) -> Result<String, &'static str> {
         let (reply, mut body) = oneshot::channel();
         self.agent.serve_page(PageRequest { page, reply });
         body.try_recv().unwrap()

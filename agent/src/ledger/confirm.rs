@@ -38,7 +38,7 @@ impl Ledger {
         fresh_since: Time,
     ) -> Result<ConfirmedBypass<'a>, Obstacle<'a>> {
         match fault.kind {
-            Breakage::LostForward => Err(Obstacle::LostForward(fault)),
+            Breakage::LostForward | Breakage::Unreachable => Err(Obstacle::LostForward(fault)),
             _ if self.look.started.time < fresh_since => Err(Obstacle::StaleLook),
             _ if self.is_blind()
                 || self.lacks_full_look(fresh_since)

@@ -24,15 +24,24 @@ impl Ledger {
                 blocking: known.blocking || self.is_blocking(leak, &claims),
                 misrouting: known.misrouting
                     || claims.iter().any(|claim| claim.attribution.misroutes_to.is_some()),
+                turning_away: known.turning_away || self.turned_away_by(ports, leak) > 0,
             };
             // A leak's first announcement has the harm that it began with.
             if leak.known_harm.is_some_and(|known| known != now) {
-                let harm = if now.misrouting == known.misrouting { Harm::Blocking } else { Harm::Misrouting };
+                let harm = match () {
+                    _ if now.misrouting != known.misrouting => Harm::Misrouting,
+                    _ if now.blocking != known.blocking => Harm::Blocking,
+                    _ => Harm::TurningAway,
+                };
                 let claims = claims.into_iter().cloned().collect();
                 changes.push(Change::LeakWorsened(Box::new(LeakRecord { ports, leak, claims }), harm));
             }
             self.leaks.insert(ports, OpenLeak { known_harm: Some(now), ..leak });
         }
+    }
+
+    pub(super) fn turned_away_by(&self, ports: PortRange, leak: OpenLeak) -> u64 {
+        self.losses.of_leak(ports, leak.since.time, self.look.started.time)
     }
 
     pub(super) fn is_blocking(&self, leak: OpenLeak, claims: &[&Claim]) -> bool {

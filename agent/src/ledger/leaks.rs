@@ -153,6 +153,7 @@ impl Ledger {
                 .map(|holder| holder.comm.as_str()),
             blocking: self.is_blocking(leak, claims),
             blocked: self.blocked_by(claims),
+            turned_away: self.turned_away_by(ports, leak),
             misroutes_to: misrouted.map(|run| &run.owner),
         })
     }

@@ -14,7 +14,9 @@ mod faults;
 mod grace;
 mod harm;
 mod leaks;
+mod losses;
 mod policy;
+mod reach;
 mod reservations;
 mod saving;
 mod schedule;
@@ -39,14 +41,15 @@ pub use schedule::Interests;
 use self::failed_binds::{FailedBinds, count_binds};
 use self::faults::UntranslatedFlows;
 use self::grace::Releases;
+use self::losses::Losses;
 use self::reservations::StoreSeen;
 use self::schedule::Schedule;
 use self::starts::Starts;
 use crate::ledger::state::{Claim, ClaimKey, Fault, FaultKey, LedgerChange, OpenLeak, Resource};
 use crate::model::{
-    Breakage, Call, Change, Completeness, Depth, EngineReport, Event, ForeignRule, Happening, Health, Moment, Network,
-    Observation, PastLeak, Pod, PortIndex, PortRange, PortSet, ProcessKey, Reservation, RunKey, Runtime,
-    Snapshot, State, Target, Time, source,
+    Breakage, Call, Change, Completeness, Depth, EngineReport, Event, Followed, ForeignRule, Happening,
+    Health, Moment, Network, Observation, PastLeak, Pod, PortIndex, PortRange, PortSet, ProcessKey,
+    Reservation, RunKey, Runtime, Snapshot, State, Target, Time, source,
 };
 
 /// Those that were leaked before this round, and are not now. They stay in the boxes that the table had them in.
@@ -89,6 +92,8 @@ pub struct Ledger {
     has_stand_ins: bool,
     untranslated: UntranslatedFlows,
     failed_binds: FailedBinds,
+    losses: Losses,
+    followed: Option<Followed>,
     /// As the API server last listed them, while a port is leaked.
     pods: Arc<[Pod]>,
     pods_listed: Option<Time>,
@@ -129,6 +134,8 @@ impl Ledger {
                 self.take_refused_starts(&report.refused_starts);
                 self.note_harm(None, &mut changes);
             }
+            Observation::Followed(followed) => self.take_followed(*followed, now, &mut changes),
+            Observation::TurnedAway(new) => self.losses.take(new, now),
             Observation::Health(health) => drop(self.health.insert(health.source.clone(), health)),
             Observation::SourceGone(source) => drop(self.health.remove(&source)),
         }

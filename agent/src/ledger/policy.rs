@@ -4,13 +4,15 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use crate::model::text::matches_pattern;
-use crate::model::{ClaimType, Forward, Owner, PortRange, Protocol};
+use crate::model::{ClaimType, Forward, Owner, PortRange, PortSet, Protocol};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Policy {
     pub grace: Duration,
     pub forward_grace: Duration,
     pub ignore: Ignore,
+    /// These are meant to get past the firewall.
+    pub allow_exposed: PortSet,
 }
 
 impl Policy {

@@ -165,7 +165,8 @@ impl Ledger {
             depth: self.schedule.depths.keys().copied().fold(depth, Depth::max),
             untranslated_flows: self.faults.values().any(|fault| fault.kind == Breakage::BypassingFlow),
             flow_ports: self.flow_ports(),
-            foreign_rules: self.has_stand_ins || self.faults.values().any(|it| it.kind == Breakage::LostForward),
+            foreign_rules: self.has_stand_ins
+                || self.faults.values().any(|it| it.kind == Breakage::LostForward),
             engine_load: self.claims().any(waits_for_engine),
         }
     }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{
-    AutoReclaim, BrokenPort, ClaimType, EngineReport, Harm, Health, Leak, Owner, Pod, Port, PortRange,
-    Protocol, Snapshot, Time,
+    AutoReclaim, BrokenPort, ClaimType, EngineReport, Followed, Harm, Health, Leak, LossKind, Owner, Pod,
+    Port, PortRange, Protocol, ReachChange, Snapshot, Time, TurnedAway,
 };
 
 #[derive(Clone, Debug)]
@@ -19,6 +19,9 @@ pub enum Observation {
     Health(Health),
     /// This node's pods, by the API server.
     Pods(Arc<[Pod]>),
+    Followed(Box<Followed>),
+    /// Since the last time.
+    TurnedAway(Vec<(TurnedAway, LossKind)>),
     /// An engine is no longer on the node.
     SourceGone(String),
 }
@@ -47,6 +50,7 @@ pub enum Happening {
         protocol: Protocol,
         address: SocketAddr,
     },
+    LegacyRulesReplaced,
     Exit,
     CgroupFilled,
     CgroupEmptied,
@@ -120,6 +124,7 @@ pub enum Change<L = Leak, B = BrokenPort> {
     AutoReclaim(Box<AutoReclaim>),
     PortBroke(Box<B>),
     PortRecovered(Box<B>),
+    Reach(Box<ReachChange>),
     /// A dead container's claim went away.
     Released {
         claim: ClaimType,

@@ -16,6 +16,7 @@ pub struct LeakSummary<'a> {
     pub blocking: bool,
     pub blocked: Vec<Blocked>,
     pub misroutes_to: Option<&'a Owner>,
+    pub turned_away: u64,
 }
 
 impl LeakSummary<'_> {

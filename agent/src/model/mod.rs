@@ -16,6 +16,7 @@ mod plan;
 mod port_list;
 mod process;
 mod query;
+mod reach;
 mod reservation;
 pub mod ruleset;
 mod snapshot;
@@ -26,11 +27,11 @@ mod veto;
 pub use portleak_contract::{
     About, AcceptQueue, Act, Activity, Announcement, AutoOutcome, BlindSpot, Blocked, Blocker, Breakage,
     BrokenPort, Check, ClaimReport, ClaimType, Conflict, Connection, ContainerId, Details, Diagnosis, Done,
-    Explanation, ForwardedSpan, Harm, HistoryEvent, Holder, Kind, Leak, Outcome, Owner, PastLeak, Path,
-    PathBackend, PathCause, PathObstacle, PathOutcome, PathRule, PlannedStep, Port, PortIndex, PortRange,
-    PortReport, PortSet, Ports, Protocol, Reaches, Reclaimed, Refusal, Remedy, Runtime, SCHEMA, Scan,
-    SignKind, Span, State, Status, Timeline, TimelineEntry, Timestamp, Unpublished, Verdict, WatchLine,
-    is_hex_id, leak_id_on, named_enum, short_id, text,
+    Explanation, Exposure, ForwardedSpan, Harm, HistoryEvent, Holder, Kind, Leak, OpenPort, Outcome, Owner,
+    PastLeak, Path, PathBackend, PathCause, PathObstacle, PathOutcome, PathRule, PlannedStep, Port,
+    PortIndex, PortRange, PortReport, PortSet, Ports, Protocol, Reaches, Reclaimed, Refusal, Remedy, Runtime,
+    SCHEMA, Scan, SignKind, Span, State, Status, Timeline, TimelineEntry, Timestamp, TurnedAway, Unpublished,
+    Verdict, WatchLine, is_hex_id, leak_id_on, named_enum, short_id, text,
 };
 
 pub use self::alerts::{Open, Outbox, Tally, Unfinished};
@@ -51,6 +52,7 @@ pub use self::network::{EmptyNetwork, Network, Purpose, Target};
 pub use self::plan::{Backup, Effect, KernelRule, Operation, OperationKey, Plan, Removed, Step, planned};
 pub use self::process::{Account, Isolation, OwnCgroup, Process, ProcessKey, Proxy, Role, Serves};
 pub use self::query::{Answer, ClaimNote, Detail, PortFacts, Query, Resident, Subject, Surroundings};
+pub use self::reach::{Commit, Commits, Dialled, Followed, LossKind, PortPaths, ReachChange};
 pub use self::reservation::{EngineNetwork, EngineRecord, EngineStore, Kept, Reservation};
 pub use self::snapshot::{Completeness, Depth, Extras, Origin, Snapshot, Socket, Tunnel, TunnelDevice};
 pub use self::time::{Moment, Time};

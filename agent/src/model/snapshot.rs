@@ -5,8 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use super::{
-    ContainerId, Flows, ForeignRule, Forward, Health, Moment, Network, Owner, Port, PortSet, Process, ProcessKey,
-    Protocol, Runtime, Sighting, StartSeen, Target,
+    ContainerId, Flows, ForeignRule, Forward, Health, Moment, Network, Owner, Port, PortSet, Process,
+    ProcessKey, Protocol, Runtime, Sighting, StartSeen, Target,
 };
 
 /// How much a look reads anew. Each depth includes those before it.

@@ -1,8 +1,9 @@
 //! One network namespace as a packet meets it, and the questions that only its kernel can answer.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::rc::Rc;
 
-use super::ruleset::{Family, Ipset, Network, Ruleset};
+use super::ruleset::{Family, Ipset, Network, Ruleset, Span};
 use super::{Holder, Owner, Problem, Protocol, Published};
 
 pub type StackId = usize;
@@ -204,6 +205,25 @@ pub struct IpsetKey {
     pub link: Option<String>,
 }
 
+/// What an ipset's members name.
+#[derive(Debug, Default)]
+pub struct IpsetListing {
+    pub networks: Vec<Network>,
+    pub ports: Vec<u16>,
+    /// An address is in it if it is in one of `networks`, and only then.
+    pub is_plain: bool,
+}
+
+/// What a namespace's routes and routing rules name, in all its tables.
+#[derive(Debug, Default)]
+pub struct Routes {
+    /// Each with the link that a route to it leaves by.
+    pub networks: Vec<(Network, Option<u32>)>,
+    pub ports: Vec<Span>,
+    /// It has more routing rules than the kernel's own.
+    pub has_policy: bool,
+}
+
 /// Who has a listener.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Server {
@@ -246,6 +266,12 @@ pub trait Node {
 
     /// `None` if the kernel does not tell.
     fn has_member(&self, id: StackId, set: &Ipset, key: &IpsetKey) -> Option<bool>;
+
+    /// `None` if they cannot be read, or are too many.
+    fn routes(&self, id: StackId, family: Family) -> Option<Rc<Routes>>;
+
+    /// `None` if they cannot be read, or are too many.
+    fn members(&self, id: StackId, set: &Ipset) -> Option<Rc<IpsetListing>>;
 
     /// Those of the namespace at a veth's other end. This does not read the rest of it.
     fn addresses_behind(&self, id: StackId, link: &Link) -> Option<Vec<IpAddr>>;

@@ -2,5 +2,7 @@
 //! that it predicts makes anything reclaimable.
 
 pub mod connection;
+pub mod exposure;
 pub mod forwards;
+mod numbers;
 pub mod syntax;

@@ -1,8 +1,7 @@
 //! The words of alerts.
 
 use super::automatic::act_in_words;
-use super::words::blocked_party;
-use super::words::dead_owner;
+use super::words::{blocked_party, dead_owner, were_turned_away};
 use crate::model::{About, Act, BrokenPort, Leak, Open, PortSet, Status, text};
 
 pub const AFTER_REBOOT: &str = "The node has been rebooted.";
@@ -57,11 +56,12 @@ pub fn finish(mut line: String, folded: usize) -> String {
 
 fn harm_line(leak: &Leak) -> String {
     let blocked: Vec<String> = leak.blocked.iter().map(blocked_party).collect();
-    match leak.blocking {
+    let blocks = match leak.blocking {
         _ if !blocked.is_empty() => format!(" It blocks {}.", blocked.join(", ")),
         true => " It blocks a workload.".to_owned(),
         false => String::new(),
-    }
+    };
+    if leak.turned_away == 0 { blocks } else { format!("{blocks} {}.", were_turned_away(leak.turned_away)) }
 }
 
 fn these_are(ports: impl Into<PortSet>, node: &str) -> String {

@@ -73,6 +73,7 @@ pub fn put_back(
         blocking: false,
         blocked: Vec::new(),
         misroutes_to: None,
+        turned_away: 0,
         claims: Vec::new(),
         remedy: nothing_to_do(port),
     };

@@ -2,9 +2,12 @@
 
 use super::Reporter;
 use super::advice::untranslated_flows_command;
+use super::path::headline::fate;
 use crate::ledger::state::{Claim, Fault, Resource};
 use crate::model::text::{count, shell_word};
-use crate::model::{Breakage, BrokenPort, Owner, PortRange, Protocol, Reach, Remedy, Runtime, Span};
+use crate::model::{
+    Breakage, BrokenPort, Owner, PathCause, PortRange, Protocol, Reach, Remedy, Runtime, Span,
+};
 use crate::profiles::profile::{Fix, LostRule};
 use crate::profiles::{self, kubernetes};
 
@@ -35,6 +38,15 @@ impl<'a> Reporter<'a> {
                 let stops = would_stop.map(|what| format!(". That stops {what}")).unwrap_or_default();
                 Remedy { summary: summary + &stops, commands, by_hand: Vec::new(), reclaimable: false }
             }
+            Breakage::Unreachable => {
+                self.ledger.path_at_fault(fault).and_then(|path| path.remedy.clone()).unwrap_or(Remedy {
+                    summary: "Find out what keeps its clients from the server, and restart that if it hangs"
+                        .to_owned(),
+                    commands: vec![format!("portleak why {port}")],
+                    by_hand: Vec::new(),
+                    reclaimable: false,
+                })
+            }
             Breakage::BypassingFlow => Remedy {
                 summary: "Delete those conntrack entries, so that their next packets are translated"
                     .to_owned(),
@@ -61,9 +73,17 @@ impl<'a> Reporter<'a> {
         })
     }
 
-    pub(super) fn symptom(self, Fault { kind, symptom, ports, run, .. }: &Fault) -> String {
+    pub(super) fn symptom(self, fault @ Fault { kind, symptom, ports, run, .. }: &Fault) -> String {
         let owner = self.label(Some(*run));
-        if *kind == Breakage::BypassingFlow {
+        if *kind == Breakage::Unreachable {
+            return match (self.ledger.path_at_fault(fault), symptom.cause) {
+                (Some(path), _) => fate(path),
+                (None, Some(PathCause::QueueFull)) => {
+                    format!("clients time out: the accept queue of {owner} is full")
+                }
+                (None, _) => format!("clients of {owner} were being turned away"),
+            };
+        } else if *kind == Breakage::BypassingFlow {
             let flows = count(symptom.flows.iter().map(|flows| flows.entries as usize).sum(), "UDP flow");
             let fate = match symptom.is_proxied {
                 true => format!("reach {owner} only through its proxy, so the sender's address is lost"),

@@ -30,7 +30,7 @@ use crate::ledger::Ledger;
 use crate::ledger::state::{Claim, LeakRecord, LedgerChange, Obstacle, OpenLeak, Resource, Run};
 use crate::model::{
     BlindSpot, BrokenPort, Call, Change, ClaimReport, ClaimType, Event, Happening, Health, Holder, Leak,
-    LeakSummary, Operation, Owner, PortRange, Problem, Protocol, SCHEMA, Scan, Span, State, Time,
+    LeakSummary, Operation, Owner, Port, PortRange, Problem, Protocol, SCHEMA, Scan, Span, State, Time,
 };
 
 /// `reclaim`'s own planner, so that advice passes the very same checks.
@@ -49,6 +49,8 @@ pub struct Gauges<'a> {
     pub ports: BTreeMap<(Protocol, State), usize>,
     pub graces: Vec<(ClaimType, Duration)>,
     pub sources: Vec<&'a Health>,
+    pub turned_away: Vec<(Port, &'a str, u64)>,
+    pub bypassed_ports: Option<usize>,
 }
 
 impl<'a> Reporter<'a> {
@@ -90,6 +92,8 @@ impl<'a> Reporter<'a> {
             broken: self.broken_summaries(),
             ports: ledger.port_counts(),
             graces: ClaimType::ALL.iter().map(|claim| (*claim, ledger.policy().grace_for(*claim))).collect(),
+            turned_away: ledger.ever_turned_away().collect(),
+            bypassed_ports: ledger.bypassed_ports(),
             sources: ledger.sources().values().collect(),
         }
     }
@@ -148,6 +152,7 @@ impl<'a> Reporter<'a> {
                 let remedy = advice::nothing_to_do(fault.ports.first_port());
                 Change::PortRecovered(Box::new(BrokenPort { remedy, ..self.broken_port(&fault)? }))
             }
+            Change::Reach(change) => Change::Reach(change),
             Change::Died { owner, ports } => Change::Died { owner, ports },
             Change::Released { claim, after } => Change::Released { claim, after },
             Change::BindsRefused { protocol, by_leak, count } => {
@@ -178,6 +183,7 @@ impl<'a> Reporter<'a> {
             owner_restarted: summary.owner.is_some_and(|owner| self.ledger.runs().live(&owner.id).is_some()),
             blocking: summary.blocking,
             blocked: summary.blocked.clone(),
+            turned_away: summary.turned_away,
             misroutes_to: summary.misroutes_to.cloned(),
             remedy,
             claims: claims.iter().map(|claim| self.claim(claim)).collect(),

@@ -5,7 +5,7 @@ use super::claim_types::recorded;
 use super::evidence::stray_holder;
 use crate::ledger::state::{Claim, Obstacle, Protection, Resource};
 use crate::model::text::{count, shell_word};
-use crate::model::{Keeper, Owner, Port, Process, Refusal, Role, State};
+use crate::model::{Breakage, Keeper, Owner, Port, Process, Refusal, Role, State};
 use crate::profiles;
 use crate::profiles::profile::{Fix, Part};
 
@@ -75,6 +75,14 @@ impl Reporter<'_> {
                     format!("{}, and portleak never edits an engine's records", recorded(reservation));
                 with_fix(reason, self.release(reservation))
             }
+            Obstacle::LostForward(fault) if fault.kind == Breakage::Unreachable => with_fix(
+                format!("it is no leak: {}", self.symptom(fault)),
+                Fix {
+                    summary: "See what stops its clients".to_owned(),
+                    commands: vec![format!("portleak why {}", fault.ports)],
+                    would_stop: None,
+                },
+            ),
             Obstacle::LostForward(fault) => with_fix(
                 format!("it is no leak, and portleak writes no rules: {}", self.symptom(fault)),
                 self.republish(fault),

@@ -51,7 +51,10 @@ pub fn of_event(event: &Event, container: Option<Owner>, now: Moment) -> Option<
     let time = now.at(event.time).timestamp();
     let process = format!("{} {}", event.comm, event.pid);
     let mut told = match event.happening {
-        Happening::CgroupFilled | Happening::CgroupEmptied | Happening::RefusedElsewhere { .. } => {
+        Happening::CgroupFilled
+        | Happening::CgroupEmptied
+        | Happening::LegacyRulesReplaced
+        | Happening::RefusedElsewhere { .. } => {
             return None;
         }
         Happening::Exit => line(time, Activity::Exit, None, process),
@@ -84,6 +87,7 @@ pub fn of_change(change: &Change, now: Timestamp) -> Option<(WatchLine, Vec<Port
         Change::PortRecovered(it) => (Activity::Recovered, it.ports(), it.kind.name(), Some(&it.owner)),
         Change::LeakWorsened(..)
         | Change::AutoReclaim(_)
+        | Change::Reach(_)
         | Change::Released { .. }
         | Change::BindsRefused { .. } => return None,
     };

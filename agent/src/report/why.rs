@@ -95,6 +95,7 @@ impl Reporter<'_> {
             leaks,
             broken,
             paths: Vec::new(),
+            turned_away: ports.ranges().iter().flat_map(|ports| self.ledger.turned_away(*ports)).collect(),
             unpublished: Vec::new(),
             connections,
             conflicts: self
@@ -299,6 +300,7 @@ fn summarise_broken(broken: &BrokenPort) -> String {
     let harm = match broken.kind {
         Breakage::BypassingFlow => "some traffic passes its rule by",
         Breakage::LostForward => "traffic does not reach it",
+        Breakage::Unreachable => &broken.evidence,
     };
     format!("{it_is} broken ({kind}): {owner} is alive, but {harm}. This is no leak.")
 }

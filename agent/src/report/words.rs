@@ -38,3 +38,11 @@ pub fn failed_bind(failure: &FailedBind, pid: u32, owner: Option<&Owner>) -> Str
     let wanted = SocketAddr::new(*address, port.number);
     format!("{comm} {pid}{of} failed to bind {wanted}/{}: {}", port.protocol, bind_error(*cause))
 }
+
+/// `1,240 clients were turned away in the last 5 minutes`
+pub fn were_turned_away(clients: u64) -> String {
+    let digits = clients.to_string();
+    let groups = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy);
+    let were = if clients == 1 { "client was" } else { "clients were" };
+    format!("{} {were} turned away in the last 5 minutes", Vec::from_iter(groups).join(","))
+}

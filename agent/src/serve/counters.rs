@@ -75,6 +75,7 @@ impl Counters {
             Change::LeakWorsened(..)
             | Change::Died { .. }
             | Change::LeakEnded(_)
+            | Change::Reach(_)
             | Change::PortBroke(_)
             | Change::PortRecovered(_) => {}
         }

@@ -114,6 +114,7 @@ impl Scrape<'_> {
         let mut families = Families::default();
         self.leaks(&mut families);
         self.broken(&mut families);
+        self.clients(&mut families);
         self.ports(&mut families);
         self.automatic(&mut families);
         self.agent(&mut families);
@@ -141,7 +142,11 @@ impl Scrape<'_> {
 
         // Those that do harm keep their series, and then the oldest, so that no alert comes and goes.
         leaks.sort_by_key(|leak| {
-            (!(leak.blocking || leak.misroutes_to.is_some()), leak.since.time, leak.ports)
+            (
+                !(leak.blocking || leak.misroutes_to.is_some() || leak.turned_away > 0),
+                leak.since.time,
+                leak.ports,
+            )
         });
         // A range has the labels of its first port, and no two series may have the same.
         let mut labelled = BTreeSet::new();
@@ -163,6 +168,8 @@ impl Scrape<'_> {
         each("portleak_leak_blocking", help, |leak| leak.blocking.into());
         let help = "1 if the leak's target now belongs to another container.";
         each("portleak_leak_misrouting", help, |leak| leak.misroutes_to.is_some().into());
+        let help = "How many clients the leak has turned away in the last 5 minutes.";
+        each("portleak_leak_turned_away", help, |leak| leak.turned_away);
         let help = "How many ports the leak has, from this one on. Over 1 for a range.";
         each("portleak_leak_ports", help, |leak| leak.leaked_ports.count() as u64);
         let info = leaks.iter().map(|leak| {
@@ -197,6 +204,17 @@ impl Scrape<'_> {
             broken().take(MAX_WITH_SERIES).map(|it| described(it.ports, it.kind.name(), Some(it.owner)));
         let info = BTreeSet::from_iter(series).into_iter().map(|labels| (labels, Value::Count(1)));
         out.add(Gauge, "portleak_broken_port_info", "The broken port's kind and live owner.", info);
+    }
+
+    fn clients(&self, out: &mut Families) {
+        let turned_away = self.gauges.turned_away.iter().map(|(dialled, reason, total)| {
+            ([port((*dialled).into()), label("reason", reason)].concat(), Value::Count(*total))
+        });
+        let help = "Real clients' attempts that failed, by the host port that they dialled.";
+        out.add(Counter, "portleak_turned_away", help, turned_away);
+        let bypassed = self.gauges.bypassed_ports.into_iter().flat_map(|ports| alone(count(ports)));
+        let help = "Forwarded ports that clients reach although the host's input rules would stop them.";
+        out.add(Gauge, "portleak_firewall_bypassed_ports", help, bypassed);
     }
 
     fn ports(&self, out: &mut Families) {

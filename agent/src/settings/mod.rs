@@ -10,6 +10,7 @@ pub mod values;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -18,7 +19,7 @@ use anyhow::{Result, anyhow, ensure};
 use self::file::DEFAULT_FILE;
 use self::layers::{Layers, Origin};
 use crate::ledger::{Ignore, Policy};
-use crate::model::{Api, AutoPolicy};
+use crate::model::{Api, AutoPolicy, PortPattern};
 use crate::notify::alerts::webhook::WebhookUrl;
 use crate::sources::probes::Hook;
 use crate::store::history::Retention;
@@ -74,6 +75,9 @@ impl Settings {
         let bytes = given.one("history_mib", |it| values::number(it, 1..=256))? << 20;
         let age = given.one("history_age", values::age)?;
         let directory = given.one("history_dir", values::directory_or_off)?;
+        let ranges = |(numbers, protocol): (RangeInclusive<u16>, _)| {
+            PortPattern { number: *numbers.start(), last: *numbers.end(), protocol, address: None }.ranges()
+        };
         let settings = Self {
             history: directory.map(|directory| Retention { directory, bytes: bytes as u64, age }),
             automatic: AutoPolicy {
@@ -91,6 +95,11 @@ impl Settings {
             policy: Policy {
                 grace: given.one("grace", values::grace)?,
                 forward_grace: given.one("forward_grace", values::grace)?,
+                allow_exposed: given
+                    .list("allow_exposed", values::port_range)?
+                    .into_iter()
+                    .flat_map(ranges)
+                    .collect(),
                 ignore: Ignore {
                     ports: given.list("ignore_port", values::port_range)?,
                     containers: given.list("ignore_container", values::pattern)?,

@@ -265,11 +265,19 @@ pub const SETTINGS: &[Setting] = &[
         ..PLAIN
     },
     Setting {
+        key: "allow_exposed",
+        shape: LIST,
+        flag: Flag::Run,
+        value_name: "PORT",
+        help: "These ports are meant to get past the firewall, so the metric leaves them out",
+        ..WORD
+    },
+    Setting {
         key: "disable_hooks",
         shape: LIST,
         flag: Flag::Run,
         value_name: "HOOK",
-        help: "Do without these: bind, listen, release, exit, cgroup, iterator, fentry, all",
+        help: "Do without these: bind, listen, release, exit, cgroup, drops, iterator, fentry, all",
         more: "Without fentry it uses the fallback hooks",
         ..WORD
     },

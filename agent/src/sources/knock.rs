@@ -7,11 +7,13 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use rustix::net::sockopt;
 use tokio::net::TcpSocket;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::conntrack;
+use super::probes::OWN_TIME_TO_LIVE;
 use super::routing::{Route, Routing};
 use crate::model::{Mapping, Protocol, Reply};
 
@@ -45,11 +47,8 @@ pub async fn knock(mappings: &[Mapping]) -> Result<BTreeMap<IpAddr, Reply>> {
         }));
     targets.sort_unstable();
     for (_, address, port) in targets.into_iter().take(MAX_TARGETS) {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() };
-        let call = timeout_at(
-            deadline,
-            socket.context("cannot test a target")?.connect(SocketAddr::new(address, port)),
-        );
+        let socket = own_socket(address).context("cannot test a target")?;
+        let call = timeout_at(deadline, socket.connect(SocketAddr::new(address, port)));
         calls.spawn(async move { (address, call.await.map(|stream| stream.map(drop))) });
     }
     let mut replies = Vec::new();
@@ -78,6 +77,16 @@ pub async fn knock(mappings: &[Mapping]) -> Result<BTreeMap<IpAddr, Reply>> {
     }
     replies.sort_by_key(|(_, reply)| matches!(reply, Reply::Connection | Reply::Flows));
     Ok(replies.into_iter().collect())
+}
+
+/// One that the probes do not take for a client's.
+fn own_socket(target: IpAddr) -> std::io::Result<TcpSocket> {
+    let socket = if target.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    match target {
+        IpAddr::V4(_) => sockopt::set_ip_ttl(&socket, OWN_TIME_TO_LIVE.into())?,
+        IpAddr::V6(_) => sockopt::set_ipv6_unicast_hops(&socket, Some(OWN_TIME_TO_LIVE))?,
+    }
+    Ok(socket)
 }
 
 /// Returns the link, if the address is on one where the kernel asks for its neighbours. The entry that it

@@ -12,6 +12,7 @@ pub mod knock;
 pub mod nat;
 mod netfilter;
 mod netlink;
+pub mod network_news;
 pub mod observer;
 mod pinned_map;
 pub mod probes;

@@ -40,6 +40,22 @@ impl Netlink {
         Ok(Self { socket, sequence: 0, buffer: Vec::with_capacity(RECEIVE_BYTES) })
     }
 
+    /// For the announcements of these groups, each a bit.
+    pub fn subscribe(protocol: Option<net::Protocol>, groups: u32, queue_bytes: usize) -> io::Result<Self> {
+        let netlink = Self::open(protocol)?;
+        set_socket_timeout(&netlink.socket, Timeout::Recv, None)?;
+        // With less room, more are lost in a burst.
+        let _ = net::sockopt::set_socket_recv_buffer_size_force(&netlink.socket, queue_bytes);
+        net::bind(&netlink.socket, &net::netlink::SocketAddrNetlink::new(0, groups))?;
+        Ok(netlink)
+    }
+
+    /// Waits for the next announcements, and gives each one's type and payload.
+    pub fn announcements(&mut self) -> io::Result<impl Iterator<Item = (u16, &[u8])>> {
+        self.receive()?;
+        Ok(messages(&self.buffer).map(|message| (message.kind, message.payload)))
+    }
+
     fn receive(&mut self) -> io::Result<()> {
         self.buffer.clear();
         retry_on_intr(|| net::recv(&self.socket, spare_capacity(&mut self.buffer), RecvFlags::empty()))?;

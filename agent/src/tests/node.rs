@@ -24,6 +24,7 @@ pub const BOOT: u64 = 1_000_000;
 
 pub fn policy() -> Policy {
     Policy {
+        allow_exposed: PortSet::default(),
         grace: Duration::from_secs(GRACE),
         forward_grace: Duration::from_secs(FORWARD_GRACE),
         ignore: Ignore::default(),
@@ -122,7 +123,7 @@ impl Node {
                 sockets: true,
                 forwards: true,
                 flows: true,
-                lacks_cilium: false,
+                ..Completeness::default()
             },
             docker_answers: true,
             store: None,
@@ -341,6 +342,7 @@ impl Node {
                 .collect(),
             flow_ports,
             unlisted_ports: PortSet::default(),
+            foreign_rules: Arc::default(),
             untranslated_flows: Some(self.untranslated_flows.clone()),
             containers: Arc::new(
                 containers().map(|container| (container.id(), sighting(container))).collect(),

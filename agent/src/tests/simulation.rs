@@ -60,7 +60,7 @@ impl Simulation {
                 sockets: works(),
                 forwards: works(),
                 flows: true,
-                lacks_cilium: false,
+                ..Completeness::default()
             };
             self.last_look = now;
             self.looking_until = Time(now.0 + world.roll(1500));

@@ -11,8 +11,8 @@ use crate::ledger::Ledger;
 use crate::ledger::leaks::FEWEST_RULES_IN_A_RANGE;
 use crate::ledger::state::{Claim, Fault, Ownership, Resource, Run, Symptom};
 use crate::model::{
-    Breakage, ForeignRule, Forward, Mapping, Port, PortRange, PortSet, Process, Protocol, Published, Reach, Role, RunKey,
-    addresses_overlap, socket_covers,
+    Breakage, ForeignRule, Forward, Mapping, Port, PortRange, PortSet, Process, Protocol, Published, Reach,
+    Role, RunKey, addresses_overlap, socket_covers,
 };
 use crate::profiles;
 
@@ -62,8 +62,10 @@ impl Ledger {
         let Some(run) = self.runs.get(fault.run).filter(|_| fault.kind == Breakage::LostForward) else {
             return false;
         };
-        let leads_there = |rule: &&ForeignRule| rule.reach != Reach::HostOnly && run.has_address(rule.mapping.target.ip());
-        let served: PortSet = self.look.foreign_rules.iter().filter(leads_there).map(|rule| rule.mapping.ports()).collect();
+        let leads_there =
+            |rule: &&ForeignRule| rule.reach != Reach::HostOnly && run.has_address(rule.mapping.target.ip());
+        let served: PortSet =
+            self.look.foreign_rules.iter().filter(leads_there).map(|rule| rule.mapping.ports()).collect();
         fault.ports.each().all(|port| served.covers(port))
     }
 

@@ -7,11 +7,14 @@
 //! - `bypassing_flow` is suspected when conntrack has an untranslated UDP flow that a live container's
 //!   rule would take from that sender, and no socket but the container's own proxy receives it. It is
 //!   reported when the grace has passed, and a packet has renewed the entry.
+//! - `unreachable` is suspected when a port's path fails for a cause that nobody intends, and real clients are
+//!   lost in the way that fits the cause. It is reported when both have lasted the forward grace.
 //!
 //! As with a leak, only a full look starts one, and a look that is incomplete does not end it.
 
 mod bypassing_flows;
 mod lost_forwards;
+mod unreachable;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -34,14 +37,19 @@ impl Ledger {
         let mut known = std::mem::take(&mut self.faults);
         let mut found = if self.sees_all_rules() {
             self.forget_rules_that_are_back();
-            self.lost_forwards().into_iter().chain(self.bypassing_flows()).collect()
+            let is_broken = |fault: &Fault| known.get(&fault.key()).is_some_and(|it| it.since.is_some());
+            [self.lost_forwards(), self.bypassing_flows(), self.unreachable_ports(is_broken, now)].concat()
         } else {
             Vec::new()
         };
         self.has_stand_ins = found.extract_if(.., |fault| self.has_stand_in(fault)).count() > 0;
         // Only a look that could have shown a fault ends it, or its container's death.
         let is_out_of_sight = |fault: &Fault| {
-            let was_sought = fault.kind == Breakage::LostForward || self.untranslated.was_ever_searched();
+            let was_sought = match fault.kind {
+                Breakage::LostForward => true,
+                Breakage::BypassingFlow => self.untranslated.was_ever_searched(),
+                Breakage::Unreachable => self.followed.is_some(),
+            };
             !(self.sees_all_rules() && was_sought) && fault.since.is_some() && self.runs.is_alive(fault.run)
         };
         found.extend(known.values().filter(|fault| is_out_of_sight(fault)).cloned());
@@ -74,7 +82,7 @@ impl Ledger {
     pub(super) fn fault_deadline(&self, fault: &Fault) -> Time {
         fault.first_seen
             + match fault.kind {
-                Breakage::LostForward => self.policy.forward_grace,
+                Breakage::LostForward | Breakage::Unreachable => self.policy.forward_grace,
                 Breakage::BypassingFlow => self.policy.grace,
             }
     }
@@ -86,8 +94,13 @@ impl Ledger {
             Breakage::LostForward => {
                 let listed =
                     self.runs.get(fault.run).and_then(|run| Some(run.engine.listing.as_ref()?.asked));
-                let is_called_for = symptom.had_rule || listed > Some(*first_seen + self.policy.forward_grace / 2);
+                let is_called_for =
+                    symptom.had_rule || listed > Some(*first_seen + self.policy.forward_grace / 2);
                 is_called_for && !self.look.complete.lacks_foreign_rules
+            }
+            Breakage::Unreachable => {
+                symptom.refreshed_after > Some(*first_seen + self.policy.forward_grace / 2)
+                    && self.followed.as_ref().is_some_and(|it| it.started >= self.fault_deadline(fault))
             }
             // A flow that nobody sends on expires by itself.
             Breakage::BypassingFlow => symptom.refreshed_after >= Some(*first_seen),

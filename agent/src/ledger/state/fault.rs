@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::model::{Breakage, Flows, Moment, PortRange, Process, RunKey, Time};
+use crate::model::{Breakage, Flows, Moment, PathCause, PortRange, Process, RunKey, Time};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Fault {
@@ -29,7 +29,9 @@ pub struct Symptom {
     pub flows: Vec<Flows>,
     /// Those reach the container through its proxy, which hides who has sent them.
     pub is_proxied: bool,
-    /// One of those has had a packet since this time.
+    /// What stops the clients of an unreachable port.
+    pub cause: Option<PathCause>,
+    /// One of the flows has had a packet since this time, or a client was last lost then.
     pub refreshed_after: Option<Time>,
 }
 

@@ -16,6 +16,7 @@ pub struct OpenLeak {
 pub struct KnownHarm {
     pub blocking: bool,
     pub misrouting: bool,
+    pub turning_away: bool,
 }
 
 /// A leak at its start or its end, with the claims that it had then.

@@ -48,6 +48,7 @@ impl<'a> Walk<'a, '_> {
         let is_clients =
             matches!(branch.question.client, Client::Local { stack, .. } if stack == place.stack);
         match packet.leg {
+            _ if self.manner.is_for_a_daemon => self.succeed(branch, PathOutcome::Served),
             Leg::Request => {
                 for (mut branch, listener) in
                     self.choose(place.stack, packet.flow.destination, place.came_in, branch)
@@ -103,6 +104,11 @@ impl<'a> Walk<'a, '_> {
         link: Option<&Link>,
         branch: Branch<'a>,
     ) -> Vec<(Branch<'a>, Option<&'a Listener>)> {
+        if let Some(alike) = self.manner.alike {
+            let all =
+                self.node.stack(id).listeners.iter().filter(|it| it.protocol == branch.question.protocol);
+            alike.split_by_each_port(address.port(), all.map(|it| it.address.port()));
+        }
         let mut found = listeners(self.node.stack(id), branch.question.protocol, address, link);
         found.sort_by_key(|listener| is_full(listener));
         found.dedup_by_key(|listener| is_full(listener));

@@ -2,11 +2,13 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use super::alike::Variable;
 use super::branch::{Branch, State, merge};
 use super::ending::{At, Fork, Forked, Obstacle, Step, Stopped, Unsettled};
 use super::packet::{Leg, Tracking};
 use super::place::{Exit, Exits, Place};
-use super::reading::{Reader, Truth};
+use super::reading::Reader;
+use super::truth::Truth;
 use super::{MAX_BRANCHES, MAX_STEPS, Walk};
 use crate::model::ruleset::{
     Action, Bytes, Clause, Datum, Deed, Doubt, Effect, End, Entry, Family, Hook, Logic, Lookup, Member,
@@ -96,16 +98,16 @@ impl<'a> Run<'_, 'a> {
 
     /// Most rules fail at their first tests, and nothing need be moved for those.
     fn may_match(&self, entry: &Entry, state: &State<'a>) -> bool {
-        let mut tests = entry
-            .clauses
-            .iter()
-            .take_while(|clause| !matches!(clause, Clause::Other(_) | Clause::MarkConnection(_)));
-        tests.all(|clause| self.reader(state).passes(clause) != Truth::No)
+        let reader = self.reader(state);
+        let tests = entry.clauses.iter().take_while(|clause| !has_effect(clause));
+        // A rule for another port must not tell clients apart.
+        let mut plain = tests.filter(|it| !matches!(it, Clause::Other(_)) && !reader.tells_clients_apart(it));
+        plain.all(|clause| reader.passes(clause) != Truth::No)
     }
 
     /// Stands for the exception that the advice would put in front of a rule.
     fn let_excepted_pass(&mut self, chain: &'a str, index: usize, onward: &mut Onward<'a>) {
-        for lifted in self.walk.lifted {
+        for lifted in self.walk.manner.lifted {
             let Obstacle::Filtered(stopped) = lifted else { continue };
             if stopped.at.index != index
                 || stopped.at.chain != chain
@@ -156,7 +158,7 @@ impl<'a> Run<'_, 'a> {
 
     /// `None` if the packet lacks what the clause reads, which ends the rule.
     fn apply(&self, clause: &'a Clause, state: &mut State<'a>) -> Option<()> {
-        let number = |value: &Value| Some(self.reader(state).read(value, 4)?.exactly().map(Bytes::to_native));
+        let number = |value: &Value| Some(self.reader(state).copy(value, 4)?.exactly().map(Bytes::to_native));
         let set_connections =
             |state: &mut State, mark: Option<u32>| state.connection_mut().map(|it| it.mark = mark);
         let Clause::Other(other) = clause else {
@@ -206,6 +208,11 @@ impl<'a> Run<'_, 'a> {
                 merge(&mut onward.next, branch)
             }
             Action::Dnat(dnat) => {
+                if let Some(alike) =
+                    self.walk.manner.alike.filter(|_| dnat.ports.is_some_and(|it| it.first < it.last))
+                {
+                    alike.pin(Variable::Port);
+                }
                 let port = dnat.target_port(branch.state.packet.flow.destination.port());
                 self.bind(branch, at, End::Destination, port.map(|port| SocketAddr::new(dnat.address, port)));
             }
@@ -290,14 +297,14 @@ impl<'a> Run<'_, 'a> {
         let family = packet.family();
         let address = match &translation.address {
             Some(value) => {
-                family.address(&reader.read(value, family.address_bytes())?.exactly()?.to_vec())?
+                family.address(&reader.copy(value, family.address_bytes())?.exactly()?.to_vec())?
             }
             None => self.own_address(translation.end, reader.state)?,
         };
         let port = match &translation.port {
             // One port of the client's is as good as another.
             _ if translation.end == End::Source => packet.flow.source.port(),
-            Some(value) => reader.read(value, 2)?.exactly()?.number as u16,
+            Some(value) => reader.copy(value, 2)?.exactly()?.number as u16,
             None => packet.flow.destination.port(),
         };
         Some(SocketAddr::new(address, port))
@@ -314,7 +321,7 @@ impl<'a> Run<'_, 'a> {
             };
         } else if family == Family::V6 {
             let query = RouteQuery { mark: state.packet.mark?, ..RouteQuery::default() };
-            return self.walk.node.route(self.place.stack, destination, query).ok()?.source;
+            return self.walk.route(self.place.stack, destination, query).ok()?.source;
         }
         let next_hop = state.route.and_then(|route| route.gateway).unwrap_or(destination);
         let link = self.place.link(Side::Out)?;

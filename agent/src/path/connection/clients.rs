@@ -7,6 +7,21 @@ use super::neighbours::{Neighbour, default_link, neighbour};
 use crate::model::ruleset::{Bytes, Family, Network, bits};
 use crate::model::stack::{HOST, Link, LinkKind, Node, RouteQuery, stranger};
 
+/// Whether other machines may be on a link of the host's.
+pub fn leads_outside(node: &dyn Node, link: &Link) -> bool {
+    let mut ports = node.stack(HOST).links.iter().filter(|port| port.bridge == Some(link.index));
+    let is_uplink = || Family::ALL.into_iter().any(|family| default_link(node, family) == Some(link));
+    match link.kind {
+        _ if !link.is_running => false,
+        LinkKind::Other | LinkKind::Switch => true,
+        LinkKind::Loopback | LinkKind::Dummy => false,
+        LinkKind::Bridge => is_uplink() || ports.any(|port| port.kind == LinkKind::Other),
+        LinkKind::Veth => {
+            is_uplink() || node.stack_behind(HOST, link).is_none_or(|id| node.stack(id).owner.is_none())
+        }
+    }
+}
+
 /// A client outside, and the address of the link that it comes in on. Where no default route leads out, it is
 /// a neighbour on the link that is most like an uplink.
 pub fn outside(node: &dyn Node, family: Family) -> Option<(Client, IpAddr)> {
@@ -22,12 +37,10 @@ pub fn outside(node: &dyn Node, family: Family) -> Option<(Client, IpAddr)> {
         .iter()
         .filter(|link| link.is_running && link.routable(family).any(|it| has_room(&it)));
     let uplink = Family::ALL.into_iter().find_map(|family| default_link(node, family));
-    let has_owner =
-        |link: &Link| node.stack_behind(HOST, link).is_some_and(|id| node.stack(id).owner.is_some());
     let rank = |link: &Link| match link.kind {
         _ if Some(link) == uplink => Some(0),
         LinkKind::Other => Some(1),
-        LinkKind::Veth if !has_owner(link) => Some(2),
+        LinkKind::Veth if leads_outside(node, link) => Some(2),
         _ => None,
     };
     let (_, link) = links.filter_map(|link| Some((rank(link)?, link))).min_by_key(|(rank, _)| *rank)?;

@@ -63,7 +63,7 @@ impl<'a> Walk<'a, '_> {
                 _ => &[],
             });
         }
-        if !stack.services.is_empty() {
+        if !stack.services.is_empty() && !self.manner.is_for_a_daemon {
             functions.extend(match place.stage {
                 Stage::Input => &[(98, Function::Unbalance), (99, Function::Balance)][..],
                 Stage::Output => &[(-99, Function::Unbalance), (-98, Function::Balance)],
@@ -183,7 +183,8 @@ impl<'a> Walk<'a, '_> {
 
     fn track(&self, place: &Place<'a>, mut branch: Branch<'a>, exits: &mut Exits<'a>) -> Vec<Branch<'a>> {
         let is_new = branch.state.track(place.stack);
-        let is_lifted = self.lifted.iter().any(|obstacle| matches!(obstacle, Obstacle::ConntrackFull(_)));
+        let is_lifted =
+            self.manner.lifted.iter().any(|obstacle| matches!(obstacle, Obstacle::ConntrackFull(_)));
         let full = self.node.stack(place.stack).conntrack.filter(|it| it.limit > 0 && it.count >= it.limit);
         let Some(table) = full.filter(|_| is_new && !is_lifted) else { return vec![branch] };
         let exit = Exit::Stopped(Obstacle::ConntrackFull(table), None);
@@ -197,8 +198,8 @@ impl<'a> Walk<'a, '_> {
     }
 
     fn nat(&self, place: &Place<'a>, end: End, branch: Branch<'a>, exits: &mut Exits<'a>) -> Vec<Branch<'a>> {
-        let chains =
-            if branch.state.is_unbound(end) { self.chains(place, &branch, true) } else { Vec::new() };
+        let is_skipped = self.manner.is_for_a_daemon || !branch.state.is_unbound(end);
+        let chains = if is_skipped { Vec::new() } else { self.chains(place, &branch, true) };
         let mut translated = Vec::new();
         for mut branch in self.in_order(place, chains, vec![branch], exits) {
             if branch.state.is_unbound(end) {

@@ -26,6 +26,13 @@ impl<'a> Walk<'a, '_> {
             ServiceKey::Address(packet.protocol, SocketAddr::new(service.ip(), 0)),
         ];
         let services = &self.node.stack(place.stack).services;
+        if let Some(alike) = self.manner.alike {
+            let ports = services.iter().filter_map(|it| match it.key {
+                ServiceKey::Address(_, address) if address.ip() == service.ip() => Some(address.port()),
+                _ => None,
+            });
+            alike.split_by_each_port(service.port(), ports);
+        }
         let backends = match (packet.leg, chosen) {
             _ if packet.is_balanced => return vec![branch],
             (Leg::Ack, Some(chosen)) => &[RealServer { address: chosen.backend, is_translated: true }][..],

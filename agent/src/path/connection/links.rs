@@ -101,6 +101,9 @@ impl<'a> Walk<'a, '_> {
 
     /// The packet goes to another machine.
     pub(super) fn leave(&mut self, mut branch: Branch<'a>, link: Option<&'a Link>) {
+        if branch.state.packet.sender().is_loopback() {
+            return self.lost(branch, Obstacle::Martian { stack: HOST, link });
+        }
         link.into_iter().for_each(|link| branch.note(Step::Leaves(link)));
         branch.reached =
             Some(Reached { stack: None, address: branch.state.packet.flow.destination, server: None });

@@ -4,6 +4,7 @@
 //! Where nobody can tell beforehand what a rule does, the walk forks and goes both ways. Branches that come
 //! to the same state are one again, so a doubt outlasts the walk only if it changes the result.
 
+mod alike;
 mod arrival;
 mod branch;
 mod chains;
@@ -13,14 +14,17 @@ mod ending;
 mod hooks;
 mod ipvs;
 mod links;
-mod neighbours;
+pub mod neighbours;
 mod packet;
 mod place;
 mod reading;
 mod routing;
+mod sets;
+mod truth;
 
 use std::net::{IpAddr, SocketAddr};
 
+pub use self::alike::Alike;
 pub use self::ending::{At, Ending, Fork, Forked, Obstacle, Reached, Step, Stopped, Unsettled};
 pub use self::packet::{Flow, Leg};
 use crate::model::ruleset::Doubt;
@@ -50,6 +54,15 @@ pub struct Question {
     pub destination: SocketAddr,
 }
 
+#[derive(Clone, Copy, Default)]
+pub struct Manner<'a, 'b> {
+    /// The obstacles that are taken to be mended.
+    pub lifted: &'b [Obstacle<'a>],
+    pub alike: Option<&'b Alike>,
+    /// As if no rule sent the port elsewhere, and a daemon of the host's listened on it.
+    pub is_for_a_daemon: bool,
+}
+
 pub struct Prediction<'a> {
     pub outcome: PathOutcome,
     /// Each way that it may go. The first is the one to tell of: a failure, if there is any.
@@ -61,7 +74,7 @@ pub struct Prediction<'a> {
 }
 
 pub fn predict<'a>(node: &'a dyn Node, question: Question) -> Prediction<'a> {
-    let mut prediction = settle(Walk::run(node, question, &[]));
+    let mut prediction = settle(Walk::run(node, question, Manner::default()));
     let mut lifted: Vec<Obstacle> = Vec::new();
     while lifted.len() < MAX_OBSTACLES {
         let last = prediction.behind.last().unwrap_or(&prediction.endings[0]);
@@ -70,14 +83,15 @@ pub fn predict<'a>(node: &'a dyn Node, question: Question) -> Prediction<'a> {
             break;
         };
         lifted.push(obstacle);
-        prediction.behind.push(settle(Walk::run(node, question, &lifted)).endings.swap_remove(0));
+        let manner = Manner { lifted: &lifted, ..Manner::default() };
+        prediction.behind.push(settle(Walk::run(node, question, manner)).endings.swap_remove(0));
     }
     prediction
 }
 
-/// The outcome alone, which costs less.
-pub fn outcome(node: &dyn Node, question: Question) -> PathOutcome {
-    settle(Walk::run(node, question, &[])).outcome
+/// Without what lies behind the first obstacle, which costs less.
+pub fn follow<'a>(node: &'a dyn Node, question: Question, manner: Manner<'a, '_>) -> Prediction<'a> {
+    settle(Walk::run(node, question, manner))
 }
 
 /// `endings` is not empty.
@@ -106,15 +120,14 @@ fn settle(mut endings: Vec<Ending<'_>>) -> Prediction<'_> {
 /// One walk. Its methods are spread over the files of this directory, by the part of the kernel that they follow.
 struct Walk<'a, 'b> {
     node: &'a dyn Node,
-    /// The obstacles that are taken to be mended.
-    lifted: &'b [Obstacle<'a>],
+    manner: Manner<'a, 'b>,
     endings: Vec<Ending<'a>>,
     steps: std::cell::Cell<usize>,
 }
 
 impl<'a, 'b> Walk<'a, 'b> {
-    fn run(node: &'a dyn Node, question: Question, lifted: &'b [Obstacle<'a>]) -> Vec<Ending<'a>> {
-        let mut walk = Self { node, lifted, endings: Vec::new(), steps: 0.into() };
+    fn run(node: &'a dyn Node, question: Question, manner: Manner<'a, 'b>) -> Vec<Ending<'a>> {
+        let mut walk = Self { node, manner, endings: Vec::new(), steps: 0.into() };
         walk.dial(branch::Branch::new(question));
         if walk.is_spent() || walk.endings.is_empty() {
             return vec![branch::Branch::new(question).unsettled(Unsettled::TooMuch)];

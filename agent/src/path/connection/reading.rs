@@ -1,113 +1,19 @@
 //! What a rule reads of a packet, and whether its tests pass.
 
 use std::net::IpAddr;
-use std::ops::RangeInclusive;
 
 use super::Walk;
+use super::alike::{Alike, Trace, Variable};
 use super::branch::State;
-use super::packet::{Byte, CLIENTS_PORT, Tracking, port_byte};
+use super::packet::{Tracking, port_byte};
 use super::place::Place;
+use super::truth::{Reading, Truth};
 use crate::model::ruleset::{
-    Bytes, Clause, Datum, Doubt, End, Family, Field, IpsetPart, Layer, Logic, Lookup, Member, Network, Scope,
-    Side, Span, Table, Test, Value, WayBack, bits,
+    Bytes, Clause, Doubt, End, Family, Field, Layer, Logic, Member, Network, Scope, Side, Span, Table, Test,
+    Value, WayBack, bits,
 };
-use crate::model::stack::{IpsetKey, Link, LinkKind, NoRoute, RouteQuery};
-
-/// The most numbers that are tried for one that is drawn.
-const MAX_ROLLS: u32 = 1024;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Truth {
-    No,
-    Maybe(Doubt),
-    Yes,
-}
-
-impl From<bool> for Truth {
-    fn from(is_true: bool) -> Self {
-        if is_true { Self::Yes } else { Self::No }
-    }
-}
-
-impl Truth {
-    pub fn and(self, other: Self) -> Self {
-        match (self, other) {
-            (Self::Maybe(a), Self::Maybe(b)) => Self::Maybe(a.max(b)),
-            _ => self.min(other),
-        }
-    }
-
-    fn inverted_if(self, inverted: bool) -> Self {
-        match self {
-            Self::No | Self::Yes => ((self == Self::Yes) != inverted).into(),
-            maybe => maybe,
-        }
-    }
-}
-
-/// A value of which the bits in `free` can be anything, for the reason in `doubt`.
-#[derive(Clone, Copy, Debug)]
-pub struct Reading {
-    bits: u128,
-    free: u128,
-    length: usize,
-    doubt: Doubt,
-}
-
-impl From<Bytes> for Reading {
-    fn from(bytes: Bytes) -> Self {
-        Self { bits: bytes.number, free: 0, length: bytes.length, doubt: Doubt::Unread }
-    }
-}
-
-impl Reading {
-    fn anything(doubt: Doubt) -> Self {
-        Self { bits: 0, free: u128::MAX, length: 16, doubt }
-    }
-
-    fn of(bytes: impl Iterator<Item = Byte>, doubt: Doubt) -> Self {
-        bytes.take(16).fold(Self { bits: 0, free: 0, length: 0, doubt }, |all, byte| Self {
-            bits: all.bits << 8 | u128::from(byte.bits),
-            free: all.free << 8 | u128::from(byte.free),
-            length: all.length + 1,
-            doubt,
-        })
-    }
-
-    fn mark(mark: Option<u32>) -> Self {
-        mark.map_or(Self::anything(Doubt::Unread), |mark| Bytes::native(mark).into())
-    }
-
-    /// Its first bytes. A register has zeros after a short value.
-    fn cut(self, length: usize) -> Self {
-        let length = length.min(16);
-        let fit = |number: u128| match length.checked_sub(self.length) {
-            Some(more) => number.checked_shl(8 * more as u32).unwrap_or(0),
-            None => number.checked_shr(8 * (self.length - length) as u32).unwrap_or(0),
-        };
-        Self { bits: fit(self.bits), free: fit(self.free), length, doubt: self.doubt }
-    }
-
-    pub fn exactly(self) -> Option<Bytes> {
-        (self.free == 0).then_some(Bytes { number: self.bits, length: self.length })
-    }
-
-    fn within(self, range: &RangeInclusive<u128>) -> Truth {
-        let highest = self.bits | self.free;
-        let differs = range.start() == range.end() && range.start() & !self.free != self.bits;
-        match () {
-            _ if differs || highest < *range.start() || self.bits > *range.end() => Truth::No,
-            _ if range.contains(&self.bits) && range.contains(&highest) => Truth::Yes,
-            _ => Truth::Maybe(self.doubt),
-        }
-    }
-}
-
-/// The members of a set that a packet's key may be. `None` among them is a miss.
-pub struct Candidates<'a> {
-    pub members: Vec<Option<&'a Member>>,
-    pub doubt: Doubt,
-}
+use crate::model::stack::{Link, LinkKind, NoRoute, RouteQuery};
+use crate::path::numbers::Range;
 
 #[derive(Clone, Copy)]
 pub struct Reader<'r, 'a> {
@@ -125,8 +31,12 @@ impl<'a> Reader<'_, 'a> {
     /// A clause that tests nothing passes.
     pub fn passes(&self, clause: &Clause) -> Truth {
         let packet = &self.state.packet;
-        let is_in =
-            |network: &Network, address: IpAddr, negated: bool| (network.contains(address) != negated).into();
+        let is_in = |network: &Network, address: IpAddr, negated: bool| {
+            self.alike()
+                .filter(|it| it.client == address)
+                .inspect(|it| it.split_by_networks([*network].into_iter()));
+            (network.contains(address) != negated).into()
+        };
         match clause {
             Clause::Family(family) => (*family == packet.family()).into(),
             Clause::Protocol(number) => (*number == packet.protocol_number()).into(),
@@ -151,23 +61,40 @@ impl<'a> Reader<'_, 'a> {
 
     fn has_port_in(&self, spans: &[Span]) -> Truth {
         let port = self.header(Layer::Transport, 2, 2);
-        spans
-            .iter()
-            .map(|span| port.within(&(span.first.into()..=span.last.into())))
-            .max()
-            .unwrap_or(Truth::No)
+        self.is_within(port, spans.iter().map(|span| span.first.into()..=span.last.into()))
+    }
+
+    fn is_within(&self, reading: Reading, ranges: impl Iterator<Item = Range> + Clone) -> Truth {
+        if let Some((alike, trace)) = self.alike().zip(reading.trace) {
+            alike.split_traced(trace, reading.length, ranges.clone());
+        }
+        ranges.map(|range| reading.within(&range)).max().unwrap_or(Truth::No)
+    }
+
+    fn alike(&self) -> Option<&Alike> {
+        self.walk.manner.alike
+    }
+
+    pub fn tells_clients_apart(&self, clause: &Clause) -> bool {
+        self.alike().is_some_and(|alike| match clause {
+            Clause::Source { .. } => self.address(End::Source) == alike.client,
+            Clause::Destination { .. } => self.address(End::Destination) == alike.client,
+            _ => false,
+        })
+    }
+
+    /// Reads a value that is to be written elsewhere, where nothing shows any more what it was made of.
+    pub fn copy(&self, value: &Value, length: usize) -> Option<Reading> {
+        let reading = self.read(value, length)?;
+        self.alike().zip(reading.trace).inspect(|(alike, trace)| alike.pin(trace.variable));
+        Some(Reading { trace: None, ..reading })
     }
 
     fn test(&self, test: &Test) -> Truth {
         match test {
             Test::Within { value, length, ranges, negated } => {
                 let Some(reading) = self.read(value, *length) else { return Truth::No };
-                ranges
-                    .iter()
-                    .map(|range| reading.within(range))
-                    .max()
-                    .unwrap_or(Truth::No)
-                    .inverted_if(*negated)
+                self.is_within(reading, ranges.iter().cloned()).inverted_if(*negated)
             }
             Test::Member { lookup, negated } => match self.candidates(lookup) {
                 None => Truth::No,
@@ -192,10 +119,12 @@ impl<'a> Reader<'_, 'a> {
             Value::Bits { value, mask, xor } => {
                 let whole = self.read(value, mask.length)?;
                 let free = whole.free & mask.number;
-                Reading { bits: ((whole.bits & mask.number) ^ xor.number) & !free, free, ..whole }
+                let trace =
+                    self.alike().zip(whole.trace).and_then(|(alike, it)| alike.masked(it, *mask, *xor));
+                Reading { bits: ((whole.bits & mask.number) ^ xor.number) & !free, free, trace, ..whole }
             }
             Value::Swapped { value, length } => {
-                let whole = self.read(value, *length)?;
+                let whole = self.copy(value, *length)?;
                 let swap = |number: u128| match cfg!(target_endian = "little") {
                     true => number.swap_bytes().checked_shr(128 - 8 * whole.length as u32).unwrap_or(0),
                     false => number,
@@ -212,96 +141,46 @@ impl<'a> Reader<'_, 'a> {
         Some(reading.cut(length))
     }
 
-    fn mapped(&self, lookup: &Lookup, offset: usize) -> Option<Reading> {
-        let member = match self.member {
-            Some(member) => member,
-            None => match self.candidates(lookup)? {
-                found if found.members.len() > 1 => return Some(Reading::anything(found.doubt)),
-                found => (*found.members.first()?)?,
-            },
-        };
-        Some(match &member.datum {
-            Some(Datum::Bytes(bytes)) => Bytes::of(bytes.get(offset..)?).into(),
-            _ => Reading::anything(Doubt::Unread),
-        })
-    }
-
-    /// `None` if the packet lacks a part of the key.
-    pub fn candidates(&self, lookup: &Lookup) -> Option<Candidates<'a>> {
-        static UNSEEN: Member = Member { first: Vec::new(), last: None, datum: None, comment: None };
-        let unsure = |doubt: Doubt| Some(Candidates { members: vec![Some(&UNSEEN), None], doubt });
-        let Some((set, Some(members))) = self.table.sets.get(&lookup.set).map(|set| (set, &set.members))
-        else {
-            return unsure(Doubt::Unread);
-        };
-        let Some(key) = set.parts_of(lookup) else { return unsure(Doubt::Unread) };
-        let rolls = key.iter().find_map(|(value, _)| rolls_in(value)).filter(|count| *count <= MAX_ROLLS);
-        let mut found = Candidates { members: Vec::new(), doubt: Doubt::Chance };
-        for roll in 0..rolls.unwrap_or(1) {
-            let reader = Self { roll: rolls.map(|_| roll), member: None, ..*self };
-            let parts: Vec<Reading> =
-                key.iter().map(|(value, length)| reader.read(value, *length)).collect::<Option<_>>()?;
-            self.walk.spend(members.len() / 8).then_some(())?;
-            found.add_matches(members, &parts);
-        }
-        if self.state.edited.contains(&(self.place.stack, &lookup.set)) {
-            return unsure(Doubt::Rate);
-        }
-        Some(found)
-    }
-
-    fn is_in_ipset(&self, index: u16, ends: &[End]) -> Truth {
-        let packet = &self.state.packet;
-        let set = self.walk.node.stack(self.place.stack).rules.ipsets.get(&index);
-        let Some((set, Some(parts))) = set.map(|set| (set, &set.parts)) else {
-            return Truth::Maybe(Doubt::Unread);
-        };
-        if ends.len() < parts.len() || set.family.is_some_and(|family| family != packet.family()) {
-            return Truth::No;
-        } else if self.state.edited.contains(&(self.place.stack, &index.to_string())) {
-            return Truth::Maybe(Doubt::Rate);
-        }
-        let mut key = IpsetKey::default();
-        for (part, end) in parts.iter().zip(ends) {
-            let port = if *end == End::Source { packet.flow.source } else { packet.flow.destination }.port();
-            match part {
-                IpsetPart::Address => key.addresses.push(self.address(*end)),
-                IpsetPart::Link => {
-                    match self.place.link(if *end == End::Source { Side::In } else { Side::Out }) {
-                        Some(link) => key.link = Some(link.name.clone()),
-                        None => return Truth::No,
-                    }
-                }
-                IpsetPart::Port if packet.is_icmp() => return Truth::No,
-                _ if port == CLIENTS_PORT && !packet.is_icmp() => return Truth::Maybe(Doubt::Chance),
-                IpsetPart::Port => key.port = Some(port),
-                IpsetPart::ProtocolAndPort => {
-                    let type_and_code = self.header(Layer::Transport, 0, 2).bits as u16;
-                    key.port = Some(if packet.is_icmp() { type_and_code } else { port });
-                    key.protocol = Some(packet.protocol_number());
-                }
-            }
-        }
-        self.walk
-            .node
-            .has_member(self.place.stack, set, &key)
-            .map_or(Truth::Maybe(Doubt::Unread), Truth::from)
-    }
-
-    fn header(&self, layer: Layer, offset: usize, length: usize) -> Reading {
+    pub fn header(&self, layer: Layer, offset: usize, length: usize) -> Reading {
         let packet = &self.state.packet;
         let is_of_ports = layer == Layer::Transport && offset + length <= 4 && !packet.is_icmp();
         let bytes = (offset..offset + length).map(|at| packet.byte(layer, at));
-        Reading::of(bytes, if is_of_ports { Doubt::Chance } else { Doubt::Unread })
+        let reading = Reading::of(bytes, if is_of_ports { Doubt::Chance } else { Doubt::Unread });
+        let trace = self.alike().and_then(|alike| self.trace(alike, layer, offset));
+        Reading { trace, ..reading }.cut(length)
     }
 
-    fn address(&self, end: End) -> IpAddr {
+    /// Where the client's address or the dialled port is in what is read from this offset on.
+    fn trace(&self, alike: &Alike, layer: Layer, offset: usize) -> Option<Trace> {
+        let packet = &self.state.packet;
+        let variable = if layer == Layer::Network { Variable::Client } else { Variable::Port };
+        let field = |end: End, port: u16| match layer {
+            _ if !alike.has_several(variable) => None,
+            Layer::Network if self.address(end) == alike.client => Some(Field::address(packet.family(), end)),
+            Layer::Transport if port == alike.port && !packet.is_icmp() => Some(Field::port(end)),
+            _ => None,
+        };
+        let field = field(End::Source, packet.flow.source.port())
+            .or_else(|| field(End::Destination, packet.flow.destination.port()));
+        let Some(Field::Header { offset: own, length, .. }) = field else { return None };
+        if own < offset && offset < own + length {
+            alike.pin(variable);
+        }
+        Some(Trace { variable, skip: 8 * own.checked_sub(offset)? as u32, bits: 8 * length as u32 })
+    }
+
+    fn traced(&self, reading: Reading, variable: Variable, is_it: impl FnOnce(&Alike) -> bool) -> Reading {
+        let trace = Trace { variable, skip: 0, bits: 8 * reading.length as u32 };
+        Reading { trace: self.alike().is_some_and(is_it).then_some(trace), ..reading }
+    }
+
+    pub fn address(&self, end: End) -> IpAddr {
         if end == End::Source { self.state.packet.sender() } else { self.state.packet.flow.destination.ip() }
     }
 
     fn field(&self, field: Field) -> Option<Reading> {
         let packet = &self.state.packet;
-        let byte = |value: u8| Bytes::of(&[value]).into();
+        let byte = |value: u8| Reading::from(Bytes::of(&[value]));
         Some(match field {
             Field::Header { layer, offset, length } => self.header(layer, offset, length),
             Field::Family if matches!(self.table.id.scope, Scope::Bridge | Scope::Netdev) => {
@@ -311,9 +190,7 @@ impl<'a> Reader<'_, 'a> {
             Field::EtherType => self.header(Layer::Link, 12, 2),
             Field::Protocol => byte(packet.protocol_number()),
             // A frame that passes through is for this host or for another, as the kernel's version has it.
-            Field::PacketType if self.place.is_bridged => {
-                Reading { bits: 0, free: 3, length: 1, doubt: Doubt::Unread }
-            }
+            Field::PacketType if self.place.is_bridged => Reading { free: 3, ..byte(0) },
             Field::PacketType => byte(0),
             Field::Mark => Reading::mark(packet.mark),
             Field::LinkName(side) => name_of(self.place.link(side)),
@@ -348,11 +225,13 @@ impl<'a> Reader<'_, 'a> {
             (Field::Status, _) => Bytes::native(self.state.connection()?.status).into(),
             (Field::ConnectionMark, _) => Reading::mark(self.state.connection()?.mark),
             (Field::ConnectionAddress { is_reply, end }, _) => {
-                Bytes::address(end_of(is_reply, end)?.ip()).into()
+                let address = end_of(is_reply, end)?.ip();
+                self.traced(Bytes::address(address).into(), Variable::Client, |it| it.client == address)
             }
             (Field::ConnectionPort { is_reply, end }, _) => {
                 let port = end_of(is_reply, end)?.port();
-                Reading::of((0..2).map(|index| port_byte(port, index)), Doubt::Chance)
+                let reading = Reading::of((0..2).map(|index| port_byte(port, index)), Doubt::Chance);
+                self.traced(reading, Variable::Port, |it| it.port == port)
             }
             _ => return None,
         })
@@ -367,7 +246,7 @@ impl<'a> Reader<'_, 'a> {
         };
         let kind = match (
             on.and_then(|side| self.place.link(side)),
-            self.walk.node.route(self.place.stack, address, RouteQuery::default()),
+            self.walk.route(self.place.stack, address, RouteQuery::default()),
         ) {
             (_, Err(NoRoute::Unread)) => return Reading::anything(Doubt::Unread),
             (Some(link), Ok(route)) if route.kind == bits::ROUTE_LOCAL && !is_own(link) => {
@@ -388,7 +267,7 @@ impl<'a> Reader<'_, 'a> {
         };
         // Only for IPv6 does a link narrow the search, and not force its result.
         let leaves_by = wanted.filter(|_| address.is_ipv6()).map(|link| link.index);
-        let found = match self.walk.node.route(
+        let found = match self.walk.route(
             self.place.stack,
             address,
             RouteQuery { mark, leaves_by, ..RouteQuery::default() },
@@ -416,52 +295,4 @@ impl<'a> Reader<'_, 'a> {
 
 fn name_of(link: Option<&Link>) -> Reading {
     Reading::from(Bytes::of(link.map_or("", |link| &link.name).as_bytes())).cut(16)
-}
-
-fn rolls_in(value: &Value) -> Option<u32> {
-    match value {
-        Value::Roll { count, .. } => Some(*count),
-        Value::Bits { value, .. } | Value::Swapped { value, .. } => rolls_in(value),
-        _ => None,
-    }
-}
-
-impl<'a> Candidates<'a> {
-    fn add_matches(&mut self, members: &'a [Member], key: &[Reading]) {
-        for member in members.iter().filter(|member| !member.first.is_empty()) {
-            match is_key(member, key) {
-                Truth::No => {}
-                Truth::Yes => return self.add(Some(member)),
-                Truth::Maybe(doubt) => {
-                    self.doubt = self.doubt.max(doubt);
-                    self.members.push(Some(member));
-                }
-            }
-        }
-        self.add(members.iter().find(|member| member.first.is_empty()));
-    }
-
-    fn add(&mut self, member: Option<&'a Member>) {
-        let address = |member: &Option<&Member>| member.map(std::ptr::from_ref);
-        if !self.members.iter().any(|known| address(known) == address(&member)) {
-            self.members.push(member);
-        }
-    }
-}
-
-fn is_key(member: &Member, key: &[Reading]) -> Truth {
-    let mut offset = 0;
-    let mut truth = Truth::Yes;
-    for part in key {
-        let number =
-            |bytes: &[u8]| bytes.get(offset..offset + part.length).map_or(0, |bytes| Bytes::of(bytes).number);
-        truth = truth.and(
-            part.within(&(number(&member.first)..=number(member.last.as_ref().unwrap_or(&member.first)))),
-        );
-        if truth == Truth::No {
-            break;
-        }
-        offset += part.length.next_multiple_of(4);
-    }
-    truth
 }

@@ -1,7 +1,8 @@
 //! A packet's way through one namespace's IP layer.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
+use super::alike::Variable;
 use super::branch::Branch;
 use super::ending::{Obstacle, Step, Unsettled};
 use super::packet::{CLIENTS_PORT, Flow, Leg, Tracking};
@@ -13,6 +14,23 @@ use crate::model::{PathOutcome, Protocol};
 use crate::profiles::firewalls::LINKS_OF_BPF_DATA_PLANES;
 
 impl<'a> Walk<'a, '_> {
+    pub(super) fn route(&self, id: StackId, to: IpAddr, query: RouteQuery) -> Result<Route, NoRoute> {
+        if let Some(alike) = self.manner.alike {
+            let routes = self.node.routes(id, Family::of(to)).ok_or(NoRoute::Unread)?;
+            // Clients have been told apart by the host's plain routes beforehand.
+            if (id != HOST || routes.has_policy) && [Some(to), query.source].contains(&Some(alike.client)) {
+                routes
+                    .networks
+                    .iter()
+                    .for_each(|(network, _)| alike.split_by_networks([*network].into_iter()));
+            }
+            for span in &routes.ports {
+                alike.split(Variable::Port, [span.first.into()..=span.last.into()]);
+            }
+        }
+        self.node.route(id, to, query)
+    }
+
     /// Starts the connection that the branch asks about.
     pub(super) fn dial(&mut self, mut branch: Branch<'a>) {
         let destination = branch.question.destination;
@@ -22,7 +40,6 @@ impl<'a> Walk<'a, '_> {
                 let query =
                     RouteQuery { flow: branch.state.packet.protocol_and_ports(), ..RouteQuery::default() };
                 match self
-                    .node
                     .route(stack, destination.ip(), query)
                     .and_then(|it| it.source.ok_or(NoRoute::Missing))
                 {
@@ -101,18 +118,14 @@ impl<'a> Walk<'a, '_> {
             flow: packet.protocol_and_ports(),
             ..RouteQuery::default()
         };
-        let obstacle = match self.node.route(id, to, query) {
-            // Nothing lets IPv6's loopback address off its link, or an answer to it in.
-            Ok(route) if sender.is_loopback() && sender.is_ipv6() && route.kind != bits::ROUTE_LOCAL => {
-                Obstacle::Martian { stack: id, link: self.link_of(id, Some(route)) }
-            }
+        let obstacle = match self.route(id, to, query) {
             Ok(route) => {
                 branch.state.route = Some(route);
                 return Ok(());
             }
             Err(NoRoute::Unread) => return Err(Exit::Unsettled(Unsettled::RoutesUnread).into()),
             Err(NoRoute::Discarded) if sender.is_loopback() => {
-                let route = self.node.route(id, to, RouteQuery { source: None, ..query });
+                let route = self.route(id, to, RouteQuery { source: None, ..query });
                 Obstacle::Martian { stack: id, link: self.link_of(id, route.ok()) }
             }
             Err(why) => Obstacle::NoRoute { stack: id, to, why },
@@ -162,7 +175,7 @@ impl<'a> Walk<'a, '_> {
     pub(super) fn stays_on(&self, stack: StackId, bridge: &Link, branch: &mut Branch<'a>) -> bool {
         let packet = branch.state.packet;
         let route = bridge.filtered.contains(&packet.family()).then(|| {
-            self.node.route(
+            self.route(
                 stack,
                 packet.flow.destination.ip(),
                 RouteQuery { mark: packet.mark.unwrap_or(0), ..RouteQuery::default() },
@@ -181,11 +194,11 @@ impl<'a> Walk<'a, '_> {
         };
         let sent = RouteQuery { mark, flow: packet.protocol_and_ports(), ..RouteQuery::default() };
         let arrived = RouteQuery { source: Some(packet.sender()), arrives_on: Some(link.index), ..sent };
-        let is_for_here = self.node.route(id, to, sent).is_ok_and(|route| route.kind == bits::ROUTE_LOCAL);
+        let is_for_here = self.route(id, to, sent).is_ok_and(|route| route.kind == bits::ROUTE_LOCAL);
         let forwards =
             if family == Family::V4 { link.forwards_ipv4 } else { self.node.stack(id).forwards_ipv6 };
         let off = Obstacle::NoForwarding { stack: id, link, family };
-        let found = self.node.route(id, to, arrived);
+        let found = self.route(id, to, arrived);
         let found = match found {
             Ok(route) if route.kind == bits::ROUTE_LOCAL && !(to.is_loopback() && to.is_ipv6()) => {
                 return self.input(id, link, branch);
@@ -194,7 +207,7 @@ impl<'a> Walk<'a, '_> {
                 return self.lost(branch, Obstacle::Martian { stack: id, link: Some(link) });
             }
             _ if forwards || is_for_here => found,
-            _ if self.lifted.contains(&off) => self.node.route(id, to, sent),
+            _ if self.manner.lifted.contains(&off) => self.route(id, to, sent),
             _ => return self.lost(branch, off),
         };
         let place = Place::new(id, Stage::Forward, Some(link), self.link_of(id, found.ok()));
@@ -227,10 +240,10 @@ impl<'a> Walk<'a, '_> {
         let packet = branch.state.packet;
         let to = packet.flow.destination.ip();
         let sender = packet.sender();
-        let back = self.link_of(stack, self.node.route(stack, sender, RouteQuery::default()).ok());
+        let back = self.link_of(stack, self.route(stack, sender, RouteQuery::default()).ok());
         match () {
             _ if sender.is_loopback() => Obstacle::Martian { stack, link: Some(link) },
-            _ if back != Some(link) && self.node.route(stack, to, RouteQuery::default()).is_ok() => {
+            _ if back != Some(link) && self.route(stack, to, RouteQuery::default()).is_ok() => {
                 Obstacle::ReversePath { stack, link, sender, back }
             }
             _ => Obstacle::NoRoute { stack, to, why: NoRoute::Discarded },
@@ -273,7 +286,7 @@ impl<'a> Walk<'a, '_> {
                 let dialled = packet.flow.destination.ip();
                 let is_own =
                     dialled.is_loopback() || self.node.stack(place.stack).link_with(dialled).is_some();
-                let back = self.node.route(place.stack, packet.sender(), RouteQuery::default());
+                let back = self.route(place.stack, packet.sender(), RouteQuery::default());
                 let sender = back.ok().and_then(|route| route.source).filter(|_| !is_own).unwrap_or(dialled);
                 Leg::Error { code: codes[packet.family() as usize], sender }
             }

@@ -69,6 +69,9 @@ fn other(other: &Other<Logic>, entry: &Entry, sets: &Sets) -> Option<String> {
             if name.len() == bytes.len() { "+" } else { "" }
         ));
     }
+    if other.name == "limit" && !other.is_extension {
+        return Some(other.words.as_ref()?.replace("limit rate ", "-m limit --limit "));
+    }
     let Logic::Test(test) = &other.meaning else { return other.words.clone() };
     match test {
         Test::All(tests) if let [Test::Ipset { index, ends, negated }] = &tests[..] => {

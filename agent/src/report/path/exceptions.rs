@@ -46,7 +46,7 @@ impl<'a> Teller<'a> {
         }
     }
 
-    fn in_writers_words(self, stopped: &Stopped<'a>, quoted: &Quoted) -> Option<String> {
+    pub(super) fn in_writers_words(self, stopped: &Stopped<'a>, quoted: &Quoted) -> Option<String> {
         Some(match quoted.writer.as_ref()? {
             Writer::Ufw { is_users: true } => format!("`{}`", in_ufws_words(&stopped.at)?),
             Writer::Ufw { .. } => {

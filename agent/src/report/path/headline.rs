@@ -19,10 +19,12 @@ pub fn meets_nothing(path: &Path) -> bool {
         })
 }
 
-/// Whether it fails on an address that the port was never meant to be on, while the same client gets further on another.
+/// Whether it fails on an address that the port was never meant to be on, while the same client gets further on
+/// another, or has already failed so in IPv4.
 pub fn is_beside_the_point(path: &Path, all: &[Path]) -> bool {
+    let says_more = |other: &Path| !meets_nothing(other) || (other.to.is_ipv4() && path.to.is_ipv6());
     meets_nothing(path)
-        && all.iter().any(|other| other.from == path.from && other.port == path.port && !meets_nothing(other))
+        && all.iter().any(|other| other.from == path.from && other.port == path.port && says_more(other))
 }
 
 /// The first client that fails, or may.
@@ -66,6 +68,14 @@ pub fn fate(path: &Path) -> String {
         whereabouts(&path.from),
         path.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default()
     )
+}
+
+/// For a path that has begun to fail, or has stopped failing.
+pub fn new_fate(path: &Path) -> String {
+    match path.outcome.is_failure() {
+        true => fate(path),
+        false => format!("clients {} get through", whereabouts(&path.from)),
+    }
 }
 
 /// Who has the port, to follow "Port 80/tcp is".

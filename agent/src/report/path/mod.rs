@@ -1,6 +1,7 @@
 //! Puts what becomes of a connection into words: its way, what stops it, and the fix.
 
 mod exceptions;
+pub mod exposure;
 pub mod headline;
 mod listeners;
 mod obstacles;

@@ -71,9 +71,8 @@ pub fn in_ufws_words(at: &At) -> Option<String> {
         _ => "reject",
     };
     let route = if chain.ends_with("-forward") { "route " } else { "" };
-    let ports = |(span, protocol): Ports| {
-        span.spell(':') + &protocol.map(|it| format!("/{it}")).unwrap_or_default()
-    };
+    let ports =
+        |(span, protocol): Ports| span.spell(':') + &protocol.map(|it| format!("/{it}")).unwrap_or_default();
     let rest = match plain_match(entry) {
         Some((None, Some(own))) => ports(own),
         Some((Some(source), None)) => format!("from {source}"),

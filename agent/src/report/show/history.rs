@@ -156,6 +156,16 @@ fn describe(row: &[&TimelineEntry]) -> (Tone, &'static str, String) {
         HistoryEvent::Broken => {
             (Tone::Bad, "broken", format!("as {detail}{}", by.replacen(" by", ", for", 1)))
         }
+        HistoryEvent::Reach => {
+            let TimelineEntry { cause, rule, program, .. } = row[0];
+            let rule = rule.as_ref().map(|it| {
+                let verb = if cause.is_some() { "By" } else { "No longer by" };
+                format!(". {verb} `{}` in {} {}", it.text, it.table, it.chain)
+            });
+            let program = program.as_ref().map(|name| format!(". The rules were changed by {name}"));
+            let what = format!("{detail}{}{}", rule.unwrap_or_default(), program.unwrap_or_default());
+            if cause.is_some() { (Tone::Bad, "cut off", what) } else { (Tone::Good, "reached", what) }
+        }
         HistoryEvent::Reclaim => (Tone::Good, "reclaim", detail.to_owned()),
         HistoryEvent::Storm => {
             let events = row.iter().filter_map(|entry| entry.count).fold(0, u64::saturating_add);

@@ -1,6 +1,7 @@
 //! The text of each command, laid out on a screen.
 
 pub mod doctor;
+pub mod exposed;
 pub mod history;
 mod paths;
 pub mod ports;

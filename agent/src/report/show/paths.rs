@@ -1,6 +1,6 @@
 //! What `why` and `scan --strict` print of clients' connections.
 
-use crate::model::{Explanation, Path, PathCause, PathOutcome, Port, Remedy, Verdict};
+use crate::model::{Breakage, Explanation, Path, PathCause, PathOutcome, Port, Remedy, Verdict};
 use crate::report::path::headline::{capitalised, fate, is_beside_the_point, meets_nothing};
 use crate::report::path::{ON_HOST, OUTSIDE};
 use crate::report::screen::{Screen, Tone};
@@ -24,7 +24,10 @@ pub fn show(screen: &mut Screen, story: &Explanation) {
     let is_named = |path: &Path| ![OUTSIDE, ON_HOST].contains(&&*path.from);
     let is_worth = |path: &&Path| match story.verdict {
         _ if is_named(path) => true,
-        Verdict::InUse => story.broken.is_empty() && !(story.claims.is_empty() && meets_nothing(path)),
+        Verdict::InUse => {
+            story.broken.iter().all(|it| it.kind == Breakage::Unreachable)
+                && !(story.claims.is_empty() && meets_nothing(path))
+        }
         // Whoever starts a server next will want to know.
         Verdict::Free => !meets_nothing(path) || path.cause != Some(PathCause::NoListener),
         _ => false,

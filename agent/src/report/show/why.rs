@@ -1,17 +1,18 @@
 //! What `why` prints.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use super::paths;
 use crate::model::text::count;
 use crate::model::{
-    Blocker, ClaimNote, ClaimReport, Conflict, Explanation, Holder, Leak, Owner, Port, Remedy, Span, State,
-    Verdict,
+    Blocker, Breakage, ClaimNote, ClaimReport, Conflict, Explanation, Holder, Leak, Owner, Port, Remedy,
+    Span, State, TurnedAway, Verdict,
 };
 use crate::report::claim_types::heading;
 use crate::report::path::headline::trouble;
 use crate::report::screen::{Screen, Tone};
-use crate::report::words::blocked_party;
+use crate::report::words::{blocked_party, were_turned_away};
 
 /// It is meant to fit one screen. The JSON has everything.
 const MAX_CLAIMS: usize = 8;
@@ -29,6 +30,7 @@ pub fn show(screen: &mut Screen, explanation: &Explanation, notes: &[ClaimNote])
     screen.paragraph(tone, &explanation.summary);
     screen.blank();
     paths::show(screen, explanation);
+    show_turned_away(screen, &explanation.turned_away);
     show_owners(screen, &explanation.claims, notes);
     show_claims(screen, explanation, notes);
     for leak in explanation.leaks.iter().take(MAX_OF_A_KIND) {
@@ -76,12 +78,28 @@ pub fn show(screen: &mut Screen, explanation: &Explanation, notes: &[ClaimNote])
             "Broken",
             &format!("{}, for {}: {}", broken.ports(), screen.age(broken.since), broken.evidence),
         );
-        show_remedy(screen, &broken.remedy, ":", explanation.broken.len() == 1);
+        // The path has the fix.
+        if broken.kind != Breakage::Unreachable {
+            show_remedy(screen, &broken.remedy, ":", explanation.broken.len() == 1);
+        }
     }
     for note in explanation.notes.iter().take(MAX_OF_A_KIND) {
         screen.field("Note", note);
     }
     screen.blind_spots(&explanation.blind_spots);
+}
+
+fn show_turned_away(screen: &mut Screen, all: &[TurnedAway]) {
+    let mut by_reason: BTreeMap<&str, u64> = BTreeMap::new();
+    all.iter().for_each(|it| *by_reason.entry(&it.reason).or_default() += it.count);
+    let each = by_reason.iter().map(|(reason, count)| match *reason {
+        "unknown" => format!("{count} for which this kernel gives no reason"),
+        reason => format!("{count} for {reason}"),
+    });
+    if !all.is_empty() {
+        let total = were_turned_away(by_reason.values().sum());
+        screen.field("Clients", &format!("{total}: {}", Vec::from_iter(each).join(", ")));
+    }
 }
 
 fn show_owners(screen: &mut Screen, claims: &[ClaimReport], notes: &[ClaimNote]) {

@@ -24,14 +24,15 @@ const MAX_AT_ONCE: usize = 2;
 const MAX_ACCEPTED: usize = 32;
 const MAX_KEY_BYTES: u64 = 1 << 20;
 const MAX_OUTPUT_BYTES: u64 = 16 << 20;
-const COMMANDS: [&str; 6] = ["scan", "why", "ports", "history", "reclaim", "doctor"];
+const COMMANDS: [&str; 7] = ["scan", "why", "exposed", "ports", "history", "reclaim", "doctor"];
 /// None of these acts, names a file, or shows a command line.
-const FLAGS: [&str; 13] = [
+const FLAGS: [&str; 14] = [
     "--output=json",
     "--all",
     "--if-leaked",
     "--strict",
     "--from=",
+    "--allow=",
     "--owner=",
     "--since=",
     "--at=",

@@ -52,7 +52,9 @@ use super::host::proc::Proc;
 use super::nat::{self, NatReader};
 use super::probes::{Changes, Iterators};
 use super::{cgroup, cilium, clock, conntrack};
-use crate::model::{Depth, Extras, ForeignRule, Forward, Health, Problem, ProcessKey, Snapshot, Socket, source, text};
+use crate::model::{
+    Depth, Extras, ForeignRule, Forward, Health, Problem, ProcessKey, Snapshot, Socket, source, text,
+};
 
 pub struct Census {
     iterators: Result<Iterators, Problem>,

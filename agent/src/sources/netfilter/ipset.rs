@@ -6,11 +6,12 @@ use std::net::IpAddr;
 
 use rustix::net::netlink::NETFILTER;
 
-use crate::model::ruleset::{Clause, Family, Ipset, IpsetPart, Logic, Table, Test, until_nul};
-use crate::model::stack::IpsetKey;
+use crate::model::ruleset::{Clause, Family, Ipset, IpsetPart, Logic, Network, Table, Test, until_nul};
+use crate::model::stack::{IpsetKey, IpsetListing};
 use crate::model::text;
-use crate::sources::netlink::{ACK, Netlink, attribute, put_attribute, put_nested};
+use crate::sources::netlink::{ACK, DUMP, Netlink, array, attribute, attributes, put_attribute, put_nested};
 
+const LIST: u16 = 0x0607;
 const TEST: u16 = 0x060b;
 const HEADER: u16 = 0x060c;
 const GET_BY_INDEX: u16 = 0x060f;
@@ -19,13 +20,19 @@ const NAME: u16 = 2;
 const TYPE_NAME: u16 = 3;
 const FAMILY: u16 = 5;
 const DATA: u16 = 7;
+const MEMBERS: u16 = 8;
 const INDEX: u16 = 11;
 const BIG_ENDIAN: u16 = 0x4000;
 const ADDRESSES: [u16; 2] = [1, 20];
+const PREFIXES: [u16; 2] = [3, 21];
+const COMMON_PREFIX: u16 = 20;
+const FLAGS: u16 = 8;
+const IS_EXCEPTION: u32 = 1 << 2;
 const PORT: u16 = 4;
 const PROTOCOL: u16 = 7;
 const LINK: u16 = 23;
 const NOT_A_MEMBER: i32 = 4103;
+const MAX_LISTED: usize = 250_000;
 
 fn request() -> Vec<u8> {
     let mut request = vec![libc::AF_INET as u8, 0, 0, 0];
@@ -100,4 +107,37 @@ pub fn has(netlink: &mut Netlink, set: &Ipset, key: &IpsetKey) -> io::Result<boo
         Err(error) if error.raw_os_error() == Some(NOT_A_MEMBER) => Ok(false),
         result => result.map(|()| true),
     }
+}
+
+pub fn list(netlink: &mut Netlink, set: &Ipset) -> io::Result<IpsetListing> {
+    let is_plain = set.parts.as_deref() == Some(&[IpsetPart::Address]);
+    let mut listing = IpsetListing { is_plain, ..IpsetListing::default() };
+    let mut common_prefix = None;
+    let mut count = 0;
+    netlink.request(LIST, DUMP, &naming(&set.name), |_, reply| {
+        let fields = reply.get(4..).unwrap_or_default();
+        let header = attribute(fields, DATA).unwrap_or_default();
+        common_prefix = common_prefix.or(attribute(header, COMMON_PREFIX).and_then(|it| it.first().copied()));
+        for (_, member) in attributes(attribute(fields, MEMBERS).unwrap_or_default()) {
+            count += 1;
+            if count <= MAX_LISTED {
+                add_member(&mut listing, member, common_prefix);
+            }
+        }
+    })?;
+    if count > MAX_LISTED { Err(io::ErrorKind::QuotaExceeded.into()) } else { Ok(listing) }
+}
+
+fn add_member(listing: &mut IpsetListing, member: &[u8], common_prefix: Option<u8>) {
+    let network = |(address, prefix): (u16, u16)| {
+        let (kind, bytes) = attributes(attribute(member, address)?).next()?;
+        let family = if kind == 1 { Family::V4 } else { Family::V6 };
+        let prefix = attribute(member, prefix).and_then(|it| it.first().copied()).or(common_prefix);
+        let whole = 8 * family.address_bytes() as u8;
+        Some(Network { address: family.address(bytes)?, prefix: prefix.unwrap_or(whole).min(whole) })
+    };
+    listing.networks.extend(ADDRESSES.into_iter().zip(PREFIXES).filter_map(network));
+    listing.ports.extend(attribute(member, PORT).and_then(|it| array(it, 0)).map(u16::from_be_bytes));
+    let flags = attribute(member, FLAGS).and_then(|it| array(it, 0)).map_or(0, u32::from_be_bytes);
+    listing.is_plain &= flags & IS_EXCEPTION == 0;
 }

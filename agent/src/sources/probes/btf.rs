@@ -1,6 +1,8 @@
 //! Reads the kernel's type information in place. aya's own reader is private, and costs too much
 //! time and memory to run twice.
 
+use std::ffi::CStr;
+
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::sources::netlink::array;
@@ -105,9 +107,15 @@ impl<'a> Types<'a> {
     }
 
     pub fn enumerator(&self, enumeration: &str, name: &str) -> Option<u32> {
-        self.find(ENUM, enumeration).find_map(|id| {
-            let (_, mut values) = self.items(id, 8)?;
-            word(values.find(|value| word(value, 0).is_some_and(|own| self.is_called(own, name)))?, 4)
+        self.enumerators(enumeration).find(|(own, _)| *own == name).map(|(_, value)| value)
+    }
+
+    pub fn enumerators(&self, enumeration: &str) -> impl Iterator<Item = (&'a str, u32)> {
+        let items =
+            self.find(ENUM, enumeration).filter_map(|id| self.items(id, 8)).flat_map(|(_, items)| items);
+        items.filter_map(|item| {
+            let name = CStr::from_bytes_until_nul(self.strings.get(word(item, 0)? as usize..)?).ok()?;
+            Some((name.to_str().ok()?, word(item, 4)?))
         })
     }
 

@@ -25,6 +25,11 @@ impl Counters {
         EventCounts { seen: KINDS.map(|kind| self.sum(kind.into())), lost: self.lost() }
     }
 
+    /// Grows when a server's socket comes or goes in another network namespace.
+    pub fn servers_elsewhere(&self) -> u64 {
+        self.sum(abi::SERVER_ELSEWHERE.into())
+    }
+
     pub fn lost(&self) -> [u64; 4] {
         let lost = |kind: u8| self.sum(abi::EVENT_KINDS + u32::from(kind));
         // A cgroup's event stands for the exit of its last process.

@@ -67,6 +67,7 @@ pub fn event(bytes: &[u8]) -> Option<Event> {
         abi::BIND => socket(Call::Bind)?,
         abi::LISTEN => socket(Call::Listen)?,
         abi::RELEASE => socket(Call::Release)?,
+        abi::LEGACY_RULES => Happening::LegacyRulesReplaced,
         abi::EXIT => Happening::Exit,
         abi::CGROUP if raw.result != 0 => Happening::CgroupFilled,
         abi::CGROUP => Happening::CgroupEmptied,

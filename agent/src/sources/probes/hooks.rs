@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use aya::programs::{BtfTracePoint, CgroupAttachMode, CgroupSock, FEntry, FExit};
 use rustix::fs::OFlags;
 
@@ -21,6 +21,7 @@ pub enum Hook {
     Release,
     Exit,
     Cgroup,
+    Drops,
     Iterator,
     Fentry,
     All,
@@ -34,8 +35,15 @@ pub fn is_disabled(disabled: &BTreeSet<Hook>, hook: Hook) -> bool {
     disabled.contains(&hook) || disabled.contains(&Hook::All)
 }
 
-pub const SOURCES: [&str; 6] =
-    ["probe_bind", "probe_failed_binds", "probe_listen", "probe_release", "probe_exit", "probe_cgroup"];
+pub const SOURCES: [&str; 7] = [
+    "probe_bind",
+    "probe_failed_binds",
+    "probe_listen",
+    "probe_release",
+    "probe_exit",
+    "probe_cgroup",
+    "probe_drops",
+];
 
 pub fn targets() -> Vec<(u8, String)> {
     let functions = [
@@ -47,8 +55,9 @@ pub fn targets() -> Vec<(u8, String)> {
         "inet_release",
         "security_file_receive",
         "nf_setsockopt",
+        "tcp_conn_request",
     ];
-    let tracepoints = ["inet_sock_set_state", "sched_process_exit", "cgroup_notify_populated"];
+    let tracepoints = ["inet_sock_set_state", "sched_process_exit", "cgroup_notify_populated", "kfree_skb"];
     let functions = functions.into_iter().map(|name| (FUNCTION, name.to_owned()));
     functions.chain(tracepoints.map(|name| (TYPEDEF, format!("btf_trace_{name}")))).collect()
 }
@@ -126,8 +135,21 @@ impl Object {
                 ),
             )),
         });
-        let outcomes = [bind, failed_binds, listen, release, exit, cgroup];
+        let drops = allowed(Hook::Drops).and_then(|()| self.on_drops(disabled).map_err(explain));
+        let outcomes = [bind, failed_binds, listen, release, exit, cgroup, drops];
         SOURCES.into_iter().zip(outcomes).map(|(source, outcome)| Health::new(source, outcome)).collect()
+    }
+
+    fn on_drops(&mut self, disabled: &BTreeSet<Hook>) -> Result<String> {
+        ensure!(self.can_read_packets, "the kernel's BTF does not show how it lays out a packet");
+        self.on_tracepoint("on_drop", "kfree_skb")?;
+        let sees_queues =
+            !disabled.contains(&Hook::Fentry) && self.on_entry("tcp_conn_request").map_err(explain).is_ok();
+        Ok(format!(
+            "tracepoint kfree_skb{}{}",
+            if self.drop_reasons.is_empty() { ", which gives no reasons on this kernel" } else { "" },
+            if sees_queues { "" } else { "; without fentry, full accept queues are not counted" }
+        ))
     }
 
     fn on_returns(&mut self, functions: &[&str]) -> Result<()> {

@@ -52,7 +52,7 @@ impl Iterators {
         if is_disabled(disabled, Hook::Iterator) {
             return Err(disabled_by_flag());
         }
-        let object = Object::load(&Sizes { event_bytes: 0, pids: 1, origins: 1 }, 0, &targets())?;
+        let object = Object::load(&Sizes { event_bytes: 0, pids: 1, origins: 1, dialled: 1 }, 0, &targets())?;
         Ok(Self::of(object))
     }
 

@@ -7,6 +7,7 @@ mod counters;
 mod decode;
 mod hooks;
 mod iterators;
+mod losses;
 mod object;
 mod offsets;
 
@@ -19,6 +20,7 @@ use aya_log::EbpfLogger;
 pub use decode::{Fingerprint, Listed, trail};
 pub use hooks::Hook;
 pub use iterators::Iterators;
+pub use losses::{Losses, OWN_TIME_TO_LIVE};
 
 pub use self::counters::Changes;
 use self::counters::Counters;
@@ -27,7 +29,7 @@ use self::object::{Object, Sizes};
 use crate::model::{Event, Health, Port, Problem};
 
 /// The ring holds about 1,300 events. It is mapped twice, and both count as resident memory.
-const SIZES: Sizes = Sizes { event_bytes: 1 << 19, pids: 16_384, origins: 8192 };
+const SIZES: Sizes = Sizes { event_bytes: 1 << 19, pids: 16_384, origins: 8192, dialled: 8192 };
 
 pub struct Probes {
     events: RingBuf<MapData>,
@@ -48,6 +50,7 @@ unsafe impl aya::Pod for abi::Quota {}
 
 pub struct Attached {
     pub probes: Option<Probes>,
+    pub losses: Option<Losses>,
     /// The hooks stay attached for as long as this lives.
     pub iterators: Result<Iterators, Problem>,
     pub health: Vec<Health>,
@@ -57,6 +60,7 @@ pub struct Attached {
 pub fn attach(disabled: &BTreeSet<Hook>) -> Attached {
     try_attach(disabled).map_err(Problem::from).unwrap_or_else(|error| Attached {
         probes: None,
+        losses: None,
         health: hooks::SOURCES.map(|source| Health::new(source, Err(error.clone()))).into(),
         iterators: Err(error),
     })
@@ -82,6 +86,8 @@ fn try_attach(disabled: &BTreeSet<Hook>) -> Result<Attached> {
     let counters = Counters::new(take_map(&mut object.programs, "COUNTERS")?);
     let changes = object.count_changes(disabled, &fallbacks, counters.clone());
     let programs = &mut object.programs;
+    let reasons = std::mem::take(&mut object.drop_reasons);
+    let losses = Losses::new(take_map(programs, "DIALLED")?, take_map(programs, "LOSSES")?, reasons);
     let probes = Probes {
         events: take_map(programs, "EVENTS")?,
         counters,
@@ -95,6 +101,7 @@ fn try_attach(disabled: &BTreeSet<Hook>) -> Result<Attached> {
     };
     Ok(Attached {
         probes: Some(probes),
+        losses: Some(losses),
         iterators: Ok(Iterators::beside_hooks(object, disabled, changes)),
         health,
     })

@@ -1,5 +1,6 @@
 //! The compiled kernel programs, loaded and fitted to the running kernel.
 
+use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 
@@ -28,6 +29,8 @@ pub struct Sizes {
     pub event_bytes: u32,
     pub pids: u32,
     pub origins: u32,
+    /// 1 where no failed attempts are counted.
+    pub dialled: u32,
 }
 
 pub struct Object {
@@ -36,6 +39,9 @@ pub struct Object {
     /// Since Linux 6.5 multipath TCP binds and listens without passing through the usual functions.
     pub mptcp_has_own_path: bool,
     pub can_fingerprint: bool,
+    pub can_read_packets: bool,
+    /// The kernel's names for why it drops a packet. Empty before Linux 5.17.
+    pub drop_reasons: BTreeMap<u32, String>,
 }
 
 impl Object {
@@ -48,6 +54,7 @@ impl Object {
         let mut loader = EbpfLoader::new();
         loader.btf(None);
         let legacy = cgroup::legacy_controller();
+        let mut drop_reasons = BTreeMap::new();
         let (settings, skeleton, mptcp_has_own_path) = {
             let bytes = host::read(KERNEL_TYPES).map_err(|error| match error.kind() {
                 ErrorKind::NotFound => Problem::new(
@@ -72,7 +79,18 @@ impl Object {
                     Problem::new("the probes cannot read a 32-bit kernel", "use a 64-bit kernel").into()
                 );
             }
+            let counts_drops = sizes.dialled > 1;
+            if counts_drops {
+                let name = |name: &str| name.trim_start_matches("SKB_DROP_REASON_").to_lowercase();
+                drop_reasons
+                    .extend(types.enumerators("skb_drop_reason").map(|(own, value)| (value, name(own))));
+            }
             let settings = Settings {
+                packet: counts_drops.then(|| offsets::for_packets(&types).ok()).flatten().unwrap_or_default(),
+                netfilter_drop: drop_reasons
+                    .iter()
+                    .find(|(_, name)| *name == "netfilter_drop")
+                    .map_or(0, |it| *it.0),
                 offsets: offsets::find(&types, legacy).map_err(unusable)?,
                 fingerprint: offsets::for_fingerprints(&types).unwrap_or_default(),
                 netns: namespace("net")?,
@@ -97,6 +115,9 @@ impl Object {
             .map_max_entries("AYA_LOGS", page)
             .map_max_entries("WATCHED_PIDS", sizes.pids)
             .map_max_entries("BINDERS", sizes.pids)
+            .map_max_entries("DIALLED", sizes.dialled)
+            .map_max_entries("ATTEMPTS", sizes.dialled)
+            .map_max_entries("LOSSES", sizes.dialled.div_ceil(8))
             .map_max_entries("ORIGINS", if legacy.is_some() { sizes.origins } else { 1 })
             .load(PROGRAMS)
             .map_err(|error| explain(error.into()))?;
@@ -106,6 +127,8 @@ impl Object {
             programs,
             targets,
             mptcp_has_own_path,
+            can_read_packets: settings.packet.skb_head != 0,
+            drop_reasons,
             can_fingerprint: settings.fingerprint.task_flags != 0,
         })
     }

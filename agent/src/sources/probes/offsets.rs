@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 
-use super::abi::{FingerprintOffsets, Offsets};
+use super::abi::{FingerprintOffsets, Offsets, PacketOffsets};
 use super::btf::Types;
 
 /// `legacy_controller` is a cgroup v1 controller that containers are put under.
@@ -76,5 +76,26 @@ pub fn for_fingerprints(types: &Types) -> Result<FingerprintOffsets> {
             Ok(ipv6) => ipv6 + of("netns_ipv6", "dev_addr_genid")?,
             Err(_) => 0,
         },
+    })
+}
+
+pub fn for_packets(types: &Types) -> Result<PacketOffsets> {
+    let of = |structure: &str, member: &str| types.offset(structure, member);
+    let original = || anyhow::Ok(of("nf_conn", "tuplehash")? + of("nf_conntrack_tuple_hash", "tuple")?);
+    let conntrack = of("sk_buff", "_nfct").ok().zip(original().ok());
+    let (skb_connection, connection_original) = conntrack.unwrap_or_default();
+    Ok(PacketOffsets {
+        skb_head: of("sk_buff", "head")?,
+        skb_network_header: of("sk_buff", "network_header")?,
+        skb_protocol: of("sk_buff", "protocol")?,
+        // A bit field, at the start of its byte.
+        skb_packet_type: of("sk_buff", "pkt_type")?,
+        skb_device: of("sk_buff", "dev")?,
+        skb_sock: of("sk_buff", "sk")?,
+        device_net: of("net_device", "nd_net")?,
+        sock_waiting: of("sock", "sk_ack_backlog")?,
+        sock_backlog: of("sock", "sk_max_ack_backlog")?,
+        skb_connection,
+        connection_original,
     })
 }

@@ -4,10 +4,10 @@ use std::io;
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 
-use libc::{RTM_GETADDR, RTM_GETLINK, RTM_GETROUTE};
+use libc::{RTM_GETADDR, RTM_GETLINK, RTM_GETROUTE, RTM_GETRULE};
 
-use crate::model::ruleset::{Family, Network, until_nul};
-use crate::model::stack::{Link, LinkKind, NoRoute, Peer, Route, RouteQuery};
+use crate::model::ruleset::{Family, Network, Span, until_nul};
+use crate::model::stack::{Link, LinkKind, NoRoute, Peer, Route, RouteQuery, Routes};
 use crate::sources::host;
 use crate::sources::netlink::{array, attribute, put_attribute};
 use crate::sources::routing::{
@@ -22,6 +22,9 @@ const XDP_IS_ATTACHED: u16 = 2;
 const IPV4_SETTINGS: u16 = 1;
 const ROUTE_PROTOCOL: u16 = 27;
 const ROUTE_PORTS: [u16; 2] = [28, 29];
+const RULE_PORTS: [u16; 2] = [23, 24];
+const RULE_PRIORITY: u16 = 6;
+const KERNELS_RULES: [u32; 3] = [0, 32_766, 32_767];
 
 /// `filtering` has, for each family, whether br_netfilter is on for all bridges. It is `None` if that is not loaded.
 pub fn list(routing: &mut Routing, filtering: [Option<bool>; 2]) -> io::Result<Vec<Link>> {
@@ -126,4 +129,36 @@ pub fn route(routing: &mut Routing, destination: IpAddr, query: RouteQuery) -> R
         _ => NoRoute::Unread,
     });
     found?.ok_or(NoRoute::Unread)
+}
+
+/// A rule's header is laid out like a route's, and has its two networks under the same attributes.
+pub fn routes(routing: &mut Routing, family: Family) -> io::Result<Routes> {
+    let mut header = [0; ROUTE_HEADER];
+    header[0] = family.number();
+    let network = |reply: &[u8], kind: u16| {
+        let address = address_field(reply, ROUTE_HEADER, kind).unwrap_or(family.every_address());
+        Some(Network { address, prefix: *reply.get(usize::from(kind))? })
+    };
+    let route = |reply: &[u8]| {
+        let link = field(reply, ROUTE_HEADER, libc::RTA_OIF).map(u32::from_ne_bytes);
+        Some((network(reply, libc::RTA_DST)?, link))
+    };
+    let mut routes = Routes { networks: routing.list(RTM_GETROUTE, &header, route)?, ..Routes::default() };
+    let rules = match routing.list(RTM_GETRULE, &header, |reply| Some(reply.to_vec())) {
+        // The kernel was built without them.
+        Err(error) if matches!(error.raw_os_error(), Some(libc::EOPNOTSUPP | libc::EAFNOSUPPORT)) => {
+            Vec::new()
+        }
+        rules => rules?,
+    };
+    for rule in rules {
+        let priority = field(&rule, ROUTE_HEADER, RULE_PRIORITY).map_or(0, u32::from_ne_bytes);
+        let named = [libc::RTA_DST, libc::RTA_SRC].into_iter().filter_map(|kind| network(&rule, kind));
+        routes.networks.extend(named.filter(|it| it.prefix > 0).map(|it| (it, None)));
+        routes.has_policy |= !KERNELS_RULES.contains(&priority);
+        for [a, b, c, d] in RULE_PORTS.into_iter().filter_map(|kind| field(&rule, ROUTE_HEADER, kind)) {
+            routes.ports.extend(Span::new(u16::from_ne_bytes([a, b]), u16::from_ne_bytes([c, d])));
+        }
+    }
+    Ok(routes)
 }

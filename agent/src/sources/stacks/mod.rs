@@ -8,14 +8,16 @@ mod servers;
 use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::rc::Rc;
 
 use self::namespaces::Namespace;
 use self::read::Loaded;
 pub use self::read::{conntrack_use, forwards_ipv4, has_default_route};
 use super::netfilter::ipset;
-use crate::model::ruleset::{Ipset, bits};
+use crate::model::ruleset::{Family, Ipset, bits};
 use crate::model::stack::{
-    HOST, IpsetKey, Link, LinkKind, Listener, NoRoute, Node, Route, RouteQuery, Server, Stack, StackId,
+    HOST, IpsetKey, IpsetListing, Link, LinkKind, Listener, NoRoute, Node, Route, RouteQuery, Routes, Server,
+    Stack, StackId,
 };
 use crate::model::{ClaimReport, PortIndex, Resident, Surroundings};
 
@@ -32,7 +34,11 @@ pub struct Stacks<'a> {
     routes: Answers<(StackId, IpAddr, RouteQuery), Result<Route, NoRoute>>,
     /// By a namespace and its number for another.
     addresses: Answers<(StackId, i32), Option<Vec<IpAddr>>>,
-    neighbours: Answers<(StackId, i32), Option<StackId>>,
+    /// The other namespaces, by the numbers that one has for them.
+    neighbours: Answers<StackId, BTreeMap<i32, StackId>>,
+    all_routes: Answers<(StackId, Family), Option<Rc<Routes>>>,
+    ipsets: Answers<(StackId, String), Option<Rc<IpsetListing>>>,
+    servers: Answers<(StackId, u64), Server>,
 }
 
 impl<'a> Stacks<'a> {
@@ -45,6 +51,9 @@ impl<'a> Stacks<'a> {
             routes: RefCell::default(),
             addresses: RefCell::default(),
             neighbours: RefCell::default(),
+            all_routes: RefCell::default(),
+            ipsets: RefCell::default(),
+            servers: RefCell::default(),
         }
     }
 
@@ -104,6 +113,20 @@ impl Node for Stacks<'_> {
         ipset::has(&mut self.loaded(id).netfilter.as_ref()?.borrow_mut(), set, key).ok()
     }
 
+    fn routes(&self, id: StackId, family: Family) -> Option<Rc<Routes>> {
+        let ask = || match &self.loaded(id).routing {
+            Some(routing) => links::routes(&mut routing.borrow_mut(), family).ok().map(Rc::new),
+            None => Some(Rc::default()),
+        };
+        self.all_routes.borrow_mut().entry((id, family)).or_insert_with(ask).clone()
+    }
+
+    fn members(&self, id: StackId, set: &Ipset) -> Option<Rc<IpsetListing>> {
+        let ask =
+            || ipset::list(&mut self.loaded(id).netfilter.as_ref()?.borrow_mut(), set).ok().map(Rc::new);
+        self.ipsets.borrow_mut().entry((id, set.name.clone())).or_insert_with(ask).clone()
+    }
+
     fn addresses_behind(&self, id: StackId, link: &Link) -> Option<Vec<IpAddr>> {
         let loaded = self.loaded(id);
         let Some(number) = link.peer?.namespace else {
@@ -119,15 +142,17 @@ impl Node for Stacks<'_> {
         let loaded = self.loaded(id);
         let Some(routing) = &loaded.routing else { return Some(HOST) };
         let Some(number) = link.peer?.namespace else { return Some(id) };
-        let is_it = |path: &str| links::number_of(&mut routing.borrow_mut(), path) == Some(number);
-        let search = || match id != HOST && is_it(namespaces::OWN) {
-            true => Some(HOST),
-            false => self.others().iter().position(|namespace| is_it(&namespace.path)).map(|index| index + 1),
-        };
-        *self.neighbours.borrow_mut().entry((id, number)).or_insert_with(search)
+        let number_of = |path: &str| links::number_of(&mut routing.borrow_mut(), path);
+        if id != HOST && number_of(namespaces::OWN) == Some(number) {
+            return Some(HOST);
+        }
+        let others = self.others().iter().zip(1..);
+        let all = || others.filter_map(|(namespace, id)| Some((number_of(&namespace.path)?, id))).collect();
+        self.neighbours.borrow_mut().entry(id).or_insert_with(all).get(&number).copied()
     }
 
     fn server(&self, id: StackId, listener: &Listener) -> Server {
-        self.server_of(id, listener)
+        let mut known = self.servers.borrow_mut();
+        known.entry((id, listener.inode)).or_insert_with(|| self.server_of(id, listener)).clone()
     }
 }

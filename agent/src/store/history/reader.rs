@@ -84,6 +84,9 @@ pub fn read(directory: &Path, node: &str, selection: &Selection) -> io::Result<T
         process: record.process,
         count: record.count,
         detail: record.detail,
+        cause: record.reach.as_ref().and_then(|it| it.cause),
+        rule: record.reach.as_ref().and_then(|it| it.rule.clone()),
+        program: record.reach.and_then(|it| it.program),
     };
     let gaps: Vec<Record> = reader
         .records

@@ -6,12 +6,14 @@ use super::Retention;
 use super::clock_steps::{booted, step};
 use super::failures::Failures;
 use super::holdings::Holdings;
-use super::v1::{Line, Record};
+use super::v1::{Line, Reach, Record};
 use crate::model::{
-    BrokenPort, Change, Event, HistoryEvent, Leak, Moment, Owner, PortRange, Time, Timestamp,
+    BrokenPort, Change, Event, HistoryEvent, Leak, Moment, Owner, Port, PortRange, ReachChange, Time,
+    Timestamp,
 };
 use crate::report::Reporter;
 use crate::report::automatic::act_as_record;
+use crate::report::path::headline::new_fate;
 
 /// Events that come together share a write.
 const DELAY: Duration = Duration::from_secs(1);
@@ -147,6 +149,7 @@ impl Recorder {
             Change::LeakEnded(leak) => Record { to, ..of_leak(leak).moved_by(back) },
             Change::PortBroke(broken) => of_broken(broken).moved_by(back),
             Change::PortRecovered(broken) => Record { to, ..of_broken(broken).moved_by(back) },
+            Change::Reach(change) => self.of_reach(change, now),
             Change::AutoReclaim(reclaim) => {
                 let what = act_as_record(&reclaim.act);
                 return self.note_reclaim(reclaim.leak.ports(), reclaim.leak.owner.clone(), what, now);
@@ -154,6 +157,22 @@ impl Recorder {
             Change::Died { .. } | Change::Released { .. } | Change::BindsRefused { .. } => return,
         };
         self.add(record, now);
+    }
+
+    fn of_reach(&mut self, change: &ReachChange, now: Moment) -> Record {
+        let ReachChange { time, owner, path, rule, program } = change.clone();
+        let at = self.steady(now.at(time)).unix_millis;
+        let port = Port { number: path.port, protocol: path.protocol };
+        let cause = path.cause.filter(|_| path.outcome.is_failure());
+        self.last_id += 1;
+        Record {
+            to: Some(at),
+            owner,
+            address: Some(path.to),
+            detail: Some(new_fate(&path)),
+            reach: Some(Box::new(Reach { cause, rule, program })),
+            ..Record::new(self.last_id, HistoryEvent::Reach, at, Some(port.into()))
+        }
     }
 
     pub fn note_reclaim(&mut self, ports: PortRange, owner: Option<Owner>, what: String, now: Moment) {

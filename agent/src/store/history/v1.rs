@@ -8,7 +8,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{ClaimType, HistoryEvent, Holder, Owner, PortRange, Protocol};
+use crate::model::{ClaimType, HistoryEvent, Holder, Owner, PathCause, PathRule, PortRange, Protocol};
 
 const PREFIX: &str = "history-";
 pub const FORMAT: u32 = 1;
@@ -65,6 +65,15 @@ pub struct Record {
     pub count: Option<u64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub detail: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reach: Option<Box<Reach>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Reach {
+    pub cause: Option<PathCause>,
+    pub rule: Option<PathRule>,
+    pub program: Option<String>,
 }
 
 impl Record {
@@ -82,6 +91,7 @@ impl Record {
             process: None,
             count: None,
             detail: None,
+            reach: None,
         }
     }
 

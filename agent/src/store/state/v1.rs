@@ -117,7 +117,9 @@ record! {
         since: Moment = since, blocked_a_bind: bool = blocked_a_bind,
         #[serde(default)] known_harm: Option<KnownHarm> = known_harm
     }
-    KnownHarm = l::KnownHarm { blocking: bool = blocking, misrouting: bool = misrouting }
+    KnownHarm = l::KnownHarm {
+        blocking: bool = blocking, misrouting: bool = misrouting, #[serde(default)] turning_away: bool = turning_away
+    }
     AutoMemory = m::AutoMemory {
         attempts: Vec<(u64, Ports)> = attempts, trip: Option<Trip> = trip,
         #[serde(default)] recent_leaks: Vec<RecentLeak> = recent_leaks,

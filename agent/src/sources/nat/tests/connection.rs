@@ -1,6 +1,7 @@
 //! One connection through tables that no kernel would keep. `tests/cases/random_paths.py` holds the walk against a real one.
 
 use std::net::IpAddr;
+use std::rc::Rc;
 
 use proptest::prelude::*;
 use proptest::sample::Index;
@@ -9,7 +10,8 @@ use super::replay;
 use super::written::table;
 use crate::model::ruleset::{ChainKind, Family, Ipset, Network, Ruleset, Table, bits};
 use crate::model::stack::{
-    Duty, IpsetKey, Link, LinkKind, Listener, NoRoute, Node, Route, RouteQuery, Server, Stack, StackId,
+    Duty, IpsetKey, IpsetListing, Link, LinkKind, Listener, NoRoute, Node, Route, RouteQuery, Routes, Server,
+    Stack, StackId,
 };
 use crate::model::{Path, PathOutcome, Protocol, text};
 use crate::path::connection::{Client, Question, predict};
@@ -68,6 +70,16 @@ impl Node for Host {
     }
 
     fn has_member(&self, _: StackId, _: &Ipset, _: &IpsetKey) -> Option<bool> {
+        None
+    }
+
+    fn routes(&self, _: StackId, family: Family) -> Option<Rc<Routes>> {
+        let networks = [(family.every_address(), 0), (OWN.into(), 32)];
+        let networks = networks.map(|(address, prefix)| (Network { address, prefix }, Some(2)));
+        Some(Rc::new(Routes { networks: networks.into(), ..Routes::default() }))
+    }
+
+    fn members(&self, _: StackId, _: &Ipset) -> Option<Rc<IpsetListing>> {
         None
     }
 
