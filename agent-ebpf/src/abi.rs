@@ -27,6 +27,8 @@ pub struct Offsets {
     pub inode_mode: u32,
     pub task_tgid: u32,
     pub task_comm: u32,
+    pub task_flags: u32,
+    pub task_exit_code: u32,
     pub task_leader: u32,
     pub task_pid: u32,
     pub task_signal: u32,
@@ -120,6 +122,8 @@ pub const SERVER_ELSEWHERE: u8 = 9;
 /// The counters map holds what was seen of each kind, then what was lost of each.
 pub const EVENT_KINDS: u32 = 10;
 
+pub const EXITING: i32 = 1 << 16;
+
 /// From here on, the kernel hands ports out to clients.
 pub const FIRST_EPHEMERAL_PORT: u16 = 32768;
 pub const QUOTA_GROUPS: usize = 128;
@@ -195,7 +199,7 @@ pub struct Event {
     pub kind: u32,
     /// In the agent's PID namespace; 0 for a process outside it.
     pub pid: u32,
-    /// Zero, or a negative errno.
+    /// Zero, or a negative errno. For an exit, or a release by a process that is exiting, `EXITING` with its wait status.
     pub result: i32,
     pub endpoint: Endpoint,
     pub comm: [u8; 16],

@@ -157,15 +157,21 @@ fn dialled(address: [u32; 4], port: u16, protocol: u8) -> Option<u32> {
     unsafe { DIALLED.get(Endpoint { address, port, protocol, is_ipv6: 0 }).copied() }
 }
 
+/// The verifier wants some pointers tested before they are used.
+#[inline(always)]
+fn follow(from: Typed, offset: u32) -> Option<Typed> {
+    Some(from.follow(offset)).filter(|to| !to.0.is_null())
+}
+
 #[inline(always)]
 fn host_port(skb: Typed, tuple: &Tuple) -> Option<u16> {
     let port = u16::from_be(tuple.destination_port);
-    let device = skb.follow(setting!(packet.skb_device));
     // A packet that has not left yet has no device.
-    let network: u32 = match device.0.is_null() {
-        true => skb.follow(setting!(packet.skb_sock)).follow(at!(sock_net)).read(at!(net_inode)),
-        false => device.follow(setting!(packet.device_net)).read(at!(net_inode)),
-    };
+    let network = follow(skb, setting!(packet.skb_device))
+        .and_then(|device| Some(follow(device, setting!(packet.device_net))?.read::<u32>(at!(net_inode))))
+        .or_else(|| {
+            Some(follow(follow(skb, setting!(packet.skb_sock))?, at!(sock_net))?.read(at!(net_inode)))
+        })?;
     if network != setting!(netns) {
         // A bridge that does not know an address yet sends a copy to every container.
         let kind: u8 = skb.read(setting!(packet.skb_packet_type));

@@ -4,7 +4,7 @@ use core::mem::{MaybeUninit, size_of};
 
 use aya_ebpf::helpers::generated::{bpf_get_current_task, bpf_probe_read_kernel, bpf_probe_read_kernel_str};
 use portleak_ebpf::{
-    CGROUP_LIVE, CGROUP_REMOVED, Endpoint, INITIAL_PID_NAMESPACE, NAME_BYTES, Settings, Trail,
+    CGROUP_LIVE, CGROUP_REMOVED, EXITING, Endpoint, INITIAL_PID_NAMESPACE, NAME_BYTES, Settings, Trail,
 };
 
 pub const AF_INET6: u16 = 10;
@@ -89,6 +89,17 @@ impl From<Typed> for Address {
 pub fn current_task() -> Address {
     // SAFETY: the helper takes nothing and cannot fail.
     Address(unsafe { bpf_get_current_task() })
+}
+
+/// `EXITING` with the current process's wait status, or 0 if it goes on.
+#[inline(always)]
+pub fn exit_result() -> i32 {
+    const IS_EXITING: u32 = 4;
+    let task = current_task();
+    match task.read::<u32>(at!(task_flags)) & IS_EXITING {
+        0 => 0,
+        _ => EXITING | task.read::<i32>(at!(task_exit_code)) & (EXITING - 1),
+    }
 }
 
 /// The IP protocol whose ports a socket takes. Multipath TCP, the default for Go's listeners,

@@ -6,7 +6,7 @@ use aya_log_ebpf::debug;
 use portleak_ebpf::{CGROUP, CONTAINER_ID_BYTES, EXIT};
 
 use crate::emit::{count, emit, emit_in, everything_is_watched};
-use crate::kernel::{Address, Typed, at, read_cgroup_name, visible_pid};
+use crate::kernel::{Address, Typed, at, exit_result, read_cgroup_name, visible_pid};
 use crate::maps::{BINDERS, WATCHED_PIDS};
 
 /// Fires for every thread. A process has ended only when the last one goes, whichever that is.
@@ -23,7 +23,7 @@ fn on_process_exit(context: BtfTracePointContext) -> i32 {
     if was_binder || was_watched {
         count(EXIT);
         if was_watched || everything_is_watched() {
-            emit(EXIT, 0, |_| ());
+            emit(EXIT, exit_result(), |_| ());
         }
     }
     0

@@ -14,12 +14,13 @@ use crate::emit::{
     count, emit, everything_is_watched, is_wanted, is_within_quota, remember_binder, remember_origin,
 };
 use crate::kernel::{
-    AF_INET6, Address, TCP_CLOSE, TCP_LISTEN, Typed, at, port_protocol, read_endpoint, setting, sock_of,
-    unconnected_on_host,
+    AF_INET6, Address, TCP_CLOSE, TCP_LISTEN, Typed, at, exit_result, port_protocol, read_endpoint, setting,
+    sock_of, unconnected_on_host,
 };
 
 const ADDRESS_IN_USE: i32 = -98;
 const NOT_ALLOWED: i32 = -13;
+const NO_SUCH_ADDRESS: i32 = -99;
 
 /// The protocol of a TCP or UDP socket in the agent's network namespace.
 #[inline(always)]
@@ -34,6 +35,7 @@ pub fn host_protocol(sock: Typed) -> Option<u8> {
 pub fn report(kind: u8, result: i32, sock: Typed, protocol: u8) {
     count(kind);
     if result == ADDRESS_IN_USE || is_wanted(kind, protocol, sock.read(at!(sock_port))) {
+        let result = if kind == RELEASE { exit_result() } else { result };
         emit(kind, result, |event| read_endpoint(&mut event.endpoint, sock.into(), protocol));
     }
 }
@@ -69,9 +71,10 @@ fn bind(context: &FExitContext) {
         return report(BIND, 0, sock, protocol);
     }
     count(BIND);
+    let port = u16::from_be(wanted.read(2));
     if result == ADDRESS_IN_USE
         || everything_is_watched()
-        || (result == NOT_ALLOWED && is_within_quota(u16::from_be(wanted.read(2))))
+        || (matches!(result, NOT_ALLOWED | NO_SUCH_ADDRESS) && port != 0 && is_within_quota(port))
     {
         report_failure(BIND, result, wanted, protocol);
     }

@@ -116,6 +116,22 @@ def the_last_hop_is_checked() -> None:
         assert path["outcome"] == outcome and (outcome == "refused" or "sudo" in path["reason"]), path
 
 
+@case(wide=[BARE, *OTHER_KERNELS])
+def each_engines_rules_are_followed() -> None:
+    agent, shop = published(8540)
+    writers = (
+        (bridged.nerdctl, "CNI"),
+        (bridged.portmap_nftables, "CNI"),
+        (bridged.netavark_nftables, "Podman"),
+        (bridged.crio_iptables, "CRI-O"),
+        (bridged.crio_nftables, "CRI-O"),
+    )
+    for port, (write, _) in enumerate(writers, 8534):
+        write(shop, port)
+    for port, (_, writer) in enumerate(writers, 8534):
+        assert Asker(agent, port).is_("served")["rule"]["writer"] == writer
+
+
 @case(BARE)
 def a_daemons_clients_are_taken_or_left_in_doubt() -> None:
     bridged.bridge()

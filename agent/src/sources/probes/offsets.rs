@@ -38,6 +38,8 @@ pub fn find(types: &Types, legacy_controller: Option<&str>) -> Result<Offsets> {
         file_private: of("file", "private_data")?,
         inode_mode: of("inode", "i_mode")?,
         task_tgid: of("task_struct", "tgid")?,
+        task_flags: of("task_struct", "flags")?,
+        task_exit_code: of("task_struct", "exit_code")?,
         task_comm: of("task_struct", "comm")?,
         task_leader: of("task_struct", "group_leader")?,
         task_pid: of("task_struct", "thread_pid")?,

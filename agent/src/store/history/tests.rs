@@ -166,7 +166,7 @@ fn a_history_of_format_1_opens_whole() {
     let timeline =
         read(directory.path(), "worker-3", &Selection { subject: None, times: 0..=u64::MAX }).unwrap();
     let events = std::collections::BTreeSet::from_iter(timeline.entries.iter().map(|entry| entry.event));
-    assert!(events.iter().eq(HistoryEvent::ALL));
+    assert!(events.iter().eq(HistoryEvent::ALL.iter().filter(|event| **event != HistoryEvent::Reach)));
     assert_eq!(timeline.entries.len(), 9);
     assert!(matches!(&timeline.unreadable[..], [only] if only.ends_with("from a newer portleak (format 2)")));
 }

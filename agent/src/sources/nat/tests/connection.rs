@@ -127,22 +127,6 @@ fn rules_past_the_bounds_leave_the_outcome_unknown() {
     }
 }
 
-#[test]
-fn the_captured_engines_rules_send_a_client_to_the_container() {
-    let host = Host::with(whole::tables(&mut replay::nftables()).unwrap());
-    for (port, target, writer) in
-        [(8001, "172.17.0.2:80", "Docker"), (8101, "10.91.0.2:80", "Podman"), (8301, "10.93.0.2:80", "CNI")]
-    {
-        let path = host.dial(port);
-        assert_eq!(
-            path.reaches.as_ref().map(|it| it.address.to_string()).as_deref(),
-            Some(target),
-            "{path:?}"
-        );
-        assert_eq!(path.steps[1], format!("{writer}'s DNAT to {target}"));
-    }
-}
-
 proptest! {
     #![proptest_config(ProptestConfig { cases: 16, ..crate::tests::fuzz::config() })]
 

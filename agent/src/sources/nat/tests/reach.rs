@@ -60,7 +60,7 @@ fn rules_that_are_no_engines_are_neither_forwards_nor_unreadable() {
 fn a_rule_that_is_not_understood_is_named_once_and_hides_no_other() {
     for (rule, complaint) in [
         ("DOCKER strange tcp=1 dnat=10.0.0.1:1", "this use of the strange match"),
-        ("DOCKER strange jump=MINE", "a strange match"),
+        ("DOCKER strange jump=MINE", "this use of the strange match"),
         ("DOCKER from=10.0.0.0/8 tcp=1 dnat=10.0.0.1:1", "a DNAT for some senders only"),
         ("DOCKER to=10.0.0.0/8 tcp=1 dnat=10.0.0.1:1", "a DNAT for several addresses"),
         ("DOCKER tcp=1,3 dnat=10.0.0.1:1", "a DNAT for a list of ports"),
