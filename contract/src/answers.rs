@@ -5,9 +5,10 @@ use std::net::IpAddr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::causes::{LastHolder, UnmetPort};
 use crate::claim::{ClaimReport, Connection, Holder};
 use crate::kinds::Verdict;
-use crate::leak::{BrokenPort, Leak, PastLeak};
+use crate::leak::{BrokenPort, Leak, PastLeak, Remedy};
 use crate::owner::{Owner, Runtime};
 use crate::path::{Path, TurnedAway, Unpublished};
 use crate::port::Protocol;
@@ -87,6 +88,17 @@ pub struct Explanation {
     pub unpublished: Vec<Unpublished>,
     pub connections: Vec<Connection>,
     pub conflicts: Vec<Conflict>,
+    #[serde(default)]
+    pub unmet: Vec<UnmetPort>,
+    /// Those of the question that this host does not have, so that nothing can bind them.
+    #[serde(default)]
+    pub missing_addresses: Vec<IpAddr>,
+    /// Only for a free port.
+    #[serde(default)]
+    pub last_holder: Option<LastHolder>,
+    /// How to have a port that something alive has.
+    #[serde(default)]
+    pub remedy: Option<Remedy>,
     pub recent_leaks: Vec<PastLeak>,
     pub notes: Vec<String>,
     /// An engine last had the port for a dead container and does not answer, so it may still refuse it.

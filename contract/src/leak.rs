@@ -3,6 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::causes::UnmetPort;
 use crate::claim::{ClaimReport, Span};
 use crate::kinds::{Breakage, Kind};
 use crate::owner::Owner;
@@ -51,6 +52,12 @@ pub struct Leak {
     /// How many clients it has turned away in the last five minutes.
     #[serde(default)]
     pub turned_away: u64,
+    /// The containers whose last start has failed on it. Docker does not try them again.
+    #[serde(default)]
+    pub kept_down: Vec<UnmetPort>,
+    /// When automatic reclaim will try to free it. Only in `scan` and `why`.
+    #[serde(default)]
+    pub reclaims_at: Option<Timestamp>,
     pub claims: Vec<ClaimReport>,
     pub remedy: Remedy,
 }

@@ -3,6 +3,7 @@
 
 mod announcement;
 mod answers;
+mod causes;
 mod claim;
 mod diagnosis;
 mod exposure;
@@ -23,6 +24,7 @@ mod watch;
 
 pub use self::announcement::{About, Act, Announcement, AutoOutcome, Status};
 pub use self::answers::{BlindSpot, Blocker, Conflict, Explanation, Ports, SCHEMA, Scan};
+pub use self::causes::{CommandError, LastHolder, UnmetCause, UnmetPort};
 pub use self::claim::{AcceptQueue, ClaimReport, Connection, Details, ForwardedSpan, Holder, Span};
 pub use self::diagnosis::{Check, Diagnosis};
 pub use self::exposure::{Exposure, OpenPort};

@@ -64,6 +64,7 @@ impl Leak {
             blocked: self.blocked.clone(),
             claims,
             remedy: self.remedy.clone(),
+            kept_down: self.kept_down.clone(),
             is_one_entry: true,
             ..*self
         }

@@ -3,6 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::causes::UnmetPort;
 use crate::claim::{ClaimReport, Span};
 use crate::kinds::ClaimType;
 use crate::named_enum;
@@ -46,11 +47,16 @@ pub struct PortReport {
     /// What takes the port after the steps.
     #[serde(serialize_with = "crate::per_port::claims")]
     pub remaining: Vec<ClaimReport>,
+    /// The containers whose last start has failed on the leak, less the one that `--start` has started.
+    pub kept_down: Vec<UnmetPort>,
     pub notes: Vec<String>,
     #[serde(skip)]
     pub is_engine_unheard: bool,
     #[serde(skip)]
     pub is_broken: bool,
+    /// A container has been started on it, since `remaining` was read.
+    #[serde(skip)]
+    pub has_started: bool,
 }
 
 #[derive(Serialize, JsonSchema)]

@@ -37,9 +37,8 @@ impl Answers {
 
     pub fn add(&mut self, node: String, printed: Result<Printed>) {
         let report = |printed: Printed| {
-            serde_json::from_str(&printed.out)
-                .map(|json| (printed.status, json))
-                .map_err(|_| anyhow!("{}", complaint(&printed)))
+            let json = serde_json::from_str(&printed.out).ok().filter(|json: &Value| json["error"].is_null());
+            json.map(|json| (printed.status, json)).ok_or_else(|| anyhow!("{}", complaint(&printed)))
         };
         match printed.and_then(report) {
             Ok(report) => drop(self.reports.insert(node, report)),

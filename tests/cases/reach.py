@@ -18,9 +18,9 @@ from rig.system import Json, defer, eventually, run, sh, throughout
 TURNED_AWAY = "portleak_turned_away_total"
 
 
-def counted(agent: Agent) -> dict[tuple[int, str], float]:
+def counted(agent: Agent) -> dict[tuple[str, str], float]:
     series = agent.metrics().series(TURNED_AWAY)
-    return {(int(labels["port"]), labels["reason"]): value for labels, value in series}
+    return {(f"{labels['port']}/{labels['protocol']}", labels["reason"]): value for labels, value in series}
 
 
 @contextlib.contextmanager
@@ -64,14 +64,21 @@ def each_attempt_counts_once_for_the_port_that_was_dialled() -> None:
     waiting += [Client(OUTSIDE, None, "tcp", WAN, unclaimed) for unclaimed in range(8600, 8650)]
     flow.socket.send(b"again")
     assert Asker(agent, 8561).gets() == "served"
-    expected: dict[tuple[int, str], float] = {(8562, "netfilter_drop"): 1, (8563, "no_socket"): 2, (8565, "netfilter_drop"): 1}
+    expected = {("8562/tcp", "netfilter_drop"): 3, ("8562/udp", "netfilter_drop"): 1, ("8563/tcp", "no_socket"): 2}
     if "no reasons" in probe:
-        expected = {(8562, "unknown"): 1, (8563, "unknown"): 2}
+        expected = {(port, "unknown"): count for (port, _), count in expected.items()}
+    else:
+        expected["8565/tcp", "netfilter_drop"] = 1
     if "without fentry" not in probe:
-        expected[8564, "queue_full"] = 1
-    # The series for UDP comes last. A SYN is sent again after one second and after three.
-    eventually(lambda: counted(agent) == expected)
-    throughout(lambda: counted(agent) == expected and agent.metric(TURNED_AWAY, port=8562, protocol="tcp") == 3, 4)
+        expected["8564/tcp", "queue_full"] = 1
+
+    def is_as_expected() -> bool:
+        print(found := counted(agent))
+        return found == expected
+
+    eventually(is_as_expected)
+    # A SYN is sent again after one second and after three.
+    throughout(is_as_expected, 4)
     assert "4 clients were turned away in the last 5 minutes" in agent.text("why", 8562).out
     for client in waiting:
         client.socket.close()
@@ -137,7 +144,7 @@ def only_lost_clients_and_an_unintended_cause_break_a_port() -> None:
 @case(BARE)
 def a_leak_that_turns_clients_away_is_told_again() -> None:
     agent, shop = published(8571)
-    shop.die()
+    shop.remove()
     assert agent.webhook.wait_for("firing", 8571)["leak"]["turned_away"] == 0
     assert clients.dial(OUTSIDE, NEIGHBOUR, "tcp", WAN, 8571, 1) != "served"
     eventually(lambda: agent.metric("portleak_leak_turned_away", port=8571) == 1 and agent.leaks())

@@ -3,12 +3,12 @@
 //! The flags that are settings come from `settings::table`.
 
 use std::net::IpAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
 use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
 
-use crate::model::{PortPattern, State, Subject};
+use crate::model::{PortPattern, State};
 use crate::settings::flags;
 
 /// Tells why you cannot have or reach a port, whose it was, and how to mend that.
@@ -20,7 +20,7 @@ use crate::settings::flags;
     disable_help_flag = true,
     after_help = "\
 Examples:
-  sudo portleak why 80          Who has port 80, and do clients reach it?
+  sudo portleak 80              Who has port 80, and do clients reach it?
   sudo portleak wait 80 443     Return once both can be had
   sudo portleak exposed         What is open to clients outside?
   sudo portleak scan            Is any port leaked?"
@@ -28,6 +28,9 @@ Examples:
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
+    /// The same as -o json. An error is then JSON too
+    #[arg(long, global = true, display_order = 99, hide_short_help = true)]
+    json: bool,
     /// Print this help; `portleak help COMMAND` has every flag
     #[arg(short, long, global = true, action = ArgAction::HelpShort, display_order = 100)]
     help: Option<bool>,
@@ -72,6 +75,8 @@ Examples:
   portleak why 8080 --from 198.51.100.2
   portleak why 53/udp '[::]:443'
   portleak why web
+  portleak why nginx.service
+  portleak why http://localhost:9000
   portleak why 8080 --in shop/web-0")]
     Why(Why),
 
@@ -90,7 +95,8 @@ Examples:
 Exit status: 0 ready, 1 the time is up, 2 error, 3 not everything could be seen.
 
 Examples:
-  portleak wait 8080 9000-9010 --timeout 2m && docker compose up -d
+  portleak wait --compose && docker compose up -d
+  portleak wait 8080 9000-9010 --except 'web*' --timeout 2m
   portleak wait 5432 --listening")]
     Wait(Wait),
 
@@ -261,7 +267,7 @@ pub struct Scan {
 
 #[derive(Args)]
 pub struct Why {
-    /// Ports, or the name or id of one container or pod
+    /// Ports or a URL; or one container, pod, Compose service or systemd unit
     #[arg(value_name = "PORTS|NAME", required = true)]
     pub subject: Vec<String>,
     /// Ask for this client, and not for one outside and one on the host
@@ -291,8 +297,14 @@ pub struct Exposed {
 #[derive(Args)]
 pub struct Wait {
     /// Such as 80, 53/udp, 9000-9010
-    #[arg(required = true, value_delimiter = ',')]
+    #[arg(required_unless_present = "compose", value_delimiter = ',')]
     pub ports: Vec<PortPattern>,
+    /// Also the ports of this Compose project, which its own containers may have
+    #[arg(long, value_name = "FILE", num_args = 0..)]
+    pub compose: Option<Vec<PathBuf>>,
+    /// These containers may have the ports; * stands for any text
+    #[arg(long, value_name = "NAME", value_delimiter = ',', conflicts_with = "listening")]
+    pub except: Vec<String>,
     /// How long to wait; 0 asks once
     #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = timeout)]
     pub timeout: Duration,
@@ -343,6 +355,9 @@ pub struct Reclaim {
     /// First wait for a grace that is running to end
     #[arg(long)]
     pub wait: bool,
+    /// Then start the container whose last start has failed on the port
+    #[arg(long)]
+    pub start: bool,
     /// Carry the plan out
     #[arg(long)]
     pub yes: bool,
@@ -355,20 +370,4 @@ fn timeout(text: &str) -> Result<Duration, String> {
     let duration =
         text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(&text.to_lowercase()));
     duration.map_err(|_| "it is not a duration; write it like 60s or 2m".to_owned())
-}
-
-/// No container's name has a colon or a comma. A short id may be all digits, but no port has twelve.
-pub fn subject(words: &[String]) -> Result<Subject> {
-    const SHORT_ID: usize = 12;
-    let is_port = |word: &String| {
-        let number = word.trim().split('/').next().unwrap_or_default();
-        word.contains([':', ','])
-            || (number.len() < SHORT_ID && number.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-'))
-    };
-    if let Some(name) = words.iter().find(|word| !is_port(word)) {
-        ensure!(words.len() == 1, "{name} is no port; give either ports, or the name of one container");
-        return Ok(Subject::Container(name.clone()));
-    }
-    let parse = |word: &str| word.parse().map_err(|problem| anyhow!("invalid value '{word}': {problem}"));
-    Ok(Subject::of_ports(words.iter().flat_map(|word| word.split(',')).map(parse).collect::<Result<_>>()?))
 }

@@ -42,6 +42,13 @@ fn check(health: Health) -> Check {
 }
 
 pub fn run(settings: &Settings, format: Format) -> Result<Exit> {
+    if !host::is_privileged() {
+        let user = Problem::new("this user is not root, and so cannot check the rest", "run it with sudo");
+        let checks = [("kernel", kernel()), ("btf", btf()), ("user", Err(user))];
+        let checks = checks.into_iter().map(|(name, outcome)| Health::new(name, outcome));
+        screen::print_as(format, &diagnose(settings.node_name.clone(), checks), show)?;
+        return Ok(Exit::Trouble);
+    }
     let has_unit = wait_for_unit(settings);
     let mut client = LedgerClient::new(settings);
     let Answer::Health { node, sources } = client.ask(&Query::Health)? else { return Err(mismatch()) };

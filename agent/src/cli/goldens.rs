@@ -52,7 +52,7 @@ impl Transcript {
     }
 
     fn explain(&mut self, node: &Node, word: &str, connections: Vec<Connection>) {
-        let subject = args::subject(&[word.to_owned()]).unwrap();
+        let subject = super::subject::parse(&[word.to_owned()]).unwrap().0;
         let facts = PortFacts { connections, ..PortFacts::default() };
         match node.ask(&Query::Why { subject: subject.clone(), facts }) {
             Answer::Why(found, notes) => {

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow};
 use chrono::Local;
 
 use super::screen;
-use super::{Exit, agent_socket, args, times};
+use super::{Exit, agent_socket, args, subject, times};
 use crate::model::{Answer, Query, Timeline};
 use crate::report::show::history::show;
 use crate::serve::control::Request;
@@ -26,7 +26,8 @@ pub fn run(settings: &Settings, args: args::History) -> Result<Exit> {
     };
     let (since, at) = (time(&args.since)?, time(&args.at)?);
     let (most, since) = since.map_or((MAX_ROWS, 0), |since| (usize::MAX, *since.start()));
-    let subject = (!args.subject.is_empty()).then(|| args::subject(&args.subject)).transpose()?;
+    let subject = (!args.subject.is_empty()).then(|| subject::parse(&args.subject)).transpose()?;
+    let subject = subject.map(|(subject, _)| subject);
     let selection = Selection { subject, times: at.unwrap_or(since..=u64::MAX) };
 
     let answer = agent_socket::send(&settings.state_dir, &Request::Ask(Query::History), Some(PATIENCE))

@@ -3,17 +3,18 @@
 use std::fmt;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail};
 
 use super::agent_socket::{self, Failure, is_locked};
 use super::foreign_rules::ForeignRules;
 use super::local_ledger::LocalLedger;
 use super::{advice, screen};
 use crate::daemon::answers::mismatch;
-use crate::model::{Answer, Leak, PortPattern, Problem, Query, Refusal, Surroundings};
+use crate::model::{Answer, ClaimNote, Leak, PortPattern, Problem, Query, Refusal, Surroundings};
+use crate::report::open_view;
 use crate::serve::control::Request;
 use crate::settings::Settings;
-use crate::sources::{census, observer};
+use crate::sources::{census, host, observer};
 
 const TIME_TO_ANSWER: Duration = Duration::from_secs(observer::STUCK.as_secs() * 2 + 10);
 
@@ -49,6 +50,8 @@ pub struct LedgerClient<'a> {
     pub place: Option<String>,
     waits_out_grace: bool,
     pub foreign_rules: ForeignRules,
+    /// The user is not root.
+    pub sees_only_sockets: bool,
     may_act: bool,
     has_heard_agent: bool,
 }
@@ -62,6 +65,7 @@ impl<'a> LedgerClient<'a> {
             place: None,
             waits_out_grace: true,
             foreign_rules: ForeignRules::default(),
+            sees_only_sockets: !host::is_privileged(),
             may_act: false,
             has_heard_agent: false,
         }
@@ -135,11 +139,39 @@ impl<'a> LedgerClient<'a> {
 
     /// Every answer comes from a look that began after the question.
     pub fn ask(&mut self, query: &Query) -> Result<Answer> {
+        if let Some(answer) = self.sees_only_sockets.then(|| self.answer_from_sockets(query)).flatten() {
+            return answer.context("cannot list the sockets");
+        }
         let mut answer = self.answer(query)?;
         if !self.may_act {
             self.foreign_rules.add_to(&mut answer, query);
         }
         Ok(self.vetted(answer))
+    }
+
+    /// `None` for a question that the sockets alone do not answer.
+    fn answer_from_sockets(&self, query: &Query) -> Option<std::io::Result<Answer>> {
+        let node = self.settings.node_name.clone();
+        let note = ClaimNote {
+            gets_traffic_first: false,
+            is_of_previous_run: false,
+            evidence_names_all_holders: false,
+        };
+        Some(match query {
+            Query::Ports { patterns, .. } if !self.may_act => {
+                census::open_view(patterns).map(|sockets| Answer::Ports(open_view::ports(node, sockets)))
+            }
+            Query::Why { subject, facts } if !subject.patterns().is_empty() => {
+                census::open_view(subject.patterns()).map(|sockets| {
+                    let notes = sockets
+                        .iter()
+                        .map(|it| ClaimNote { evidence_names_all_holders: it.holders.is_empty(), ..note })
+                        .collect();
+                    Answer::Why(open_view::why(node, subject, sockets, facts), notes)
+                })
+            }
+            _ => return None,
+        })
     }
 
     /// It follows another question, so a ledger of the command's own need not look again.

@@ -123,14 +123,14 @@ impl<'a> LocalLedger<'a> {
     }
 
     fn look(&mut self, query: &Query) {
-        let refused_starts = matches!(query, Query::Why { .. });
+        let unserved = matches!(query, Query::Why { .. } | Query::Plan { .. } | Query::Scan);
         let Self { ledger, observer, is_inside, runtime: Some(runtime), .. } = self else { return };
         runtime.block_on(async {
             observer.look(Extras { depth: Depth::Full, ..ledger.extras(clock::now()) });
             while observer.is_looking() && !observer.is_stuck() {
                 take(ledger, observer.next().await, *is_inside);
             }
-            observer.ask_engines(&Wanted { ids: ledger.interests().ids, refused_starts, all_starts: false });
+            observer.ask_engines(&Wanted { ids: ledger.interests().ids, unserved, all_starts: false });
             while observer.expects_engines() {
                 take(ledger, observer.next().await, *is_inside);
             }
@@ -150,7 +150,7 @@ fn take(ledger: &mut Ledger, observations: Vec<Observation>, is_inside: bool) {
         // The ports that an engine publishes are the host's.
         if let (Observation::Report(report), true) = (&mut observation, is_inside) {
             report.store = None;
-            report.refused_starts = Vec::new();
+            report.unserved = None;
             report.containers.iter_mut().for_each(ListedContainer::leave_out_network);
         }
         ledger.observe(observation, clock::now());

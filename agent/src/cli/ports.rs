@@ -31,7 +31,7 @@ pub fn run(settings: &Settings, args: args::Ports) -> Result<Exit> {
     if with_details && let Err(error) = census::add_details(&mut ports.ports) {
         screen::remark(&format!("cannot list the sockets' queues: {error}"));
     }
-    if with_details {
+    if with_details && !client.sees_only_sockets {
         let surroundings = client.surroundings(Vec::new())?;
         let tracer = Tracer::new(&surroundings);
         for claim in &mut ports.ports {

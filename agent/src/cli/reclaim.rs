@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow};
 use super::args::{Format, Reclaim};
 use super::ledger_client::{AgentUnheard, LedgerClient};
 use super::screen::{self, Screen};
-use super::{Exit, agent_socket};
+use super::{Exit, agent_socket, holders};
 use crate::daemon::answers::mismatch;
 use crate::daemon::reclaiming::{self, News, Reclaiming, plans};
 use crate::ledger::LONGEST_WITHOUT_PROGRESS;
@@ -21,6 +21,9 @@ use crate::report::show::reclaim as output;
 use crate::serve::control::Request;
 use crate::settings::Settings;
 use crate::sources::clock;
+
+/// So many ports that are no leak get a closer look at their holders.
+const MAX_EXPLAINED: usize = 4;
 
 pub fn run(settings: &Settings, args: Reclaim) -> Result<Exit> {
     let subject = match &args.owner {
@@ -68,6 +71,9 @@ fn reclaim(settings: &Settings, args: &Reclaim, subject: &Subject) -> Result<Rec
     let (node, mut plans) = plans(ask, &query(Vec::new()))?;
     let may_be_nothing = args.all || args.if_leaked;
     plans.retain(|plan| !may_be_nothing || plan.leaked || plan.refusal.is_none());
+    for plan in plans.iter_mut().filter(|plan| !plan.leaked && !plan.broken).take(MAX_EXPLAINED) {
+        plan.refusal = holders::refusal(ask, plan.port).or(plan.refusal.take());
+    }
     let any_is_open = plans.iter().any(|plan| plan.refusal.is_none());
     // With --yes it goes on to the rest.
     plans.truncate(MAX_PLANS);
@@ -112,6 +118,9 @@ fn reclaim(settings: &Settings, args: &Reclaim, subject: &Subject) -> Result<Rec
         report = work.report;
         // Some steps may have been taken, so this is no refusal.
         ended.map_err(|error| anyhow!("{error:#}"))?;
+        if args.start {
+            reclaiming::start_kept_down(&mut report, &settings.state_dir, &mut tell);
+        }
         if is_text {
             output::show_result(&mut screen, &report);
             screen.flush()?;

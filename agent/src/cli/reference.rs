@@ -13,7 +13,7 @@ use super::args::Cli;
 
 use super::{Exit, screen};
 use crate::model::{
-    Announcement, Diagnosis, Explanation, Exposure, Ports, Reclaimed, Scan, Timeline, WatchLine,
+    Announcement, CommandError, Diagnosis, Explanation, Exposure, Ports, Reclaimed, Scan, Timeline, WatchLine,
 };
 
 fn print(bytes: &[u8]) -> Result<Exit> {
@@ -61,12 +61,13 @@ pub fn manual() -> Result<Exit> {
 enum Document<'a> {
     Scan(Scan),
     Ports(Ports),
-    Why(Explanation),
+    Why(Box<Explanation>),
     Exposed(Exposure),
     History(Timeline),
     Watch(WatchLine),
     Reclaim(Reclaimed),
     Doctor(Diagnosis),
+    Error(CommandError),
     Webhook(Announcement<'a>),
 }
 

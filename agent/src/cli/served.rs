@@ -10,6 +10,7 @@ use crate::model::{
     Answer, ClaimReport, ClaimType, ContainerId, Explanation, Holder, Owner, Port, PortIndex, PortPattern,
     Protocol, Query, State, Subject, addresses_overlap, socket_covers,
 };
+use crate::sources::host;
 use crate::sources::servers::{self, Ends};
 
 /// For a connection, and for a proxy to pass it on.
@@ -72,7 +73,15 @@ fn ways_in<'a>(claims: &PortIndex<&'a ClaimReport>, one: PortPattern) -> Vec<(Po
                 continue;
             }
             rules.extend((claim.r#type == ClaimType::Forward).then_some(claim.address));
-            if claim.state == State::Healthy && claim.owner_died.is_none() && claim.listening != Some(false) {
+            // Without root no socket is judged. One whose holder is in sight can still be tried.
+            let is_unjudged = claim.state == State::Unknown
+                && claim.owner.is_none()
+                && !claim.holders.is_empty()
+                && !host::is_privileged();
+            if (claim.state == State::Healthy || is_unjudged)
+                && claim.owner_died.is_none()
+                && claim.listening != Some(false)
+            {
                 ways.push((port, claim));
             }
         }

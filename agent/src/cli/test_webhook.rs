@@ -96,6 +96,8 @@ fn made_up(now: Moment) -> [Change; 4] {
         blocked: Vec::new(),
         misroutes_to: None,
         turned_away: 0,
+        kept_down: Vec::new(),
+        reclaims_at: None,
         claims: vec![claim],
         remedy: remedy.clone(),
     });

@@ -3,15 +3,17 @@
 use std::io::{self, IsTerminal};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::args::{Format, Wait};
+use super::compose::Project;
 use super::ledger_client::LedgerClient;
 use super::screen::{self, Screen, Tone};
 use super::{Exit, paths, served, why};
 use crate::daemon::answers::mismatch;
 use crate::model::{
-    Answer, Breakage, ClaimNote, ClaimReport, ClaimType, Detail, Explanation, Query, State, Subject,
+    Answer, Breakage, ClaimNote, ClaimReport, ClaimType, ContainerId, Detail, Explanation, Query, Resident,
+    State, Subject, text,
 };
 use crate::report::claim_types::held_by;
 use crate::report::path::ON_HOST;
@@ -32,7 +34,12 @@ enum Finding {
 }
 
 pub fn run(settings: &Settings, args: Wait) -> Result<Exit> {
-    let (began, subject) = (Instant::now(), Subject::of_ports(args.ports));
+    let began = Instant::now();
+    let project = args.compose.as_deref().map(Project::read).transpose()?;
+    let of_project = project.as_ref().map(Project::ports).transpose()?.unwrap_or_default();
+    let ports = [args.ports, of_project].concat();
+    ensure!(!ports.is_empty(), "the Compose project publishes no port, so there is nothing to wait for");
+    let subject = Subject::of_ports(ports);
     let mut client = LedgerClient::inside(settings, args.inside.inside.as_deref())?.without_grace();
     // A server may still get the traffic that such a rule leaves.
     client.foreign_rules.skips_partial_rules = args.listening;
@@ -43,8 +50,10 @@ pub fn run(settings: &Settings, args: Wait) -> Result<Exit> {
         // Only the whole story has the engines' records and the connections, and it costs more.
         let query = Query::Ports { patterns: subject.patterns().to_vec(), detail: Detail::Brief };
         let Answer::Ports(listed) = client.ask(&query)? else { return Err(mismatch()) };
-        let is_in_the_kernel =
-            |claim: &&ClaimReport| claim.r#type != ClaimType::Reservation && is_in_the_way(claim, &subject);
+        let own = own_containers(&mut client, project.as_ref(), &args.except)?;
+        let is_in_the_kernel = |claim: &&ClaimReport| {
+            claim.r#type != ClaimType::Reservation && is_in_the_way(claim, &subject, &own)
+        };
         let obstacle = match args.listening {
             true => served::unclaimed(&subject, &listed.ports),
             false => listed.ports.iter().find(is_in_the_kernel).map(taken),
@@ -56,7 +65,7 @@ pub fn run(settings: &Settings, args: Wait) -> Result<Exit> {
                 let finding = if args.listening {
                     served(&mut client, &subject, &story)
                 } else {
-                    free(&subject, &story)
+                    free(&subject, &story, &own)
                 };
                 blind_looks = if matches!(finding, Finding::Blind) { blind_looks + 1 } else { 0 };
                 match finding {
@@ -65,7 +74,10 @@ pub fn run(settings: &Settings, args: Wait) -> Result<Exit> {
                         "a look that sees everything".to_owned()
                     }
                     finding => {
-                        if args.listening && matches!(finding, Finding::Waiting(_)) {
+                        if args.listening
+                            && matches!(finding, Finding::Waiting(_))
+                            && !client.sees_only_sockets
+                        {
                             // The answer stands without its explanation.
                             let _ = paths::add_to_story(&mut client, &mut story, &subject, Some(ON_HOST));
                         }
@@ -88,8 +100,30 @@ pub fn run(settings: &Settings, args: Wait) -> Result<Exit> {
     }
 }
 
-/// A flow that nobody sends on takes nobody's traffic.
-fn is_in_the_way(claim: &ClaimReport, subject: &Subject) -> bool {
+/// The live containers that the deploy will replace, and whose ports it can therefore have.
+fn own_containers(
+    client: &mut LedgerClient,
+    project: Option<&Project>,
+    names: &[String],
+) -> Result<Vec<ContainerId>> {
+    if (project.is_none() && names.is_empty()) || client.sees_only_sockets {
+        return Ok(Vec::new());
+    }
+    let is_own = |it: &Resident| {
+        let is_named =
+            |name: &String| it.owner.answers_to(name) || text::matches_pattern(name, &it.owner.label());
+        names.iter().any(is_named)
+            || project.zip(it.compose.as_ref()).is_some_and(|(asked, own)| asked.name == *own.project)
+    };
+    Ok(client.surroundings(Vec::new())?.residents.into_iter().filter(is_own).map(|it| it.owner.id).collect())
+}
+
+/// A flow that nobody sends on takes nobody's traffic. What an earlier run of an own container has left is in the way.
+fn is_in_the_way(claim: &ClaimReport, subject: &Subject, own: &[ContainerId]) -> bool {
+    let is_alive = claim.state == State::Healthy && claim.owner_died.is_none();
+    if is_alive && claim.owner.as_ref().is_some_and(|owner| own.contains(&owner.id)) {
+        return false;
+    }
     let ports = claim.ports();
     // Only for a socket that takes traffic does the kernel tell.
     let is_ipv6_only =
@@ -106,10 +140,13 @@ fn taken(claim: &ClaimReport) -> String {
     format!("{} ({}): {}{of}", claim.ports(), claim.state.name(), held_by(claim))
 }
 
-fn free(subject: &Subject, story: &Explanation) -> Finding {
+fn free(subject: &Subject, story: &Explanation, own: &[ContainerId]) -> Finding {
     let connection = story.connections.iter().find(|connection| connection.reusable != Some(true));
-    match (story.claims.iter().find(|claim| is_in_the_way(claim, subject)), connection, story.broken.first())
-    {
+    let broken = story.broken.iter().find(|broken| !own.contains(&broken.owner.id));
+    match (story.claims.iter().find(|claim| is_in_the_way(claim, subject, own)), connection, broken) {
+        _ if let Some(address) = story.missing_addresses.first() => {
+            Finding::Waiting(format!("the address {address}, which this host does not have"))
+        }
         (Some(claim), ..) => Finding::Waiting(taken(claim)),
         (_, Some(it), _) => Finding::Waiting(format!(
             "{}/{}: a connection with {} ({})",
@@ -135,7 +172,7 @@ fn served(client: &mut LedgerClient, subject: &Subject, story: &Explanation) -> 
         .or(lost.map(|broken| format!("{}: traffic does not reach {}", broken.ports(), broken.owner)))
         .or_else(|| served::unserved(client, subject, story));
     match awaited {
-        Some(_) if story.blind => Finding::Blind,
+        Some(_) if story.blind && !(client.sees_only_sockets && story.claims.is_empty()) => Finding::Blind,
         Some(awaited) => Finding::Waiting(awaited),
         None => Finding::Ready,
     }
@@ -150,7 +187,15 @@ fn finish(
     let tell = |screen: &mut Screen, story: &Explanation| match &finding {
         Finding::Ready => screen.paragraph(
             Tone::Good,
-            &format!("Ready: {subject} {}.", if listening { "served" } else { "free" }),
+            &format!(
+                "Ready: {subject} {}.",
+                match () {
+                    _ if listening => "served",
+                    _ if story.claims.iter().any(|claim| claim.state == State::Healthy) =>
+                        "free, or taken by the containers that may have them",
+                    _ => "free",
+                }
+            ),
         ),
         Finding::Waiting(awaited) => {
             screen.paragraph(Tone::Bad, &format!("Gave up waiting for {awaited}"));

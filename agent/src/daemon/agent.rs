@@ -131,8 +131,8 @@ impl<S: Senses> Agent<S> {
                 || self.senses.progress().has_new_engine
                 || self.questions.need_all_engines();
             if self.pacing.take_turn_of_engines(started, is_needed) {
-                let refused_starts = self.questions.need_refused_starts();
-                self.senses.ask_engines(&Wanted { ids: interests.ids, refused_starts, all_starts: false });
+                let unserved = self.questions.need_unserved() || !self.ledger.leaks().is_empty();
+                self.senses.ask_engines(&Wanted { ids: interests.ids, unserved, all_starts: false });
             }
             self.questions.looked(started, depth, now.time, is_needed);
             if let Some((total, history)) = self.senses.renew_quota().zip(self.followers.history.as_mut()) {

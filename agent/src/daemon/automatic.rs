@@ -86,6 +86,15 @@ impl AutoReclaimer {
         Some(Health::new("auto_reclaim", outcome))
     }
 
+    /// Tells of each of these leaks when its delay ends, if nothing that is known now would stop the attempt.
+    pub fn foretell(&self, ledger: &Ledger, leaks: &mut [Leak]) {
+        let is_free_to_act = self.is_on() && self.stop().is_none();
+        for leak in leaks.iter_mut().filter(|leak| is_free_to_act && leak.remedy.reclaimable) {
+            leak.reclaims_at =
+                self.automatic.acts_at(ledger, leak.ports()).map(|time| ledger.now().at(time).timestamp());
+        }
+    }
+
     /// After each look. Returns what is settled without an attempt.
     pub fn decide(&mut self, ledger: &Ledger, now: Time) -> Vec<Change> {
         let mut changes = Vec::new();
@@ -148,8 +157,9 @@ impl AutoReclaimer {
         self.attempt = Some(ended);
     }
 
-    fn start_freeing(&mut self, leak: Leak, query: Query, veto: Veto, report: Reclaimed) {
+    fn start_freeing(&mut self, mut leak: Leak, query: Query, veto: Veto, report: Reclaimed) {
         let Means { agent, pause_file, state_dir, .. } = self.means.clone();
+        let starts = self.automatic.policy.starts;
         self.start(move || {
             let mut ask = |query: &Query| -> Result<Answer> {
                 let (reply, answer) = oneshot::channel();
@@ -168,7 +178,11 @@ impl AutoReclaimer {
             };
             let mut work = Reclaiming::new(report);
             let ended = reclaiming::carry_out(&mut ask, &query, &veto, &mut work, &state_dir, &mut tell);
-            let Reclaiming { report, deleted, .. } = work;
+            let Reclaiming { mut report, deleted, .. } = work;
+            if starts && ended.is_ok() {
+                reclaiming::start_kept_down(&mut report, &state_dir, &mut tell);
+            }
+            leak.kept_down = report.ports.iter().flat_map(|port| port.kept_down.clone()).collect();
             let act = summarise(&report, ended);
             if report.outcome == Outcome::Refused && act.steps.is_empty() {
                 return Ended::Vetoed(leak, act);

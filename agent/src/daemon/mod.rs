@@ -22,7 +22,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use rustix::thread::CapabilitySet;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
@@ -30,14 +29,15 @@ use self::reach::ReachWatch;
 use self::senses::Kernel;
 use crate::logging;
 use crate::notify::kubernetes::Cluster;
+use crate::serve::reading::Runner;
 use crate::serve::remote::Remote;
-use crate::serve::{control, http};
+use crate::serve::{control, http, readers};
 use crate::settings::Settings;
 use crate::sources::census::Census;
-use crate::sources::clock;
 use crate::sources::network_news::NetworkNews;
 use crate::sources::observer::Observer;
 use crate::sources::probes;
+use crate::sources::{clock, host};
 use crate::store::state::StateDirectory;
 
 /// At the end, how long a call that is out may take. One that is cut off is sent again after a restart.
@@ -45,10 +45,8 @@ const LAST_CALLS: Duration = Duration::from_secs(2);
 const LAST_SAVE: Duration = Duration::from_secs(3);
 
 pub fn run(settings: Settings) -> Result<()> {
-    let may_inspect =
-        rustix::thread::capabilities(None).is_ok_and(|own| own.effective.contains(CapabilitySet::SYS_PTRACE));
     ensure!(
-        rustix::process::geteuid().is_root() || may_inspect,
+        host::is_privileged(),
         "the agent needs root, to load its probes and to see every process; start it with sudo"
     );
 
@@ -70,6 +68,13 @@ async fn serve(settings: Settings) -> Result<()> {
     // Before the probes, which take seconds: a command then waits, and does not think that no agent runs.
     let socket_path = control::socket_path(&settings.state_dir);
     let control_listener = control::bind(&socket_path)?;
+    if let Some(name) = &settings.read_group {
+        let group = host::group_id(name);
+        let group = group
+            .with_context(|| format!("read_group is {name}, which /etc/group lacks; give its number"))?;
+        let runner = Runner::new(settings.node_name.clone(), settings.state_dir.clone());
+        tokio::spawn(readers::serve(readers::bind(&settings.state_dir)?, group, runner));
+    }
     let attached = probes::attach(&settings.disabled_hooks);
     log::info!(
         "portleak {} watches {}, with metrics on {}",
@@ -114,6 +119,7 @@ async fn serve(settings: Settings) -> Result<()> {
     }
 
     let _ = std::fs::remove_file(socket_path);
+    let _ = std::fs::remove_file(readers::socket_path(&settings.state_dir));
     let last_calls = async {
         while agent.followers.notifier.queues.expects_answer() {
             agent.followers.notifier.queues.attempt().await;

@@ -53,15 +53,15 @@ impl Questions {
 
     /// Only an engine knows whether it would refuse a port that looks free.
     pub fn need_all_engines(&self) -> bool {
-        self.waiting.iter().any(|question| !matches!(question.query, Query::Ports { .. } | Query::History))
+        self.waiting.iter().any(|question| !matches!(question.query, Query::Ports { .. }))
     }
 
     pub fn has(&self, query: &Query) -> bool {
         self.waiting.iter().any(|question| question.query == *query)
     }
 
-    pub fn need_refused_starts(&self) -> bool {
-        self.waiting.iter().any(|question| matches!(question.query, Query::Why { .. }))
+    pub fn need_unserved(&self) -> bool {
+        self.waiting.iter().any(|question| matches!(question.query, Query::Why { .. } | Query::History))
     }
 
     pub fn looked(&mut self, started: Time, depth: Depth, now: Time, engines_were_asked: bool) {

@@ -12,6 +12,7 @@ use crate::model::{
     PortRange, PortReport, Query, Reclaimed, Sign, SignKind, text,
 };
 use crate::reclaim::execute::{self, Progress};
+use crate::reclaim::start;
 use crate::reclaim::veto::Veto;
 use crate::report::{self, advice};
 use crate::serve::control::Deed;
@@ -104,6 +105,7 @@ pub fn carry_out(
     };
     let take = |plan: &Plan, progress: Progress| match progress {
         Progress::Step(step, Ok(effect)) => {
+            work.port(plan).kept_down.clone_from(&plan.kept_down);
             for done in advice::done(&step.operation, &effect) {
                 let undo =
                     done.restore_command.as_ref().map(|command| format!("; to put it back: {command}"));
@@ -138,6 +140,33 @@ pub fn carry_out(
     match work.report.ports.iter().all(|port| port.refusal.is_some()) {
         true => Ok(()),
         false => check(ask, query, work),
+    }
+}
+
+/// On each port that is free now, starts the container that has failed on it last. A second would only fail again.
+pub fn start_kept_down(report: &mut Reclaimed, state_dir: &Path, tell: &mut dyn FnMut(Deed, News)) {
+    let is_free =
+        |port: &&mut PortReport| !port.done.is_empty() && port.failure.is_none() && port.remaining.is_empty();
+    for port in report.ports.iter_mut().filter(is_free) {
+        let Some(at) = port.kept_down.iter().position(|it| it.start_command.is_some()) else { continue };
+        let container = port.kept_down[at].container.clone();
+        let started =
+            start::start(&port.kept_down[at]).map_err(|error| format!("cannot start {container}: {error:#}"));
+        let done = Done {
+            what: started.clone().err().unwrap_or(format!("started {container}")),
+            restore_command: None,
+        };
+        journal(state_dir, port.ports(), &done.what);
+        let deed = Deed { ports: port.ports(), owner: Some(container), what: done.what.clone() };
+        tell(deed, if started.is_ok() { News::Done(&done) } else { News::Failed });
+        if started.is_ok() {
+            port.kept_down.remove(at);
+            port.done.push(done);
+            port.has_started = true;
+        } else {
+            port.failure = Some(done.what);
+            report.outcome = Outcome::Failed;
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use super::history::History;
 use super::reach::ReachWatch;
 use super::senses::{Costs, Senses};
 use crate::logging;
-use crate::model::{Answer, Depth, Health, Moment, Query};
+use crate::model::{Answer, Depth, Explanation, Health, Moment, Query, Scan};
 use crate::notify::kubernetes::Cluster;
 use crate::serve::control::{Command, Deed, VERSION};
 use crate::serve::http::{Page, PageRequest};
@@ -62,8 +62,12 @@ impl<S: Senses> Agent<S> {
             self.questions.take_ready(now.time, expects_more, progress.is_stuck, claims)
         {
             let mut answer = answer(&self.ledger, &question.query, observer::fresh_since(question.asked));
-            if let Answer::Health { sources, .. } = &mut answer {
-                sources.extend(self.own_health());
+            match &mut answer {
+                Answer::Health { sources, .. } => sources.extend(self.own_health()),
+                Answer::Scan(Scan { leaks, .. }) | Answer::Why(Explanation { leaks, .. }, _) => {
+                    self.reclaimer.foretell(&self.ledger, leaks);
+                }
+                _ => {}
             }
             match (&mut self.followers.history, answer) {
                 (Some(history), Answer::History(_)) if history.writer.has_begun() => {

@@ -7,8 +7,8 @@ use std::time::Duration;
 use super::Ledger;
 use crate::ledger::state::{Claim, ClaimKey, LedgerChange, Resource};
 use crate::model::{
-    Blocker, Change, Conflict, Event, FailedBind, Happening, Holder, Owner, Port, RefusedStart, Runtime,
-    State, Time, socket_covers,
+    Blocker, Change, Conflict, EngineReport, Event, FailedBind, Fate, Happening, Holder, Owner, Port,
+    Runtime, State, Time, Timestamp, Unserved, socket_covers,
 };
 
 /// One record counts all the tries of one program on one address and port.
@@ -99,19 +99,27 @@ impl Ledger {
         }
     }
 
-    pub(super) fn take_refused_starts(&mut self, starts: &[RefusedStart]) {
-        let now = self.look.started;
-        for start @ RefusedStart { container, wanted, .. } in starts {
-            let is_known = |record: &Record| {
-                record.port == wanted.port()
+    pub(super) fn take_refused_starts(&mut self, report: &EngineReport, changes: &mut Vec<LedgerChange>) {
+        let Some(daemon) = &report.docker else { return };
+        let refused =
+            report.unserved.iter().flatten().filter(|it| matches!(it.fate, Fate::InUse | Fate::AskedTwice));
+        for start @ Unserved { container, wanted, .. } in refused {
+            let Some(time) = self.time_of(start) else { continue };
+            let is_its = |record: &Record| {
+                record.refused_by.is_some()
+                    && record.port == wanted.port()
                     && record.container.as_ref().is_some_and(|it| it.id == container.id)
             };
-            // What was refused before this boot says nothing of the port as it is now.
-            let since_boot = start.unix_seconds.saturating_mul(1000).saturating_add(now.time.0);
-            let Some(time) = since_boot.checked_sub(now.unix_millis).map(Time) else { continue };
-            if self.failed_binds.refused.iter().any(is_known) {
+            // The clocks' difference moves a little.
+            if self
+                .failed_binds
+                .refused
+                .iter()
+                .any(|it| is_its(it) && time < it.time + Duration::from_secs(1))
+            {
                 continue;
             }
+            self.failed_binds.refused.retain(|record| !is_its(record));
             let was_there = |claim: &&Claim| {
                 (claim.is_socket() || claim.attribution.engine == container.runtime)
                     && self.run_of(claim).is_none_or(|run| run.born <= time + Duration::from_secs(1))
@@ -121,12 +129,11 @@ impl Ledger {
             if let Some(claim) = blocker.as_ref().and_then(|(key, _)| self.claims.get_mut(key)) {
                 claim.blocked_a_bind |= claim.attribution.ownership.is_dead();
             }
-            let records = &mut self.failed_binds.refused;
             let record = Record {
                 port: wanted.port(),
                 address: wanted.host.ip(),
                 time,
-                pid: start.daemon_pid,
+                pid: daemon.pid,
                 comm: "dockerd".to_owned(),
                 container: Some(container.clone()),
                 refused_by: container.runtime,
@@ -134,6 +141,10 @@ impl Ledger {
                 unblamed: 0,
                 blocker,
             };
+            let time_told = Timestamp::from_unix_millis(start.unix_millis);
+            changes
+                .push(Change::StartRefused(Box::new(Conflict { time: time_told, ..self.conflict(&record) })));
+            let records = &mut self.failed_binds.refused;
             records.insert(records.partition_point(|newer| newer.time > time), record);
             records.truncate(MAX_RECORDS);
         }
@@ -209,21 +220,23 @@ impl Ledger {
     }
 
     pub fn failed_binds(&self, is_wanted: impl Fn(Port, Option<&Owner>) -> bool) -> Vec<Conflict> {
-        let report = |record: &Record| {
-            let container = record.container.as_ref().map(|container| self.identify(container));
-            is_wanted(record.port, container.as_ref()).then(|| Conflict {
-                protocol: record.port.protocol,
-                port: record.port.number,
-                address: record.address,
-                time: self.look.started.at(record.time).timestamp(),
-                count: record.count,
-                pid: record.pid,
-                comm: record.comm.clone(),
-                container,
-                refused_by: record.refused_by,
-                blocker: record.blocker.as_ref().map(|(_, blocker)| blocker.clone()),
-            })
-        };
-        self.failed_binds.refused.iter().filter_map(report).collect()
+        let all = self.failed_binds.refused.iter().map(|record| self.conflict(record));
+        all.filter(|it| is_wanted(Port { number: it.port, protocol: it.protocol }, it.container.as_ref()))
+            .collect()
+    }
+
+    fn conflict(&self, record: &Record) -> Conflict {
+        Conflict {
+            protocol: record.port.protocol,
+            port: record.port.number,
+            address: record.address,
+            time: self.look.started.at(record.time).timestamp(),
+            count: record.count,
+            pid: record.pid,
+            comm: record.comm.clone(),
+            container: record.container.as_ref().map(|container| self.identify(container)),
+            refused_by: record.refused_by,
+            blocker: record.blocker.as_ref().map(|(_, blocker)| blocker.clone()),
+        }
     }
 }

@@ -8,6 +8,7 @@ pub mod bounds;
 mod claims;
 mod confirm;
 mod containers;
+mod departures;
 mod facts;
 mod failed_binds;
 mod faults;
@@ -23,6 +24,7 @@ mod schedule;
 mod sharing;
 mod starts;
 pub mod state;
+mod unserved;
 mod verdict;
 
 use std::cell::OnceCell;
@@ -38,6 +40,7 @@ pub use policy::{Ignore, Policy};
 pub use saving::Digests;
 pub use schedule::Interests;
 
+use self::departures::Departures;
 use self::failed_binds::{FailedBinds, count_binds};
 use self::faults::UntranslatedFlows;
 use self::grace::Releases;
@@ -45,6 +48,7 @@ use self::losses::Losses;
 use self::reservations::StoreSeen;
 use self::schedule::Schedule;
 use self::starts::Starts;
+use self::unserved::Dockers;
 use crate::ledger::state::{Claim, ClaimKey, Fault, FaultKey, LedgerChange, OpenLeak, Resource};
 use crate::model::{
     Breakage, Call, Change, Completeness, Depth, EngineReport, Event, Followed, ForeignRule, Happening,
@@ -92,6 +96,8 @@ pub struct Ledger {
     has_stand_ins: bool,
     untranslated: UntranslatedFlows,
     failed_binds: FailedBinds,
+    departures: Departures,
+    dockers: Dockers,
     losses: Losses,
     followed: Option<Followed>,
     /// As the API server last listed them, while a port is leaked.
@@ -125,13 +131,14 @@ impl Ledger {
             Observation::Event(event) => self.take_event(&event, now, &mut changes),
             Observation::EventsLost => self.schedule.look_deeper_at(Depth::Full, now),
             Observation::Report(report) => {
+                self.dockers.take_report(&report);
                 self.take_starts(&report);
                 let awaited = self.claims.values().filter_map(|claim| claim.awaited_id()).collect();
                 let died = self.runs.take_report(&report, &awaited, &self.starts, now);
                 self.record_deaths(died, now, &mut changes);
                 let departed = self.take_store(&report, now);
                 self.judge(departed, now, &mut changes);
-                self.take_refused_starts(&report.refused_starts);
+                self.take_refused_starts(&report, &mut changes);
                 self.note_harm(None, &mut changes);
             }
             Observation::Followed(followed) => self.take_followed(*followed, now, &mut changes),
@@ -161,6 +168,8 @@ impl Ledger {
         self.schedule.looked(started, snapshot.depth);
         self.follow_clock(snapshot.started);
         if snapshot.complete.processes {
+            self.departures.take_snapshot(&snapshot);
+            self.dockers.take_snapshot(&snapshot);
             self.starts.take_snapshot(&snapshot);
             let news = self.runs.take_snapshot(&snapshot);
             if news.born {
@@ -256,6 +265,7 @@ impl Ledger {
     }
 
     fn take_event(&mut self, event: &Event, now: Time, changes: &mut Vec<LedgerChange>) {
+        self.note_comings_and_goings(event);
         let died = match (event.happening, &event.container) {
             (Happening::Socket { errno: Some(libc::EADDRINUSE), .. }, _) => {
                 self.take_refused_bind(event, now, changes);
@@ -274,7 +284,13 @@ impl Ledger {
                 }
                 return;
             }
-            (Happening::Exit, _) => self.runs.take_exit(event.pid, event.time),
+            (Happening::Exit, _) => {
+                let died = self.runs.take_exit(event.pid, event.time);
+                if let Some(run) = died.and_then(|key| self.runs.get_mut(key)) {
+                    run.exit_status = event.exit_status;
+                }
+                died
+            }
             (Happening::CgroupEmptied, Some(container)) => {
                 self.schedule.look_at(now);
                 self.runs.take_emptied(&container.id, event.time)

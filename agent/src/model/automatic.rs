@@ -33,6 +33,8 @@ pub struct AutoPolicy {
     pub per_hour: usize,
     /// So many containers' leaks at once trip the breaker.
     pub breaker: usize,
+    /// Whether it starts the container that a leak has kept down.
+    pub starts: bool,
 }
 
 /// It is saved, so that a restart neither refills the budget nor closes the breaker.

@@ -36,6 +36,8 @@ pub struct Sighting {
     pub engine_home: Option<Arc<str>>,
     /// Its oldest process has lost its parent, so no supervisor of any kind has it.
     pub is_orphan: bool,
+    /// Its supervisor is stopped by a signal.
+    pub is_supervisor_stopped: bool,
 }
 
 /// A container that a shim, a conmon or a `podman` is at work on starting.
@@ -95,6 +97,7 @@ pub struct ListedContainer {
     pub owner: Owner,
     pub state: EngineState,
     pub image: Option<Arc<str>>,
+    pub compose: Option<Compose>,
     /// `None` where the engine does not tell, which is not the same as no ports.
     pub published: Option<Vec<Published>>,
     /// Its engine writes a NAT rule for each of those, in a place that portleak reads.
@@ -131,16 +134,48 @@ pub struct EngineReport {
     pub containers: Vec<ListedContainer>,
     /// `None` if it has none, or that cannot be read.
     pub store: Option<EngineStore>,
-    pub refused_starts: Vec<RefusedStart>,
+    /// `None` unless it was asked for.
+    pub unserved: Option<Vec<Unserved>>,
+    pub docker: Option<DockerDaemon>,
 }
 
-/// A container that its engine would not start, because its own records had the port as taken.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct DockerDaemon {
+    pub pid: u32,
+    /// As root reaches it from the host.
+    pub socket: String,
+    pub unit: Option<String>,
+}
+
+/// A container's place in a Compose project.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Compose {
+    pub project: Arc<str>,
+    pub service: Arc<str>,
+}
+
+/// A port that a container's settings ask for, and that it does not have.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct RefusedStart {
+pub struct Unserved {
     pub container: Owner,
+    pub compose: Option<Compose>,
     pub wanted: Published,
-    pub unix_seconds: u64,
-    pub daemon_pid: u32,
+    pub fate: Fate,
+    pub unix_millis: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Fate {
+    /// With these three, its last start has failed.
+    InUse,
+    NoSuchAddress,
+    AskedTwice,
+    /// It runs in a network that publishes nothing: `host`, `none`, or another of this name.
+    Ignored {
+        network: String,
+        is_internal: bool,
+    },
+    Exited(u8),
 }
 
 /// One run of a container. A restart under the same id is another run.

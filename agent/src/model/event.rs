@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{
-    AutoReclaim, BrokenPort, ClaimType, EngineReport, Followed, Harm, Health, Leak, LossKind, Owner, Pod,
-    Port, PortRange, Protocol, ReachChange, Snapshot, Time, TurnedAway,
+    AutoReclaim, BrokenPort, ClaimType, Conflict, EngineReport, Followed, Harm, Health, Leak, LossKind,
+    Owner, Pod, Port, PortRange, Protocol, ReachChange, Snapshot, Time, TurnedAway,
 };
 
 #[derive(Clone, Debug)]
@@ -35,6 +35,8 @@ pub struct Event {
     pub comm: String,
     /// The container that the process is in, or that the cgroup is for.
     pub container: Option<Owner>,
+    /// As a shell gives it, if the process is exiting.
+    pub exit_status: Option<u8>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,6 +82,9 @@ impl Event {
             Happening::Socket { errno: Some(libc::EACCES), protocol, address, .. } => {
                 (BindFailure::NotAllowed, protocol, address)
             }
+            Happening::Socket { errno: Some(libc::EADDRNOTAVAIL), protocol, address, .. } => {
+                (BindFailure::NoSuchAddress, protocol, address)
+            }
             Happening::RefusedElsewhere { protocol, address } => {
                 (BindFailure::InUseElsewhere, protocol, address)
             }
@@ -95,6 +100,7 @@ impl Event {
 pub enum BindFailure {
     InUse,
     NotAllowed,
+    NoSuchAddress,
     /// In another network namespace than the agent's.
     InUseElsewhere,
 }
@@ -125,6 +131,8 @@ pub enum Change<L = Leak, B = BrokenPort> {
     PortBroke(Box<B>),
     PortRecovered(Box<B>),
     Reach(Box<ReachChange>),
+    /// An engine would not start a container, since its port was taken.
+    StartRefused(Box<Conflict>),
     /// A dead container's claim went away.
     Released {
         claim: ClaimType,

@@ -1,7 +1,7 @@
 //! Addresses, and ports as people write them.
 
 use std::fmt;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
@@ -107,6 +107,7 @@ impl std::str::FromStr for PortPattern {
         }
         let address = match host.trim_start_matches('[').trim_end_matches(']') {
             "" | "*" => None,
+            name if name.eq_ignore_ascii_case("localhost") => Some(Ipv4Addr::LOCALHOST.into()),
             host => {
                 Some(host.parse().map_err(|_| problem("what comes before the colon is not an IP address"))?)
             }

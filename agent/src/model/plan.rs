@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     ContainerId, Forward, Intent, Mapping, Object, Outcome, Owner, PlannedStep, Port, PortRange, PortReport,
-    ProcessKey, Reclaimed, Refusal, SCHEMA, Span,
+    ProcessKey, Reclaimed, Refusal, SCHEMA, Span, UnmetPort,
 };
 
 /// How to free one port or range, or why not to, in words.
@@ -23,6 +23,7 @@ pub struct Plan {
     pub steps: Vec<Step>,
     pub refusal: Option<Refusal>,
     pub notes: Vec<String>,
+    pub kept_down: Vec<UnmetPort>,
     /// The engine does not answer, so nothing shows whether it would give the port out again.
     pub is_engine_unheard: bool,
 }
@@ -49,6 +50,7 @@ impl Plan {
             steps: Vec::new(),
             refusal: Some(refusal),
             notes: Vec::new(),
+            kept_down: Vec::new(),
             is_engine_unheard: false,
         }
     }
@@ -66,9 +68,11 @@ impl Plan {
             sign: None,
             failure: None,
             remaining: Vec::new(),
+            kept_down: self.kept_down.clone(),
             notes: self.notes.clone(),
             is_engine_unheard: self.is_engine_unheard,
             is_broken: self.broken,
+            has_started: false,
         }
     }
 

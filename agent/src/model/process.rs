@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::{ContainerId, Holder, Runtime, Time};
+use super::{ContainerId, Holder, Port, Runtime, Time};
 
 /// Pids are reused; a pid with its start time is not.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -33,6 +33,13 @@ pub struct Process {
     pub stopped: bool,
     /// The program that started it has exited, and it is no running service's main process.
     pub is_stray: bool,
+}
+
+pub struct SocketUnit {
+    pub port: Port,
+    pub name: String,
+    /// The one that it starts.
+    pub service: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

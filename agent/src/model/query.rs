@@ -1,11 +1,13 @@
 //! Questions to the ledger. They cross the control socket, or stay in the process if no agent runs.
 
 use std::fmt;
+use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Connection, Explanation, Health, Kind, Owner, Plan, Port, PortPattern, PortRange, Ports, Published, Scan,
+    Compose, Connection, Explanation, Health, Kind, Owner, Plan, Port, PortPattern, PortRange, Ports,
+    Published, Scan, Tool,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -54,10 +56,23 @@ pub struct PortFacts {
     /// The ports that have a socket on `::`, and whether that takes IPv4 too.
     pub dual_stack: Vec<(Port, bool)>,
     pub first_unprivileged_port: u16,
+    pub ephemeral: EphemeralPorts,
+    /// Those of the question that cannot be bound here.
+    pub missing_addresses: Vec<IpAddr>,
+}
+
+/// The ports that the kernel picks from for outgoing connections.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct EphemeralPorts {
+    pub first: u16,
+    pub last: u16,
+    /// Those that it leaves out, as the sysctl lists them.
+    pub reserved: Vec<PortPattern>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[expect(clippy::large_enum_variant, reason = "there is one at a time")]
 pub enum Answer {
     Scan(Scan),
     Ports(#[serde(with = "super::port_list")] Ports),
@@ -96,6 +111,8 @@ pub struct Surroundings {
 pub struct Resident {
     pub owner: Owner,
     pub pid: u32,
+    pub compose: Option<Compose>,
+    pub tool: Tool,
     /// Empty unless its engine is rootless, since only then does nothing else show where a port leads.
     pub published: Vec<Published>,
 }

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use super::{
-    ContainerId, Flows, ForeignRule, Forward, Health, Moment, Network, Owner, Port, PortSet, Process,
+    ContainerId, Flows, ForeignRule, Forward, Health, Holder, Moment, Network, Owner, Port, PortSet, Process,
     ProcessKey, Protocol, Runtime, Sighting, StartSeen, Target,
 };
 
@@ -110,6 +110,16 @@ pub struct Socket {
     pub may_be_kernels: bool,
     /// Only for a socket of the kernel's.
     pub tunnel: Option<Arc<Tunnel>>,
+}
+
+/// A socket as someone who is not root sees it.
+pub struct OpenSocket {
+    pub protocol: Protocol,
+    pub address: SocketAddr,
+    pub is_listening: bool,
+    pub user: String,
+    /// Empty if they are another user's.
+    pub holders: Vec<Holder>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::rc::Rc;
 
 use super::ruleset::{Family, Ipset, Network, Ruleset, Span};
-use super::{Holder, Owner, Problem, Protocol, Published};
+use super::{Holder, Owner, Problem, Protocol, Published, Tool};
 
 pub type StackId = usize;
 /// The namespace that portleak runs in.
@@ -229,6 +229,7 @@ pub struct Routes {
 pub struct Server {
     pub holders: Vec<Holder>,
     pub owner: Option<Owner>,
+    pub tool: Tool,
     pub duty: Duty,
     pub pause: Option<Pause>,
 }

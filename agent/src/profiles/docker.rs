@@ -1,11 +1,12 @@
 //! Docker, as root or rootless. Its rules share one chain, and none names its container.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 use super::dialect::{ChainRole, Dialect, Home};
 use super::profile::{Aftermath, Daemon, Fix, LostRule, Part, PortHolder, Profile, Program, option};
 use crate::model::text::{count, shell_word};
-use crate::model::{Api, EngineNetwork, EngineRecord, Kept, Runtime, short_id};
+use crate::model::{Api, Compose, EngineNetwork, EngineRecord, Kept, Runtime, Tool, short_id};
 
 /// dockerd keeps this file of its data directory open, and no two daemons can share it.
 pub const FILE_IN_DATA_DIRECTORY: &str = "/volumes/metadata.db";
@@ -13,7 +14,7 @@ pub const FILE_IN_DATA_DIRECTORY: &str = "/volumes/metadata.db";
 pub const NETWORK_STORE: &str = "/network/files/local-kv.db";
 
 const DEFAULT_NETWORK: &str = "bridge";
-const RESTART: &str = "systemctl restart docker";
+pub const DEFAULT_SOCKET: &str = "/run/docker.sock";
 
 pub const PROFILE: Profile = Profile {
     runtime: Some(Runtime::Docker),
@@ -42,8 +43,7 @@ pub const PROFILE: Profile = Profile {
         directory != "/run" && name.len() == 12 && name.bytes().all(|byte| byte.is_ascii_hexdigit())
     },
     mac_for,
-    stop_command: Some("docker stop"),
-    restart_command: Some("docker restart"),
+    client: Some("docker"),
     after_reclaim,
     release,
     republish,
@@ -75,8 +75,11 @@ pub fn data_directory<'a>(source: &'a str, id: &str) -> Option<&'a str> {
 
 fn after_reclaim(aftermath: &Aftermath) -> Option<String> {
     let removal = aftermath.id.as_ref().filter(|_| aftermath.is_listed_running);
-    let next = removal.map_or(format!("If it stays so: {RESTART}"), |id| {
-        format!("If it still lists the container once it does: docker rm -f {id}")
+    let next = removal.map_or(format!("If it stays so: {}", aftermath.tool.restart_docker()), |id| {
+        format!(
+            "If it still lists the container once it does: {} {id}",
+            aftermath.tool.command("docker rm -f")
+        )
     });
     (aftermath.is_engine_down)
         .then(|| format!("Docker does not answer, and may keep its own reservation of the port. {next}"))
@@ -84,21 +87,29 @@ fn after_reclaim(aftermath: &Aftermath) -> Option<String> {
 
 /// `docker network disconnect -f` is never advised. It fails without a sandbox, and it goes by
 /// name, so it would cut off a new container that has the dead one's.
-fn release(record: &EngineRecord, running: usize) -> Option<Fix> {
+fn release(record: &EngineRecord, running: usize, tool: &Tool) -> Option<Fix> {
+    let restart = &*tool.restart_docker();
     let restart_stops = stopped_by_restart(running);
     Some(match (record.kept, &record.network) {
         (Kept::Container, _) => {
-            let remove = format!("docker rm -f {}", shell_word(short_id(record.container.as_ref()?)));
+            let remove = format!(
+                "{} {}",
+                tool.command("docker rm -f"),
+                shell_word(short_id(record.container.as_ref()?))
+            );
             Fix::new("Have Docker remove the dead container", &[&remove], None)
         }
-        (Kept::InMemory | Kept::Sandbox, _) => Fix::new("Restart Docker once", &[RESTART], restart_stops),
+        (Kept::InMemory | Kept::Sandbox, _) => Fix::new("Restart Docker once", &[restart], restart_stops),
         // The first start deletes the records, but only after it has allocated their ports again.
-        (Kept::Endpoint, _) => Fix::new("Restart Docker twice", &[RESTART, RESTART], restart_stops),
+        (Kept::Endpoint, _) => Fix::new("Restart Docker twice", &[restart, restart], restart_stops),
         // A daemon makes this network anew whenever it starts with no container running.
         (Kept::Binding, Some(EngineNetwork { name: Some(name), .. })) if &**name == DEFAULT_NETWORK => {
             Fix::new(
                 "Restart Docker with no container running, since its default network cannot be removed",
-                &["docker ps -q | xargs -r docker stop", RESTART],
+                &[
+                    &format!("{} | xargs -r {}", tool.command("docker ps -q"), tool.command("docker stop")),
+                    restart,
+                ],
                 (running > 0).then(|| format!("its {}", count(running, "running container"))),
             )
         }
@@ -107,7 +118,7 @@ fn release(record: &EngineRecord, running: usize) -> Option<Fix> {
             let (name, attached) = (name.as_ref().unwrap_or(id), *containers as usize);
             Fix::new(
                 &format!("Remove the network {name}, and create it again if it is needed"),
-                &[&format!("docker network rm {}", shell_word(short_id(id)))],
+                &[&format!("{} {}", tool.command("docker network rm"), shell_word(short_id(id)))],
                 (attached > 0).then(|| {
                     format!("the {} on that network, which must leave it first", count(attached, "container"))
                 }),
@@ -121,17 +132,17 @@ fn stopped_by_restart(running: usize) -> Option<String> {
 }
 
 /// Only a starting daemon makes its chains, and the jumps to them.
-fn republish(&LostRule { owner, has_other_rules, running }: &LostRule) -> Option<Fix> {
-    let restart = format!("docker restart {}", shell_word(owner.short_id()));
+fn republish(&LostRule { owner, has_other_rules, running, ref tool }: &LostRule) -> Option<Fix> {
+    let with_id = |command: &str| format!("{} {}", tool.command(command), shell_word(owner.short_id()));
     Some(match has_other_rules {
         true => Fix::new(
             "Restart the container, so that Docker writes its rule again",
-            &[&restart],
+            &[&with_id("docker restart")],
             Some(owner.to_string()),
         ),
         false => Fix::new(
             "Restart Docker, so that it writes its chains again",
-            &[RESTART, &format!("docker start {}", shell_word(owner.short_id()))],
+            &[&tool.restart_docker(), &with_id("docker start")],
             stopped_by_restart(running),
         ),
     })
@@ -147,6 +158,11 @@ pub fn writes_rules(arguments: &[String], read: impl Fn(&str) -> Option<Vec<u8>>
     let is_off = |value: &str| ["0", "f", "false"].contains(&&*value.to_lowercase());
     !arguments.iter().any(|word| word.strip_prefix("--iptables=").is_some_and(is_off))
         && !settings.is_ok_and(|settings| settings["iptables"] == false)
+}
+
+pub fn compose(labels: &BTreeMap<String, String>) -> Option<Compose> {
+    let label = |name: &str| super::kubernetes::name(labels.get(&format!("com.docker.compose.{name}"))?);
+    Some(Compose { project: label("project")?, service: label("service")? })
 }
 
 /// Whether it is the containerd namespace of a dockerd: `moby`, or with `userns-remap` `moby-UID.GID`.

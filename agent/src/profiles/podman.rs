@@ -36,17 +36,14 @@ pub const PROFILE: Profile = Profile {
         ..Dialect::PLAIN
     }),
     is_containers_network: |_, name| is_containers_network(name),
-    stop_command: Some("podman stop"),
-    restart_command: Some("podman restart"),
+    client: Some("podman"),
     after_reclaim: |aftermath| {
-        Some(format!(
-            "If Podman still lists the container, have it drop its own record: podman rm -f {}",
-            aftermath.id.as_ref()?
-        ))
+        let remove = aftermath.tool.command(&format!("podman rm -f {}", aftermath.id.as_ref()?));
+        Some(format!("If Podman still lists the container, have it drop its own record: {remove}"))
     },
     republish: |lost| {
         let reload = format!("podman network reload {}", shell_word(lost.owner.short_id()));
-        Some(Fix::new("Have Podman write the container's rules again", &[&reload], None))
+        Some(Fix::new("Have Podman write the container's rules again", &[&lost.tool.command(&reload)], None))
     },
     ..Profile::NONE
 };
@@ -67,6 +64,11 @@ pub fn conmon_owner(arguments: &[String]) -> Option<Owner> {
     let is_execs = arguments.iter().any(|word| word == "-e" || word == "--exec");
     let name = option(arguments, &["-n", "--name"]).map(str::to_owned);
     (!is_execs).then(|| Owner { name: name.map(Into::into), ..Owner::new(id.into(), PROFILE.runtime) })
+}
+
+/// The file in Podman's run state in which a conmon with these arguments has recorded its container's init.
+pub fn recorded_pid_file(arguments: &[String]) -> Option<&str> {
+    conmon_owner(arguments).and(option(arguments, &["-p", "--container-pidfile"]))
 }
 
 pub fn is_pasta(comm: &str) -> bool {

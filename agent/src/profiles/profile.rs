@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use super::dialect::Dialect;
-use crate::model::{Api, ContainerId, EngineRecord, Owner, Runtime};
+use crate::model::{Api, ContainerId, EngineRecord, Owner, Runtime, Tool};
 
 pub struct Profile {
     /// `None` for something that has no containers of its own that portleak can name.
@@ -43,14 +43,13 @@ pub struct Profile {
     /// Where CNI's host-local plugin notes whom it has given each address to.
     pub lease_directories: &'static [&'static str],
 
-    /// The command that stops a container, without the id.
-    pub stop_command: Option<&'static str>,
-    /// Likewise. Only an engine that has one is held to keeping a socket or a rule on each port that it lists.
-    pub restart_command: Option<&'static str>,
+    /// Its command line, which has `stop`, `start`, `restart` and `unpause`. Only an engine that has one is held to
+    /// keeping a socket or a rule on each port that it lists.
+    pub client: Option<&'static str>,
     /// What it still wants done once a leaked port has been freed.
     pub after_reclaim: fn(&Aftermath) -> Option<String>,
     /// The one thing that makes it drop a port from its own records, given how many containers it runs.
-    pub release: fn(&EngineRecord, usize) -> Option<Fix>,
+    pub release: fn(&EngineRecord, usize, &Tool) -> Option<Fix>,
     /// What makes it write a live container's rules again.
     pub republish: fn(&LostRule) -> Option<Fix>,
 }
@@ -77,10 +76,9 @@ impl Profile {
         is_containers_network: |_, _| false,
         mac_for: |_| None,
         lease_directories: &[],
-        stop_command: None,
-        restart_command: None,
+        client: None,
         after_reclaim: |_| None,
-        release: |_, _| None,
+        release: |_, _, _| None,
         republish: |_| None,
     };
 
@@ -167,6 +165,7 @@ pub struct LostRule<'a> {
     pub has_other_rules: bool,
     /// How many containers the engine runs.
     pub running: usize,
+    pub tool: Tool,
 }
 
 pub struct Aftermath {
@@ -174,6 +173,7 @@ pub struct Aftermath {
     pub id: Option<String>,
     pub is_listed_running: bool,
     pub is_engine_down: bool,
+    pub tool: Tool,
 }
 
 /// Whether these are the arguments of an OCI runtime, or of a wrapper around one, that is making a container.

@@ -168,6 +168,15 @@ impl Automatic {
         }
     }
 
+    /// `None` once the delay is over, and for a leak that it would leave alone.
+    pub fn acts_at(&self, ledger: &Ledger, ports: PortRange) -> Option<Time> {
+        let due = Some(ledger.leaks().get(&ports)?.since.time + self.policy.delay)
+            .filter(|due| *due > ledger.now().time)?;
+        let has_witnesses =
+            ledger.claims_of_leak(ports).iter().all(|claim| safety::has_witness(ledger, claim));
+        (has_witnesses && self.mode_of(ledger, ports) == Mode::On).then_some(due)
+    }
+
     /// When a look should begin, for a delay or a wait that ends.
     pub fn next_look(&self, ledger: &Ledger) -> Option<Time> {
         let first_times =

@@ -1,4 +1,4 @@
-//! The only place where portleak changes anything on the host.
+//! With `start`, the only place where portleak changes anything on the host.
 
 use std::collections::BTreeSet;
 

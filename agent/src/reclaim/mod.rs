@@ -5,4 +5,5 @@ pub mod automatic;
 pub mod execute;
 pub mod plan;
 mod safety;
+pub mod start;
 pub mod veto;

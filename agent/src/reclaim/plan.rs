@@ -180,6 +180,9 @@ pub fn operations<'a>(
 ) -> Result<Vec<Operation>, Obstacle<'a>> {
     let leak = ledger.confirm(leaked, fresh_since)?;
     let reserved = leaked.iter().filter_map(|claim| claim.reservation()).min_by_key(|it| it.record.kept);
+    if let Some(shim) = reserved.and(leaked.iter().find_map(|claim| ledger.stopped_supervisor(claim))) {
+        return Err(Obstacle::SupervisorStopped(shim));
+    }
     // Where the port cannot be had in any case, only traffic that goes astray is a reason to act.
     let is_harmful = leaked.iter().any(|claim| claim.attribution.misroutes_to.is_some());
     let is_of_use = |reserved: &Reservation| {

@@ -29,14 +29,16 @@ pub fn check<'a>(ledger: &'a Ledger, leak: &ConfirmedLeak<'a>) -> Result<(), Obs
 
 /// With nobody there to read the plan, an address that nothing has is not enough.
 pub fn check_automatic<'a>(ledger: &Ledger, decision: &Decision, kinds: &[Kind]) -> Result<(), Obstacle<'a>> {
-    let has_witness =
-        |claim: &&Claim| cfg!(feature = "alarmist") || ledger.run_of(claim).is_some_and(Run::is_proven_dead);
-    if decision.leaked.is_empty() || !decision.leaked.iter().all(has_witness) {
+    if decision.leaked.is_empty() || !decision.leaked.iter().all(|claim| has_witness(ledger, claim)) {
         return Err(Obstacle::DeathUnseen);
     }
     deciding_kinds(&decision.leaked)
         .find(|kind| !kinds.contains(kind))
         .map_or(Ok(()), |kind| Err(Obstacle::KindIsManual(kind)))
+}
+
+pub fn has_witness(ledger: &Ledger, claim: &Claim) -> bool {
+    cfg!(feature = "alarmist") || ledger.run_of(claim).is_some_and(Run::is_proven_dead)
 }
 
 /// The leak's own kind, and each that has a process ended. A proxy's rule and flows go with the proxy.

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use super::Reporter;
 use super::claim_types::fix_summary;
-use crate::ledger::state::{Claim, Decision, Run};
+use crate::ledger::state::{Claim, Decision, Obstacle, Run};
 use crate::model::text::{count, shell_word};
 use crate::model::{
     Done, Effect, Forward, Kind, Mapping, Operation, Plan, Port, PortIndex, PortRange, PortSet, Protocol,
@@ -29,6 +29,7 @@ impl Reporter<'_> {
             steps: Vec::new(),
             refusal: None,
             notes: Vec::new(),
+            kept_down: if leaked.is_empty() { Vec::new() } else { self.kept_down(ports, &leaked) },
             is_engine_unheard: leaked.iter().any(|claim| {
                 claim
                     .attribution
@@ -70,6 +71,11 @@ impl Reporter<'_> {
     pub(super) fn remedy(self, port: Port, kind: Kind, claims: &[&Claim]) -> Remedy {
         let reserved = lasting_reservation(claims);
         let planned = (self.planner)(self.ledger, claims, Time::ANY);
+        if let Err(obstacle @ Obstacle::SupervisorStopped(_)) = planned {
+            let Refusal { instead, commands, .. } = self.refusal(port, obstacle);
+            let summary = format!("{instead} ({})", commands.join("; "));
+            return Remedy { by_hand: commands, ..only_words(summary, format!("portleak reclaim {port}")) };
+        }
         if let Some(reserved) = reserved.filter(|it| planned.is_err() || !it.record.kept.may_be_released()) {
             return only_words(in_one_sentence(self.release(reserved)), format!("portleak reclaim {port}"));
         }
@@ -99,7 +105,9 @@ impl Reporter<'_> {
 
     /// What the engine will still want done.
     pub(super) fn after_reclaim(self, leaked: &[&Claim]) -> Option<String> {
-        if let Some(reserved) = lasting_reservation(leaked) {
+        if leaked.iter().any(|claim| self.ledger.stopped_supervisor(claim).is_some()) {
+            return None;
+        } else if let Some(reserved) = lasting_reservation(leaked) {
             let fix = in_one_sentence(self.release(reserved));
             return Some(format!(
                 "For as long as {} keeps its own record, it refuses the port. {fix}",
@@ -116,6 +124,7 @@ impl Reporter<'_> {
         (profile.after_reclaim)(&Aftermath {
             id: gone.map(|run| shell_word(run.owner.short_id()).into_owned()),
             is_listed_running: run.is_some_and(|run| run.engine.listed_running),
+            tool: self.ledger.tool_of(run),
             is_engine_down: profile.runtime.is_some_and(|engine| self.ledger.is_silent(engine, run)),
         })
     }
@@ -128,7 +137,9 @@ impl Reporter<'_> {
 
     /// What makes an engine drop a reservation.
     pub(super) fn release(self, Reservation { record, engine, .. }: &Reservation) -> Fix {
-        (profiles::of(*engine).release)(record, self.running(*engine)).unwrap_or_else(|| Fix {
+        let run = record.container.as_ref().and_then(|id| self.ledger.runs().of(id).next());
+        let tool = self.ledger.tool_of(run.map(|(_, run)| run));
+        (profiles::of(*engine).release)(record, self.running(*engine), &tool).unwrap_or_else(|| Fix {
             summary: format!("Restart {engine}"),
             commands: Vec::new(),
             would_stop: None,

@@ -1,8 +1,8 @@
 //! The words of alerts.
 
 use super::automatic::act_in_words;
-use super::words::{blocked_party, dead_owner, were_turned_away};
-use crate::model::{About, Act, BrokenPort, Leak, Open, PortSet, Status, text};
+use super::words::{blocked_party, dead_owner, still_down, were_turned_away};
+use crate::model::{About, Act, AutoOutcome, BrokenPort, Leak, Open, PortSet, Status, text};
 
 pub const AFTER_REBOOT: &str = "The node has been rebooted.";
 pub const AFTER_LOSS: &str = "The agent has lost its record of that, and alerts anew if it finds it again.";
@@ -13,7 +13,10 @@ pub fn leak_line(status: Status, node: &str, leak: &Leak) -> String {
     let owner = dead_owner(leak);
     match status {
         Status::Resolved => {
-            format!("{these_are} no longer leaked. {it} had been taken for {owner}.")
+            format!(
+                "{these_are} no longer leaked. {it} had been taken for {owner}.{}",
+                still_down(&leak.kept_down)
+            )
         }
         Status::Firing => {
             let evidence = leak.claims.first().map_or("", |claim| &claim.evidence);
@@ -39,10 +42,11 @@ pub fn broken_line(status: Status, node: &str, broken: &BrokenPort) -> String {
 
 pub fn reclaim_line(node: &str, leak: &Leak, act: &Act) -> String {
     format!(
-        "Port {} on {node} was left behind by {}. Automatic reclaim {}.",
+        "Port {} on {node} was left behind by {}. Automatic reclaim {}.{}",
         leak.ports(),
         dead_owner(leak),
-        act_in_words(act)
+        act_in_words(act),
+        if act.outcome == AutoOutcome::Done { still_down(&leak.kept_down) } else { String::new() }
     )
 }
 
@@ -83,7 +87,7 @@ pub fn leak_incident(status: Status, node: &str, ports: PortSet, worst: &Leak) -
     let these_are = these_are(ports, node);
     let owner = dead_owner(worst);
     if status == Status::Resolved {
-        return format!("{these_are} no longer leaked by {owner}.");
+        return format!("{these_are} no longer leaked by {owner}.{}", still_down(&worst.kept_down));
     }
     let astray = worst.misroutes_to.as_ref().map(|other| format!(" Its traffic goes to {other}."));
     format!(

@@ -74,6 +74,8 @@ pub fn put_back(
         blocked: Vec::new(),
         misroutes_to: None,
         turned_away: 0,
+        kept_down: Vec::new(),
+        reclaims_at: None,
         claims: Vec::new(),
         remedy: nothing_to_do(port),
     };

@@ -4,7 +4,7 @@ use super::Reporter;
 use super::advice::untranslated_flows_command;
 use super::path::headline::fate;
 use crate::ledger::state::{Claim, Fault, Resource};
-use crate::model::text::{count, shell_word};
+use crate::model::text::count;
 use crate::model::{
     Breakage, BrokenPort, Owner, PathCause, PortRange, Protocol, Reach, Remedy, Runtime, Span,
 };
@@ -120,18 +120,11 @@ impl<'a> Reporter<'a> {
             would_stop: Some(self.label(Some(fault.run))),
         };
         let Some(owner) = self.owner_at_fault(fault) else { return anew };
+        let run = self.ledger.runs().get(fault.run);
         if fault.symptom.lacks_forwarder {
-            let user = self.ledger.runs().get(fault.run).and_then(|run| run.user);
-            let restart = owner.runtime.and_then(|engine| profiles::of(engine).restart_command);
             return Fix {
-                summary: format!(
-                    "Have its engine start a new forwarder, by restarting it{}",
-                    user.map(|uid| format!(" as user {uid}")).unwrap_or_default()
-                ),
-                commands: restart
-                    .map(|it| format!("{it} {}", shell_word(owner.short_id())))
-                    .into_iter()
-                    .collect(),
+                summary: "Have its engine start a new forwarder, by restarting it".to_owned(),
+                commands: run.and_then(|run| self.engine_command(run, "restart")).into_iter().collect(),
                 ..anew
             };
         }
@@ -139,7 +132,12 @@ impl<'a> Reporter<'a> {
         let of_engine = |engine: Runtime| {
             let (has_other_rules, running) =
                 (self.ledger.claims().any(is_reachable_rule), self.running(engine));
-            (profiles::of(engine).republish)(&LostRule { owner, has_other_rules, running })
+            (profiles::of(engine).republish)(&LostRule {
+                owner,
+                has_other_rules,
+                running,
+                tool: self.ledger.tool_of(run),
+            })
         };
         kubernetes::republish(owner).or_else(|| of_engine(owner.runtime?)).unwrap_or(anew)
     }

@@ -48,6 +48,8 @@ impl Reporter<'_> {
             Some(Resident {
                 owner: run.owner.clone(),
                 pid: run.kernel.init.or(run.kernel.oldest)?.pid,
+                compose: run.engine.compose.clone(),
+                tool: self.ledger.tool_of(Some(run)),
                 published,
             })
         };

@@ -9,13 +9,16 @@ pub mod claim_types;
 pub mod cluster;
 mod evidence;
 pub mod foreign;
+pub mod holders;
 mod holdings;
 mod inventory;
 mod notes;
+pub mod open_view;
 pub mod path;
 mod refusals;
 pub mod screen;
 pub mod show;
+mod unmet;
 pub mod veto;
 pub mod watch;
 mod why;
@@ -152,6 +155,7 @@ impl<'a> Reporter<'a> {
                 let remedy = advice::nothing_to_do(fault.ports.first_port());
                 Change::PortRecovered(Box::new(BrokenPort { remedy, ..self.broken_port(&fault)? }))
             }
+            Change::StartRefused(conflict) => Change::StartRefused(conflict),
             Change::Reach(change) => Change::Reach(change),
             Change::Died { owner, ports } => Change::Died { owner, ports },
             Change::Released { claim, after } => Change::Released { claim, after },
@@ -184,6 +188,8 @@ impl<'a> Reporter<'a> {
             blocking: summary.blocking,
             blocked: summary.blocked.clone(),
             turned_away: summary.turned_away,
+            kept_down: self.kept_down(ports, &claims),
+            reclaims_at: None,
             misroutes_to: summary.misroutes_to.cloned(),
             remedy,
             claims: claims.iter().map(|claim| self.claim(claim)).collect(),

@@ -5,12 +5,11 @@ use std::time::Duration;
 
 use super::Reporter;
 use super::evidence::stray_holder;
-use super::refusals::end_holders;
 use super::why::is_in_the_way;
 use crate::ledger::state::{Claim, Fault, Resource, Run};
 use crate::model::text::shell_word;
 use crate::model::{
-    BindFailure, Connection, FailedBind, Owner, PortFacts, PortPattern, Protocol, Role, Subject,
+    BindFailure, Connection, FailedBind, Holder, Owner, PortFacts, PortPattern, Protocol, Subject,
 };
 use crate::profiles;
 
@@ -39,40 +38,40 @@ impl Reporter<'_> {
         ) {
             notes.push("The socket is only bound, and not listening: ss -l and netstat do not show it, but other binds fail.".to_owned());
         }
-        if has(|claim| {
-            claim.is_live()
-                && claim.resource.holders().iter().any(|holder| holder.role == Role::ServiceManager)
-        }) {
-            notes.push("To see which socket unit has it: systemctl list-sockets".to_owned());
-        }
-        if let Some(claim) = claims.iter().find(|claim| stray_holder(claim).is_some()) {
-            let end = end_holders(claim);
-            notes.push(format!(
-                "A child keeps the sockets of the program that started it. If it is not needed: {end}"
-            ));
+        notes.extend(claims.iter().find_map(|claim| self.about_daemon(claim)));
+        for claim in claims.iter().filter(|claim| claim.is_live() && stray_holder(claim).is_none()).take(1) {
+            let is_other =
+                |binder: &&Holder| claim.resource.holders().iter().all(|it| it.comm != binder.comm);
+            let binder =
+                self.ledger.departed_binder(claim).filter(is_other).filter(|_| !claim.is_of_a_container());
+            notes.extend(binder.map(|it| format!("{} {} bound it, and has exited.", it.comm, it.pid)));
         }
         let leaked: Vec<&Claim> = claims.iter().copied().filter(|claim| claim.is_leaked()).collect();
         // The fix says it all where the engine has a record.
         notes.extend(self.after_reclaim(&leaked).filter(|_| !has(|claim| claim.reservation().is_some())));
-        notes.extend(self.other_failures(subject).take(2));
+        notes.extend(self.other_failures(subject, facts).take(2));
         notes.extend(about_connections(&facts.connections));
         if let Subject::Port(pattern) = subject {
             notes.extend(self.about_addresses(*pattern, facts));
-            if claims.is_empty() && pattern.number < facts.first_unprivileged_port {
-                notes.push(format!(
-                    "Ports below {} take root or CAP_NET_BIND_SERVICE; without, a bind fails with EACCES. The sysctl \
-                     net.ipv4.ip_unprivileged_port_start sets that limit.",
-                    facts.first_unprivileged_port
-                ));
-            }
         }
         notes.extend(self.unheard_engine(subject).filter(|_| claims.is_empty()));
         notes.dedup();
         notes
     }
 
+    /// With two, `docker` may reach the other one.
+    fn about_daemon(self, claim: &Claim) -> Option<String> {
+        let run = self.ledger.run_of(claim).filter(|_| self.ledger.count_dockers() > 1)?;
+        let daemon = self.ledger.tool_of(Some(run)).daemon?;
+        let (daemons, pid, socket) = (self.ledger.count_dockers(), daemon.pid, daemon.socket);
+        Some(format!(
+            "{daemons} Docker daemons run here. The {} is of dockerd {pid}, at {socket}.",
+            run.owner
+        ))
+    }
+
     /// Recent binds that failed although nothing here was in their way.
-    fn other_failures(self, subject: &Subject) -> impl Iterator<Item = String> {
+    fn other_failures(self, subject: &Subject, facts: &PortFacts) -> impl Iterator<Item = String> {
         self.ledger.other_failed_binds().filter_map(move |(failure, pid, age)| {
             let FailedBind { port, comm, cause, .. } = failure;
             let container = failure.container.as_ref().map(|container| self.ledger.identify(container));
@@ -82,7 +81,13 @@ impl Reporter<'_> {
             // A pod's network outlasts the container that failed in it.
             let place = container.map_or(pid.to_string(), |it| if it.pod.is_some() { it.label() } else { it.short_id().to_owned() });
             Some(match cause {
-                BindFailure::NotAllowed => format!("{who} was not allowed to bind {port} {ago} s ago (EACCES)."),
+                BindFailure::NotAllowed => {
+                    let cause = privileged(port.number, facts).unwrap_or_default();
+                    format!("{who} was not allowed to bind {port} {ago} s ago (EACCES). {cause}").trim_end().to_owned()
+                }
+                BindFailure::NoSuchAddress => {
+                    format!("{who} could not bind {port} {ago} s ago: this host did not have the address {}.", failure.address)
+                }
                 _ => format!(
                     "{who} found {port} in use {ago} s ago, in another network namespace: portleak why {port} --in {}",
                     shell_word(&place)
@@ -97,13 +102,19 @@ impl Reporter<'_> {
         let first = claims.first().filter(|_| claims.iter().all(|claim| claim.is_live()))?;
         let (port, address) = (pattern.number, first.resource.address());
         let has = |is_it: fn(IpAddr) -> bool| claims.iter().any(|claim| is_it(claim.resource.address()));
+        let failed = self.ledger.failed_binds(|port, _| pattern.overlaps(port.into()));
+        let has_failed = |is_ipv4: bool| failed.iter().any(|it| it.address.is_ipv4() == is_ipv4);
         let dual_stack = facts.dual_stack.iter().find(|(own, _)| pattern.overlaps((*own).into()));
         Some(match (dual_stack, pattern.one_address()) {
-            (Some((_, true)), _) => {
+            (Some((_, true)), _) if pattern.address.is_some_and(|it| it.is_ipv4()) || has_failed(true) => {
                 format!(
-                    "The socket on [::] takes IPv4 too, so a bind to 0.0.0.0:{port} fails unless it sets IPV6_V6ONLY."
+                    "The socket on [::] takes IPv4 too, so 0.0.0.0:{port} cannot be bound. For both to run, its holder must set IPV6_V6ONLY."
                 )
             }
+            (Some((_, true)), _) => return None,
+            (None, _) if has_failed(false) && !has(|it| it.is_ipv6()) => format!(
+                "A bind to [::]:{port} asks for IPv4 too, and so fails. For both to run, that program must set IPV6_V6ONLY."
+            ),
             (Some(_), _) if !has(|it| it.is_ipv4()) => {
                 format!("The socket on [::] takes only IPv6, so 0.0.0.0:{port} can still be bound.")
             }
@@ -137,8 +148,18 @@ impl Reporter<'_> {
     }
 }
 
+pub(super) fn privileged(port: u16, facts: &PortFacts) -> Option<String> {
+    let limit = facts.first_unprivileged_port;
+    (port < limit).then(|| {
+        format!(
+            "A port below {limit} takes root or CAP_NET_BIND_SERVICE. To let every user have those from {port} on: \
+             sysctl -w net.ipv4.ip_unprivileged_port_start={port}"
+        )
+    })
+}
+
 fn about_connections(connections: &[Connection]) -> Option<String> {
-    let Connection { local, accepted, reusable, seconds_left, .. } = connections.first()?;
+    let Connection { reusable, seconds_left, .. } = connections.first()?;
     let reuse = match (reusable, seconds_left) {
         (Some(true), _) => "A server that sets SO_REUSEADDR can bind it now. Any other has to wait.",
         (Some(false), Some(_)) => {
@@ -147,14 +168,8 @@ fn about_connections(connections: &[Connection]) -> Option<String> {
         (Some(false), None) => "SO_REUSEADDR does not help, since this socket has not set it too.",
         (None, _) => "SO_REUSEADDR lets a server bind it only if the socket before it had set that too.",
     };
-    Some(match (accepted, seconds_left) {
-        (_, Some(_)) => reuse.to_owned(),
-        (Some(true), None) => {
-            format!("The port is free once that process closes the connection, or ends. {reuse}")
-        }
-        (_, None) => format!(
-            "To keep outgoing connections off it, add {} to the sysctl net.ipv4.ip_local_reserved_ports. {reuse}",
-            local.port()
-        ),
+    Some(match seconds_left {
+        Some(_) => reuse.to_owned(),
+        None => format!("The port is free once that process closes the connection, or ends. {reuse}"),
     })
 }

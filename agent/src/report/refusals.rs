@@ -3,7 +3,7 @@
 use super::Reporter;
 use super::claim_types::recorded;
 use super::evidence::stray_holder;
-use crate::ledger::state::{Claim, Obstacle, Protection, Resource};
+use crate::ledger::state::{Claim, Obstacle, Protection, Resource, Run};
 use crate::model::text::{count, shell_word};
 use crate::model::{Breakage, Keeper, Owner, Port, Process, Refusal, Role, State};
 use crate::profiles;
@@ -61,6 +61,13 @@ impl Reporter<'_> {
                 format!("a container that is starting may need the same rule: {}", self.evidence(proxy)),
                 "Wait, and try again",
                 &[],
+            ),
+            Obstacle::SupervisorStopped(shim) => refusal(
+                format!("the dead container's shim, pid {shim}, is stopped, and its engine waits for it"),
+                &format!(
+                    "Let the container's stopped shim {shim} go on, so that its engine finishes the teardown"
+                ),
+                &[&format!("kill -CONT {shim}")],
             ),
             Obstacle::InFlight => {
                 let reason =
@@ -125,7 +132,22 @@ impl Reporter<'_> {
         }
     }
 
-    fn no_leak(self, port: Port, claim: Option<&Claim>) -> Refusal {
+    /// `verb` is one that Docker's and Podman's command lines share.
+    pub(super) fn engine_command(self, run: &Run, verb: &str) -> Option<String> {
+        let plain = format!(
+            "{} {verb} {}",
+            profiles::of(run.owner.runtime?).client?,
+            shell_word(run.owner.short_id())
+        );
+        Some(self.ledger.tool_of(Some(run)).command(&plain))
+    }
+
+    fn stop_owner(self, claim: &Claim, owner: &Owner) -> Option<String> {
+        profiles::kubernetes::delete_command(owner)
+            .or_else(|| self.engine_command(self.ledger.run_of(claim)?, "stop"))
+    }
+
+    pub(super) fn no_leak(self, port: Port, claim: Option<&Claim>) -> Refusal {
         let why = format!("portleak why {port}");
         let why = [why.as_str()];
         let Some(claim) = claim else {
@@ -164,7 +186,7 @@ impl Reporter<'_> {
                     refusal(
                         reason,
                         "Use another port, or stop the owner",
-                        stop_owner(owner).as_deref().as_slice(),
+                        self.stop_owner(claim, owner).as_deref().as_slice(),
                     ),
                 )
             }
@@ -243,12 +265,6 @@ pub(super) fn end_holders(claim: &Claim) -> String {
         .iter()
         .take(MOST)
         .fold("kill".to_owned(), |command, it| format!("{command} {}", it.key.pid))
-}
-
-fn stop_owner(owner: &Owner) -> Option<String> {
-    let stop =
-        || Some(format!("{} {}", profiles::of(owner.runtime?).stop_command?, shell_word(owner.short_id())));
-    profiles::kubernetes::delete_command(owner).or_else(stop)
 }
 
 /// With the command that stops or restarts a process, and what goes down with it.

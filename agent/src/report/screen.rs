@@ -65,7 +65,15 @@ impl Screen {
 
     /// `3m 5s`
     pub fn age(&self, then: Timestamp) -> String {
-        match self.now.unix_seconds().saturating_sub(then.unix_seconds()) {
+        Self::between(then, self.now)
+    }
+
+    pub fn time_until(&self, then: Timestamp) -> String {
+        Self::between(self.now, then)
+    }
+
+    fn between(earlier: Timestamp, later: Timestamp) -> String {
+        match later.unix_seconds().saturating_sub(earlier.unix_seconds()) {
             seconds @ ..60 => format!("{seconds}s"),
             seconds @ ..3600 => format!("{}m {}s", seconds / 60, seconds % 60),
             seconds @ ..86_400 => format!("{}h {}m", seconds / 3600, seconds % 3600 / 60),

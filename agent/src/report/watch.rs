@@ -88,6 +88,7 @@ pub fn of_change(change: &Change, now: Timestamp) -> Option<(WatchLine, Vec<Port
         Change::LeakWorsened(..)
         | Change::AutoReclaim(_)
         | Change::Reach(_)
+        | Change::StartRefused(_)
         | Change::Released { .. }
         | Change::BindsRefused { .. } => return None,
     };

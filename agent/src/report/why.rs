@@ -1,15 +1,18 @@
 //! All that is known of one port or one container, for `why`.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 
 use super::Reporter;
 use super::evidence::stray_holder;
+use super::unmet::own_cause;
 use super::words::{dead_owner, ports_are};
 use crate::ledger::state::{Claim, ClaimKey, Evidence, Ownership, Resource};
 use crate::model::text::count;
 use crate::model::{
-    Answer, Breakage, BrokenPort, ClaimNote, Conflict, Connection, Explanation, Leak, Owner, Port, PortFacts,
-    PortPattern, PortRange, PortSet, Role, SCHEMA, Span, State, Subject, Verdict, addresses_overlap,
+    Answer, Breakage, BrokenPort, ClaimNote, Conflict, Connection, Explanation, Fate, Leak, Owner, Port,
+    PortFacts, PortPattern, PortRange, PortSet, Role, SCHEMA, Span, State, Subject, Unserved, Verdict,
+    addresses_overlap,
 };
 
 impl Reporter<'_> {
@@ -17,14 +20,22 @@ impl Reporter<'_> {
         // A container that could not start has no run, and is known only by the port that it wanted.
         let mut ports = self.ledger.ports_of(subject);
         let failed = self.ledger.failed_binds(|port, owner| subject.is_about(port.into(), owner));
+        let unserved = self.unserved_about(subject);
         if let Subject::Container(name) = subject {
             if failed.is_empty()
+                && unserved.is_empty()
                 && ports.is_empty()
                 && !self.ledger.runs().iter().any(|(_, run)| run.owner.answers_to(name))
             {
                 return self.no_such_container(name);
             }
             ports.extend(failed.iter().map(|it| PortRange::new(it.protocol, it.port, it.port)));
+            ports.extend(
+                unserved
+                    .iter()
+                    .filter(|it| it.fate == Fate::InUse)
+                    .map(|it| PortRange::from(it.wanted.port())),
+            );
         }
         let ports = PortSet::from_iter(ports);
         let claims = ports.ranges().iter().flat_map(|ports| self.ledger.claims_in(*ports));
@@ -58,7 +69,25 @@ impl Reporter<'_> {
             Verdict::Free if is_unlisted => Verdict::Unknown,
             verdict => verdict,
         };
+        let is_free = verdict == Verdict::Free;
+        let own_cause = unserved.iter().find_map(|it| own_cause(it));
+        let leading_cause =
+            own_cause.clone().filter(|_| is_free || (leaks.is_empty() && subject.patterns().is_empty()));
+        let missing = facts.missing_addresses.first().map(|address| lacks_address(subject, *address));
+        let last_holder =
+            self.ledger.last_holder(|port| subject.patterns().iter().any(|it| it.overlaps(port.into())));
+        let last_holder = last_holder.filter(|_| claims.is_empty() && matches!(subject, Subject::Port(_)));
+        let mut notes = self.notes(subject, &claims, &facts);
+        notes.splice(
+            ..0,
+            own_cause.filter(|_| leading_cause.is_none()).or(missing.clone().filter(|_| !is_free)),
+        );
+        notes.extend(last_holder.as_ref().filter(|_| !is_free).map(|last| self.last_holder_in_words(last)));
         let summary = match (subject, leaks.first(), worst) {
+            _ if let Some(cause) = leading_cause.or(missing.filter(|_| is_free)) => cause,
+            (Subject::Port(pattern), ..) if let Some(last) = last_holder.as_ref().filter(|_| is_free) => {
+                format!("Port {pattern} is free. {}", self.last_holder_in_words(last))
+            }
             (.., None) if is_unlisted => {
                 format!("A socket takes {subject}, and cannot be judged: its user or container has too many.")
             }
@@ -73,7 +102,9 @@ impl Reporter<'_> {
                     self.label(Some(fault.run))
                 )
             }
-            (Subject::Container(name), ..) => self.summarise_container(name, &leaks, &claims, &failed),
+            (Subject::Container(name), ..) => {
+                self.summarise_container(name, &leaks, &claims, &failed, &unserved)
+            }
             (_, Some(leak), _) => summarise_leak(leak),
             (_, None, Some(claim)) => self.summarise_claim(port_asked(subject, claim), claim),
             (Subject::Port(pattern), None, None) => self.summarise_unclaimed(*pattern, &connections),
@@ -89,7 +120,14 @@ impl Reporter<'_> {
             node: self.ledger.node().to_owned(),
             verdict,
             summary,
-            notes: self.notes(subject, &claims, &facts),
+            notes,
+            unmet: unserved.iter().filter_map(|it| self.unmet(it)).collect(),
+            missing_addresses: facts.missing_addresses.clone(),
+            last_holder,
+            remedy: self.freeing(worst, &facts).filter(|_| match subject {
+                Subject::Container(name) => worst.is_some_and(|claim| !self.ledger.is_owned_by(claim, name)),
+                _ => matches!(subject, Subject::Port(_)),
+            }),
             engine_unheard: claims.is_empty() && self.unheard_engine(subject).is_some(),
             claims: claims.iter().map(|claim| self.claim(claim)).collect(),
             leaks,
@@ -159,7 +197,7 @@ impl Reporter<'_> {
 
     fn summarise_unclaimed(self, pattern: PortPattern, connections: &[Connection]) -> String {
         match summarise_connections(connections) {
-            Some(what) => format!("Port {pattern} is no leak: {what}."),
+            Some(what) => format!("Port {pattern} is in use: {what}."),
             None if self.ledger.is_blind() => {
                 format!("Nothing in sight takes port {pattern}, but not all is in sight.")
             }
@@ -184,24 +222,26 @@ impl Reporter<'_> {
                 format!("Port {port} is taken, and an ignore rule keeps it from being judged.")
             }
             _ if let Evidence::Starting { container, since } = &claim.attribution.evidence => {
-                format!(
-                    "Port {port} is taken for {}. This is no leak.",
-                    self.starting(container.as_ref(), *since)
-                )
+                format!("Port {port} is taken for {}.", self.starting(container.as_ref(), *since))
             }
             (_, Ownership::Live(_), _) => {
-                format!("Port {port} is in use by {owner}, which is alive. This is no leak.")
+                format!("Port {port} is in use by {owner}.")
             }
             _ if let Some(child) = stray_holder(claim) => {
+                let binder = self
+                    .ledger
+                    .departed_binder(claim)
+                    .map(|it| format!("{} {} bound it and", it.comm, it.pid));
+                let binder = binder.unwrap_or("The program that started it".to_owned());
                 format!(
-                    "Port {port} is in use by {child}, a child of a program that has exited. No container leaked it."
+                    "Port {port} is in use by {child}, which has inherited the socket. {binder} has exited."
                 )
             }
             (_, _, Some(holder)) if holder.role != Role::ServiceManager => {
                 let unit = holder.unit.as_ref().map(|unit| format!(" of {unit}")).unwrap_or_default();
-                format!("Port {port} is in use by {holder}{unit}. This is no leak.")
+                format!("Port {port} is in use by {holder}{unit}.")
             }
-            _ => format!("Port {port} is in use: {}. This is no leak.", self.evidence(claim)),
+            _ => format!("Port {port} is in use: {}.", self.evidence(claim)),
         }
     }
 
@@ -211,21 +251,25 @@ impl Reporter<'_> {
         leaks: &[Leak],
         claims: &[&Claim],
         failed: &[Conflict],
+        unserved: &[&Unserved],
     ) -> String {
         let ports: PortSet = claims
             .iter()
             .filter(|claim| self.ledger.is_owned_by(claim, name))
             .map(|claim| claim.resource.ports())
             .collect();
-        if let Some(Conflict { container: Some(container), port, protocol, .. }) =
-            failed.first().filter(|_| ports.is_empty())
-        {
+        let refused =
+            unserved.iter().find(|it| it.fate == Fate::InUse).map(|it| (&it.container, it.wanted.port()));
+        let failed = failed
+            .first()
+            .and_then(|it| Some((it.container.as_ref()?, Port { number: it.port, protocol: it.protocol })));
+        if let Some((container, port)) = refused.or(failed).filter(|_| ports.is_empty()) {
             let now = match claims.iter().copied().max_by_key(|claim| claim.gravity()) {
                 _ if let Some(leak) = leaks.first() => summarise_leak(leak),
                 Some(claim) => self.summarise_claim(claim.resource.ports().first_port(), claim),
                 None => "That port is free now.".to_owned(),
             };
-            return format!("The {container} could not have port {port}/{protocol}. {now}");
+            return format!("The {container} could not have port {port}. {now}");
         }
         if let Some(claim) = claims.iter().find(|it| it.is_of_a_start() && self.ledger.is_owned_by(it, name))
         {
@@ -234,15 +278,19 @@ impl Reporter<'_> {
         let runs =
             || self.ledger.runs().iter().rev().map(|(_, run)| run).filter(|run| run.owner.answers_to(name));
         let Some(run) = runs().find(|run| run.is_alive()).or_else(|| runs().next()) else {
-            return format!("No container is called {name}.");
+            return match unserved.first() {
+                Some(Unserved { container, fate: Fate::Exited(status), .. }) => {
+                    format!("The {container} has exited with status {status}, and takes no port.")
+                }
+                _ => format!("No container is called {name}."),
+            };
         };
         let life = if run.is_alive() { "alive" } else { "dead" };
         match (leaks, ports.count()) {
             ([leak], _) => summarise_leak(leak),
             ([], 0) => format!("The {} is {life} and takes no port.", run.owner),
-            ([], taken) => {
-                format!("The {} is {life} and takes {}. None is leaked.", run.owner, count(taken, "port"))
-            }
+            ([], 1) => format!("The {} is {life} and takes port {ports}.", run.owner),
+            ([], taken) => format!("The {} is {life} and takes {}.", run.owner, count(taken, "port")),
             (leaks, _) => format!("{} of {} are leaked.", count(Leak::count_ports(leaks), "port"), run.owner),
         }
     }
@@ -271,6 +319,10 @@ impl Reporter<'_> {
         };
         claims.iter().enumerate().map(note).collect()
     }
+}
+
+pub(super) fn lacks_address(subject: &Subject, address: IpAddr) -> String {
+    format!("Nothing can have {subject}: this host does not have the address {address}.")
 }
 
 pub(super) fn is_in_the_way(claim: &Claim, pattern: &PortPattern, facts: &PortFacts) -> bool {
@@ -302,7 +354,7 @@ fn summarise_broken(broken: &BrokenPort) -> String {
         Breakage::LostForward => "traffic does not reach it",
         Breakage::Unreachable => &broken.evidence,
     };
-    format!("{it_is} broken ({kind}): {owner} is alive, but {harm}. This is no leak.")
+    format!("{it_is} broken ({kind}): {owner} is alive, but {harm}.")
 }
 
 fn summarise_connections(connections: &[Connection]) -> Option<String> {

@@ -2,7 +2,10 @@
 
 use std::net::SocketAddr;
 
-use crate::model::{BindFailure, Blocked, FailedBind, Leak, Owner, PortRange};
+use crate::model::{BindFailure, Blocked, FailedBind, Leak, Owner, PortRange, UnmetPort};
+
+/// In the history, in place of the name of an error.
+pub const REFUSED_BY_ENGINE: &str = "port is already allocated";
 
 /// The start of a sentence: `Port 80/tcp is`, `Ports 80-89/tcp are`.
 pub fn ports_are(ports: PortRange) -> String {
@@ -28,6 +31,7 @@ pub fn bind_error(cause: BindFailure) -> &'static str {
     match cause {
         BindFailure::InUse => "EADDRINUSE",
         BindFailure::NotAllowed => "EACCES",
+        BindFailure::NoSuchAddress => "EADDRNOTAVAIL",
         BindFailure::InUseElsewhere => "EADDRINUSE in another network namespace",
     }
 }
@@ -45,4 +49,12 @@ pub fn were_turned_away(clients: u64) -> String {
     let groups = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy);
     let were = if clients == 1 { "client was" } else { "clients were" };
     format!("{} {were} turned away in the last 5 minutes", Vec::from_iter(groups).join(","))
+}
+
+/// For after a port has been freed. It is empty, or begins with a space.
+pub fn still_down(kept_down: &[UnmetPort]) -> String {
+    let one = |it: &UnmetPort| {
+        Some(format!(" The {} is still down; start it with: {}", it.container, it.start_command.as_ref()?))
+    };
+    Vec::from_iter(kept_down.iter().filter_map(one)).join(".")
 }

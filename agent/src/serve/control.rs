@@ -19,7 +19,7 @@ use crate::model::{Answer, Owner, PortRange, Query, SignKind};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The number goes up whenever an answer changes its shape, since `reclaim` acts on what it decodes.
-pub const PROTOCOL: &str = concat!(env!("CARGO_PKG_VERSION"), ", protocol 6");
+pub const PROTOCOL: &str = concat!(env!("CARGO_PKG_VERSION"), ", protocol 7");
 const MAX_CONNECTIONS: usize = 32;
 const MAX_REQUEST_BYTES: u64 = 64 * 1024;
 const TIME_TO_ASK: Duration = Duration::from_secs(5);

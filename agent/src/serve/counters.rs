@@ -76,6 +76,7 @@ impl Counters {
             | Change::Died { .. }
             | Change::LeakEnded(_)
             | Change::Reach(_)
+            | Change::StartRefused(_)
             | Change::PortBroke(_)
             | Change::PortRecovered(_) => {}
         }

@@ -5,5 +5,7 @@ pub mod control;
 pub mod counters;
 pub mod http;
 pub mod metrics;
+pub mod readers;
+pub mod reading;
 pub mod remote;
 pub mod watch;

@@ -46,6 +46,7 @@ pub struct Settings {
     pub has_events: bool,
     pub has_node_condition: bool,
     pub read_key_file: Option<PathBuf>,
+    pub read_group: Option<String>,
     given: Layers,
 }
 
@@ -85,12 +86,14 @@ impl Settings {
                 delay: given.one("auto_reclaim_delay", values::grace)?,
                 per_hour: given.one("auto_reclaim_per_hour", |it| values::number(it, 1..=1000))?,
                 breaker: given.one("auto_reclaim_breaker", |it| values::number(it, 2..=1000))?,
+                starts: given.one("auto_reclaim_start", values::switch)?,
             },
             pause_file: given.one("auto_reclaim_pause_file", values::directory)?,
             headers_file: given.one("webhook_headers_file", values::optional_file)?,
             has_events: given.one("kubernetes_events", values::switch)?,
             has_node_condition: given.one("node_condition", values::switch)?,
             read_key_file: given.one("read_key_file", values::optional_file)?,
+            read_group: given.one("read_group", values::group)?,
             listen: given.one("listen", values::listen)?,
             policy: Policy {
                 grace: given.one("grace", values::grace)?,

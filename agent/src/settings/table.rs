@@ -165,6 +165,12 @@ pub const SETTINGS: &[Setting] = &[
         ..PLAIN
     },
     Setting {
+        key: "auto_reclaim_start",
+        shape: one("disabled"),
+        help: "If enabled, it then starts the container whose last start has failed on that port",
+        ..WORD
+    },
+    Setting {
         key: "auto_reclaim_pause_file",
         shape: one("/etc/portleak/paused"),
         help: "It pauses while this file exists",
@@ -296,6 +302,11 @@ pub const SETTINGS: &[Setting] = &[
         ..WORD
     },
     Setting { key: "node_condition", shape: one("disabled"), help: "It also sets a node condition", ..WORD },
+    Setting {
+        key: "read_group",
+        help: "A group, by name or number, whose members may ask the agent without root, read only",
+        ..PLAIN
+    },
     Setting {
         key: "read_key_file",
         help: "The key of kubectl portleak, which gets no answer without one",

@@ -136,6 +136,13 @@ pub fn optional_file(value: &str) -> Result<Option<PathBuf>, String> {
     (!value.is_empty()).then(|| directory(value)).transpose()
 }
 
+pub fn group(value: &str) -> Result<Option<String>, String> {
+    if value.contains([' ', ',', ':']) {
+        return Err("give one group's name or number".to_owned());
+    }
+    Ok(Some(value.to_owned()).filter(|name| !name.is_empty()))
+}
+
 pub fn spell_duration(duration: Duration) -> String {
     match duration.subsec_millis() {
         0 => format!("{}s", duration.as_secs()),

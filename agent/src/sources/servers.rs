@@ -89,6 +89,20 @@ pub fn pause(pid: u32) -> Option<Pause> {
     frozen.or(stat.is_ok_and(|stat| stat.is_stopped).then_some(Pause::Stopped))
 }
 
+/// Whether this is the init of a container of Podman's whose run state has been deleted under it.
+pub fn is_lost_by_podman(init: u32) -> bool {
+    let is_lost = || {
+        let status = host::read_text(&format!("/proc/{init}/status")).ok()?;
+        let conmon: u32 = status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()?;
+        let command = host::read_text(&format!("/proc/{conmon}/cmdline")).ok()?;
+        let arguments = Vec::from_iter(command.split('\0').map(str::to_owned));
+        let file =
+            host::HOST.open(profiles::podman::recorded_pid_file(&arguments)?, rustix::fs::OFlags::PATH);
+        Some(file.is_err_and(|error| error.kind() == io::ErrorKind::NotFound))
+    };
+    is_lost() == Some(true)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

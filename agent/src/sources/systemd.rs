@@ -1,10 +1,11 @@
-//! What systemd says of portleak's own unit.
+//! What systemd says of portleak's own unit, and of its socket units.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
 use super::host;
+use crate::model::{Port, Protocol, SocketUnit, text};
 
 pub const UNIT: &str = "portleak.service";
 
@@ -50,4 +51,27 @@ impl Unit {
         };
         self.get("ProtectSystem") != "strict" || places.into_iter().any(is_below)
     }
+}
+
+/// Those that listen on a port. Empty unless systemd runs here.
+pub fn socket_units() -> Vec<SocketUnit> {
+    let list = || {
+        host::exists("/run/systemd/system").then_some(())?;
+        let arguments = ["list-sockets", "--no-legend", "--no-pager", "--full", "--show-types"];
+        Command::new("systemctl").args(arguments).stdin(Stdio::null()).output().ok()
+    };
+    let unit = |line: &str| {
+        let [address, kind, unit, activated @ ..] = &Vec::from_iter(line.split_whitespace())[..] else {
+            return None;
+        };
+        let protocol = if *kind == "Stream" { Protocol::Tcp } else { Protocol::Udp };
+        let number = address.parse::<std::net::SocketAddr>().ok()?.port();
+        let service =
+            activated.first().filter(|it| it.ends_with(".service")).map(|it| text::name(it.as_bytes()));
+        Some(SocketUnit { port: Port { number, protocol }, name: text::name(unit.as_bytes()), service })
+    };
+    String::from_utf8_lossy(&list().map(|it| it.stdout).unwrap_or_default())
+        .lines()
+        .filter_map(unit)
+        .collect()
 }

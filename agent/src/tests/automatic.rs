@@ -16,6 +16,7 @@ fn automatic(modes: &[(Kind, Mode)], breaker: usize) -> Automatic {
         delay: Duration::from_secs(DELAY),
         per_hour: 3,
         breaker,
+        starts: false,
     };
     Automatic::new(policy, AutoMemory::default())
 }

@@ -382,6 +382,7 @@ impl Node {
             },
             state: EngineState::Running,
             image: Some("busybox:1".into()),
+            compose: None,
             published: Some(
                 (container.published.iter())
                     .map(|port| Published {
@@ -409,7 +410,8 @@ impl Node {
                 .map(describe)
                 .collect(),
             store: self.store.clone(),
-            refused_starts: Vec::new(),
+            unserved: None,
+            docker: None,
         }
     }
 
@@ -420,7 +422,14 @@ impl Node {
 
     pub fn event(&self, happening: Happening, pid: u32, container: Option<&Container>) -> Observation {
         let container = container.map(|container| Owner::new(container.id(), None));
-        Observation::Event(Event { time: self.now, happening, pid, comm: "nginx".into(), container })
+        Observation::Event(Event {
+            time: self.now,
+            happening,
+            pid,
+            comm: "nginx".into(),
+            container,
+            exit_status: None,
+        })
     }
 
     pub fn socket_event(

@@ -87,7 +87,7 @@ def start(kubelet_flags: str = "") -> None:
 def switch_proxy(mode: str) -> None:
     run("systemctl", "stop", "kube-proxy")
     run(*KUBE_PROXY.split(), "--cleanup", status=None, seconds=600)
-    _daemon("kube-proxy", f"{KUBE_PROXY} --proxy-mode {mode}")
+    _daemon("kube-proxy", f"{KUBE_PROXY} --proxy-mode {mode} --nodeport-addresses 0.0.0.0/0")
 
 
 def stop() -> None:

@@ -20,6 +20,7 @@ pub enum Extra {
     Firewalld,
     /// ufw, fail2ban, ipset and ipvsadm
     Firewalls,
+    Compose,
     /// What `cargo xtask dist` wrote. On amd64 also the first release, rpm, a registry and skopeo
     Dist,
     /// The guest is the node of a cluster
@@ -56,6 +57,11 @@ impl Extra {
             Self::Incus => debian("incus-base"),
             Self::Firewalld => debian("firewalld"),
             Self::Firewalls => debian("ufw,fail2ban,ipset,ipvsadm"),
+            Self::Compose => {
+                // Its case runs the manual's own recipe.
+                job.add("docs/cli.md", crate::paths::repo("docs/cli.md"))?;
+                debian("docker-compose")
+            }
             Self::Dist if arch != Arch::Amd64 => job.add("dist", dist::directory()).map(drop),
             Self::Dist => {
                 job.add("dist", dist::directory())?.add("first-release", first_release::build()?)?;

@@ -102,6 +102,7 @@ impl Runs {
             owner.fill_from(&run.owner);
             run.owner = owner;
             run.engine.image = run.engine.image.take().or_else(|| listed.image.clone());
+            run.engine.compose = run.engine.compose.take().or_else(|| listed.compose.clone());
             if Some(key) != newest || report.asked < run.born {
                 continue;
             }

@@ -184,6 +184,8 @@ impl Runs {
                 run.engine.listing = None;
             }
             run.kernel.is_orphan = sighting.is_orphan;
+            run.kernel.stopped_supervisor =
+                sighting.supervisor.filter(|_| sighting.is_supervisor_stopped).map(|it| it.pid);
             run.kernel.engine_home = sighting.engine_home.clone().or(run.kernel.engine_home.take());
             run.exit_confirmed |= sighting.init == Init::Exited && !run.is_alive();
             if let (Init::Running(init), None) = (sighting.init, run.kernel.init) {

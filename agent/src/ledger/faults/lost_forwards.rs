@@ -75,7 +75,7 @@ impl Ledger {
             && !run.kernel.nested
             && !run.kernel.in_other_network
             && self.starts.get(&run.owner.id).is_none()
-            && run.owner.runtime.is_some_and(|engine| profiles::of(engine).restart_command.is_some());
+            && run.owner.runtime.is_some_and(|engine| profiles::of(engine).client.is_some());
         let is_lost = move |listed: &&Published| {
             let takes_it = |claim: &Claim| match &claim.resource {
                 Resource::Socket(socket) => {

@@ -30,6 +30,12 @@ fn fits(cause: PathCause, kind: LossKind) -> bool {
 
 impl Ledger {
     pub(super) fn unreachable_ports(&self, is_broken: impl Fn(&Fault) -> bool, now: Time) -> Vec<Fault> {
+        let known = Vec::from_iter(
+            self.faults
+                .values()
+                .filter(|it| it.kind == Breakage::Unreachable)
+                .map(|it| (it.ports, it.symptom.cause)),
+        );
         let fault = |(port, own): (&Port, &PortPaths)| {
             let (run, _) = self.runs.live(&own.owner.as_ref().filter(|_| !own.is_paused)?.id)?;
             let last_loss = |cause: PathCause| self.losses.last(*port, |kind| fits(cause, kind));
@@ -42,10 +48,11 @@ impl Ledger {
                 suspect((*port).into(), Breakage::Unreachable, run, symptom)
             };
             // An agent cannot read a container's queues, so the lost clients alone show a full one.
-            let mut shown = own.paths.iter().filter_map(unintended);
+            let shown = own.paths.iter().filter_map(unintended);
             let losing = shown.clone().chain([PathCause::QueueFull]).find(is_losing);
             // It stays broken when its clients give up.
-            losing.map(fault).or_else(|| shown.next().map(fault).filter(&is_broken))
+            let goes_on = |it: &Fault| is_broken(it) && known.contains(&(it.ports, it.symptom.cause));
+            losing.map(fault).or_else(|| shown.map(fault).find(goes_on))
         };
         self.followed.iter().flat_map(|followed| &followed.ports).filter_map(fault).collect()
     }

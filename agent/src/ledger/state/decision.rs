@@ -32,6 +32,8 @@ pub enum Obstacle<'a> {
     /// This proxy's container would get the very same rule.
     SuccessorStarting(&'a Claim),
     InFlight,
+    /// The engine waits for this shim, and would finish the teardown itself.
+    SupervisorStopped(u32),
     Protected(&'a Process, Protection),
     AlsoServes(&'a Claim),
     KeptBy(Keeper, &'a Claim),

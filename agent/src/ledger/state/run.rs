@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use crate::model::{Mapping, Owner, Port, PortRange, ProcessKey, Protocol, Published, Runtime, Time};
+use crate::model::{
+    Compose, Mapping, Owner, Port, PortRange, ProcessKey, Protocol, Published, Runtime, Time,
+};
 
 /// Mappings remembered for one run after their rules have gone.
 const MAX_PAST_MAPPINGS: usize = 1024;
@@ -40,6 +42,8 @@ pub struct Run {
     pub death: Option<Death>,
     /// Its supervisor has shown, or its engine has twice said, that it has run and ended.
     pub exit_confirmed: bool,
+    /// Its init's, as a shell gives it.
+    pub exit_status: Option<u8>,
     /// Only its engine can tell whether it lives.
     pub processless: bool,
     pub kernel: KernelShowed,
@@ -62,6 +66,8 @@ pub struct KernelShowed {
     pub in_other_network: bool,
     pub engine_home: Option<Arc<str>>,
     pub is_orphan: bool,
+    /// Its supervisor's pid, while that is stopped by a signal.
+    pub stopped_supervisor: Option<u32>,
     pub netns: Option<u64>,
     pub addresses: Vec<IpAddr>,
 }
@@ -72,6 +78,7 @@ pub struct EngineSaid {
     /// The engines that have listed it as running.
     pub listed_by: Vec<Arc<str>>,
     pub image: Option<Arc<str>>,
+    pub compose: Option<Compose>,
     pub addresses: Vec<IpAddr>,
     pub listing: Option<Listing>,
     pub ever_listed_running: bool,

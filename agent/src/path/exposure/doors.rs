@@ -36,9 +36,16 @@ impl<'a> Door<'a> {
     /// `None` if the routes cannot be read.
     pub fn all(node: &'a dyn Node) -> Option<Vec<Self>> {
         let mut doors = Vec::new();
-        for link in &node.stack(HOST).links {
-            let addresses = Family::ALL.into_iter().flat_map(|family| link.routable(family));
-            for own in addresses.filter(|_| clients::leads_outside(node, link)) {
+        let host = node.stack(HOST);
+        for link in host.links.iter().filter(|link| link.bridge.is_none()) {
+            // An address that is put on loopback is meant to be routed here.
+            let of_family = |family: Family| {
+                let on_loopback = host.loopback().filter(|_| link.routable(family).next().is_some());
+                link.routable(family).chain(on_loopback.into_iter().flat_map(move |it| it.routable(family)))
+            };
+            for own in
+                Family::ALL.into_iter().flat_map(of_family).filter(|_| clients::leads_outside(node, link))
+            {
                 doors.push(Self::at(node, link, own.address)?);
             }
         }

@@ -20,10 +20,13 @@ pub fn search_host<'a>(node: &'a dyn Node, doors: &[Door<'a>], claims: &[ClaimRe
     search
 }
 
-/// What listens at the addresses of the namespaces behind the host, and what is taken on 127.0.0.0/8.
+/// What listens at the addresses of the namespaces behind the host, and what is taken on an inner address
+/// of the host's, such as 127.0.0.1.
 pub fn search_neighbours<'a>(node: &'a dyn Node, doors: &[Door<'a>], claims: &[ClaimReport]) -> Search<'a> {
     let mut targets: BTreeSet<(IpAddr, u16, Protocol)> = BTreeSet::new();
-    for claim in claims.iter().filter(|claim| claim.address.is_loopback() && claim.address.is_ipv4()) {
+    let is_inner =
+        |address: IpAddr| !address.is_unspecified() && doors.iter().all(|door| door.address != address);
+    for claim in claims.iter().filter(|claim| is_inner(claim.address)) {
         targets.extend(claim.ports().each().map(|port| (claim.address, port.number, port.protocol)));
     }
     let inward = node.stack(HOST).links.iter().filter(|link| doors.iter().all(|door| door.link != *link));

@@ -56,7 +56,7 @@ impl Veto {
         mappings.retain(|mapping| targets.get(&mapping.target.ip()).is_none_or(|all| !all.iter().all(runs)));
         let owners = BTreeSet::from_iter(intents.iter().filter_map(|intent| intent.owner.as_ref()));
         let ids = first.starts.keys().chain(owners).take(MAX_IDS_ASKED).cloned().collect();
-        let wanted = Wanted { ids, refused_starts: false, all_starts: true };
+        let wanted = Wanted { ids, unserved: false, all_starts: true };
         let patience = if self.will_act { engines::TIMEOUT } else { PATIENCE_FOR_ADVICE };
         let asked = runtime.block_on(async {
             let replies = if self.will_act { knock(&mappings).await? } else { BTreeMap::new() };

@@ -90,7 +90,7 @@ fn remedy<'a>(node: &'a dyn Node, opening: &Opening<'a>, path: &Path, bypass: Op
         Some(Writer::Fail2ban { jail }) => format!(
             "Have the jail {jail} ban before NAT, with `banaction = nftables[chain=f2b-early, chain_hook=prerouting, chain_priority=-150, blocktype=drop]`"
         ),
-        _ => lasting_fix(node, opening, path),
+        _ => lasting_fix(node, path),
     };
     let whom = match barred {
         Barred::Everyone => "everyone",
@@ -106,15 +106,14 @@ fn remedy<'a>(node: &'a dyn Node, opening: &Opening<'a>, path: &Path, bypass: Op
     Remedy { summary: lasting + &now, commands: Vec::new(), by_hand, reclaimable: false }
 }
 
-fn lasting_fix(node: &dyn Node, opening: &Opening, path: &Path) -> String {
+fn lasting_fix(node: &dyn Node, path: &Path) -> String {
     let dialled = SocketAddr::new(path.to, path.port);
     let target = path.reaches.as_ref().filter(|it| it.address != dialled);
     let suffix = if path.protocol == Protocol::Udp { "/udp" } else { "" };
     match (&path.service, target, target.and_then(|it| it.owner.as_ref())) {
-        _ if opening.link.addresses.iter().all(|own| own.address != path.to) => {
-            let is_hosts = node.stack(HOST).link_with(path.to).is_some();
-            let what = if is_hosts { "a loopback address" } else { "containers' own addresses" };
-            format!("Drop what comes from outside for {what}, as Docker does since version 28")
+        _ if path.to.is_loopback() || node.stack(HOST).link_with(path.to).is_none() => {
+            "Drop what comes from outside for loopback and for containers' own addresses, as Docker 28 does"
+                .to_owned()
         }
         (Some(service), ..) => format!("Make the Service {service} a ClusterIP"),
         (_, _, Some(owner)) if owner.pod.is_some() => {

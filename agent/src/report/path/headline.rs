@@ -1,7 +1,9 @@
 //! The first line of `why`, once it is known what clients get.
 
 use super::{ON_HOST, OUTSIDE};
-use crate::model::{ClaimType, Explanation, Path, PathCause, PathOutcome, Port, Subject, Verdict};
+use crate::model::{
+    ClaimType, Explanation, Path, PathCause, PathOutcome, Port, Subject, UnmetCause, Verdict,
+};
 
 fn port_of(path: &Path) -> Port {
     Port { number: path.port, protocol: path.protocol }
@@ -117,8 +119,12 @@ fn is_sent_on(path: &Path) -> bool {
 
 /// A leak or a lost forward is the answer already, and keeps the first line.
 pub fn rewrite(story: &mut Explanation, subject: &Subject, is_client_named: bool) {
-    let taken_path =
-        story.paths.iter().find(|path| is_sent_on(path)).filter(|_| story.verdict == Verdict::Free);
+    let is_for_service =
+        |path: &Path| path.service.is_some() && story.claims.iter().all(|claim| claim.foreign);
+    let taken_path = story
+        .paths
+        .iter()
+        .find(|path| is_sent_on(path) && (story.verdict == Verdict::Free || is_for_service(path)));
     if let Some(path) = taken_path {
         story.summary = format!("Port {} is {}.", port_of(path), taken(story, path).unwrap_or_default());
         story.verdict = Verdict::InUse;
@@ -126,20 +132,29 @@ pub fn rewrite(story: &mut Explanation, subject: &Subject, is_client_named: bool
     let is_open = story.broken.is_empty()
         && (story.verdict == Verdict::InUse || (story.verdict == Verdict::Free && is_client_named));
     let is_only_connected = story.claims.is_empty() && !story.connections.is_empty();
-    if !is_open || is_only_connected {
+    let has_cause =
+        story.verdict == Verdict::Free && story.unmet.iter().any(|it| it.cause != UnmetCause::InUse);
+    if !is_open || is_only_connected || has_cause {
         return;
     }
     let paths = Vec::from_iter(story.paths.iter().filter(|path| !is_beside_the_point(path, &story.paths)));
-    let is_refused_start = matches!(subject, Subject::Container(_)) && !story.conflicts.is_empty();
+    let is_refused_start = match subject {
+        Subject::Container(name) => {
+            !story.unmet.is_empty()
+                || story.conflicts.iter().flat_map(|it| &it.container).any(|it| it.answers_to(name))
+        }
+        _ => false,
+    };
     story.summary = match trouble(&story.paths) {
         Some(path) if !is_refused_start && !matches!(subject, Subject::Ports(_)) => {
             match taken(story, path) {
                 Some(taken) => {
-                    format!("Port {} is {taken}, but {}. This is no leak.", port_of(path), fate(path))
+                    format!("Port {} is {taken}, but {}.", port_of(path), fate(path))
                 }
                 None => format!("Nothing takes port {} there, and {}.", port_of(path), fate(path)),
             }
         }
+        _ if is_refused_start => return,
         Some(path) => format!("{} On {}, {}.", story.summary, port_of(path), fate(path)),
         None if let Some(path) = paths.iter().find(|path| path.outcome != PathOutcome::Served) => {
             format!("{} {}.", story.summary, capitalised(&fate(path)))

@@ -6,8 +6,9 @@ use super::Teller;
 use crate::model::ruleset::{Bytes, Family, Network};
 use crate::model::stack::{HOST, Link, NoRoute, Pause, Server, StackId};
 use crate::model::text::shell_word;
-use crate::model::{PathCause, PathRule, Runtime};
-use crate::path::connection::{Ending, Obstacle, Step};
+use crate::model::{PathCause, PathRule};
+use crate::path::connection::{Ending, Obstacle};
+use crate::profiles;
 
 const UNTIL_REBOOT: &str = "It lasts until a reboot, so set it in /etc/sysctl.d too";
 
@@ -135,7 +136,7 @@ impl<'a> Teller<'a> {
                     name(),
                     listener.waiting
                 );
-                match server.and_then(|server| self.resume(ending, server)) {
+                match server.and_then(|server| self.resume(server)) {
                     Some(paused) => {
                         Account { cause: PathCause::QueueFull, step: reason.clone(), reason, ..paused }
                     }
@@ -146,9 +147,7 @@ impl<'a> Teller<'a> {
                     ),
                 }
             }
-            Obstacle::Paused if let Some(paused) = server.and_then(|server| self.resume(ending, server)) => {
-                paused
-            }
+            Obstacle::Paused if let Some(paused) = server.and_then(|server| self.resume(server)) => paused,
             Obstacle::Paused | Obstacle::Reserved => {
                 let holder = server.map(super::holder).unwrap_or_default();
                 let reason = format!(
@@ -164,20 +163,12 @@ impl<'a> Teller<'a> {
     }
 
     /// `None` if the server is not paused.
-    fn resume(self, ending: &Ending, server: &Server) -> Option<Account> {
+    fn resume(self, server: &Server) -> Option<Account> {
         let name = self.server(server);
-        // A rootless engine answers only its own user.
-        let is_roots = !ending.steps.iter().any(
-            |step| matches!(step, Step::Relayed { by, .. } if matches!(by.duty, super::Duty::Carries { .. })),
-        );
-        let unpause =
-            server.owner.as_ref().filter(|owner| is_roots && owner.pod.is_none()).and_then(|owner| {
-                let program = [(Runtime::Docker, "docker"), (Runtime::Podman, "podman")]
-                    .into_iter()
-                    .find(|it| Some(it.0) == owner.runtime)?
-                    .1;
-                Some(format!("{program} unpause {}", shell_word(owner.short_id())))
-            });
+        let unpause = server.owner.as_ref().filter(|owner| owner.pod.is_none()).and_then(|owner| {
+            let client = profiles::of(owner.runtime?).client?;
+            Some(server.tool.command(&format!("{client} unpause {}", shell_word(owner.short_id()))))
+        });
         let (state, command) = match server.pause? {
             Pause::Frozen => ("paused", unpause),
             Pause::Stopped => (

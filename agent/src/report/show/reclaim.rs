@@ -24,6 +24,7 @@ pub fn show_plans(screen: &mut Screen, report: &Reclaimed, subject: &Subject, wi
         for (step, number) in port.steps.iter().zip(1..) {
             screen.field(&format!("Step {number}"), &step.action);
         }
+        super::why::show_kept_down(screen, if will_act { &[] } else { &port.kept_down }, false);
         port.notes.iter().filter(|_| !will_act).for_each(|note| screen.field("Note", note));
     }
     if report.ports.iter().any(|port| port.refusal.is_none()) {
@@ -51,6 +52,7 @@ pub fn show_result(screen: &mut Screen, report: &Reclaimed) {
             None if port.is_engine_unheard => {
                 screen.paragraph(Tone::Warning, &format!("No socket or rule takes {name} now."))
             }
+            None if port.has_started => screen.paragraph(Tone::Good, &format!("The leak on {name} is gone.")),
             None => screen.paragraph(Tone::Good, &format!("{it_is} free.")),
             Some(claim) if claim.state == State::Leaked || claim.r#type == ClaimType::Reservation => {
                 screen.paragraph(Tone::Bad, &format!("{it_is} still leaked: {}.", claim.evidence))
@@ -65,6 +67,7 @@ pub fn show_result(screen: &mut Screen, report: &Reclaimed) {
                 ),
             ),
         }
+        super::why::show_kept_down(screen, &port.kept_down, port.remaining.is_empty());
         notes.extend(port.notes.last());
     }
     notes.dedup();

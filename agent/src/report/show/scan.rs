@@ -32,6 +32,12 @@ pub fn show(screen: &mut Screen, scan: &Scan) {
     if scan.leaks.len() > MAX_EXPLAINED {
         screen.blank();
         screen.field("Next", "portleak why PORT tells a port's story, and portleak reclaim PORT frees it");
+        if let Some(time) = scan.leaks.iter().filter_map(|leak| leak.reclaims_at).min() {
+            screen.field(
+                "Or wait",
+                &format!("Automatic reclaim begins in {}, at {time}.", screen.time_until(time)),
+            );
+        }
     }
     for leak in scan.leaks.iter().filter(|_| scan.leaks.len() <= MAX_EXPLAINED) {
         screen.blank();
@@ -86,8 +92,10 @@ fn show_broken(screen: &mut Screen, scan: &Scan) {
 
 fn row(leak: &Leak, age: String) -> Row<6> {
     let misroutes = leak.misroutes_to.as_ref().map(|container| format!("misroutes to {}", container.label()));
-    let harm: Vec<String> =
-        leak.blocking.then(|| "blocking".to_owned()).into_iter().chain(misroutes).collect();
+    let turns_away = (leak.turned_away > 0).then(|| "turns clients away".to_owned());
+    let harm = Vec::from_iter(
+        [leak.blocking.then(|| "blocking".to_owned()), misroutes, turns_away].into_iter().flatten(),
+    );
     let cells = [
         leak.ports().to_string(),
         leak.kind.name().to_owned(),

@@ -6,11 +6,11 @@ use std::net::SocketAddr;
 use super::paths;
 use crate::model::text::count;
 use crate::model::{
-    Blocker, Breakage, ClaimNote, ClaimReport, Conflict, Explanation, Holder, Leak, Owner, Port, Remedy,
-    Span, State, TurnedAway, Verdict,
+    Blocker, Breakage, ClaimNote, ClaimReport, Conflict, Explanation, Holder, Leak, Owner, Path, Port,
+    Remedy, Span, State, TurnedAway, UnmetPort, Verdict,
 };
 use crate::report::claim_types::heading;
-use crate::report::path::headline::trouble;
+use crate::report::path::headline::{is_unreachable, trouble};
 use crate::report::screen::{Screen, Tone};
 use crate::report::words::{blocked_party, were_turned_away};
 
@@ -83,10 +83,43 @@ pub fn show(screen: &mut Screen, explanation: &Explanation, notes: &[ClaimNote])
             show_remedy(screen, &broken.remedy, ":", explanation.broken.len() == 1);
         }
     }
+    if let Some(remedy) = explanation.remedy.as_ref().filter(|_| is_wanted(explanation)) {
+        screen.field("To free it", &format!("{}:", remedy.summary));
+        remedy.by_hand.iter().for_each(|command| screen.command(command));
+    }
+    show_kept_down(screen, &explanation.unmet, explanation.verdict == Verdict::Free);
     for note in explanation.notes.iter().take(MAX_OF_A_KIND) {
         screen.field("Note", note);
     }
     screen.blind_spots(&explanation.blind_spots);
+}
+
+/// Whoever cannot reach a port does not want its server stopped.
+fn is_wanted(explanation: &Explanation) -> bool {
+    let is_fine = |path: &Path| !is_unreachable(path, &explanation.paths);
+    !explanation.conflicts.is_empty()
+        || (explanation.broken.is_empty() && explanation.paths.iter().all(is_fine))
+}
+
+pub fn show_kept_down(screen: &mut Screen, unmet: &[UnmetPort], is_free: bool) {
+    for (it, command) in
+        unmet.iter().filter_map(|it| Some((it, it.start_command.as_ref()?))).take(MAX_OF_A_KIND)
+    {
+        let when = if is_free {
+            "Docker does not try again, so start it"
+        } else {
+            "Once the port is free, start it"
+        };
+        let failed = format!(
+            "{}, whose start failed on {}/{} {} ago",
+            it.container,
+            it.port,
+            it.protocol,
+            screen.age(it.since)
+        );
+        screen.field("Down", &format!("{failed}. {when}:"));
+        screen.command(command);
+    }
 }
 
 fn show_turned_away(screen: &mut Screen, all: &[TurnedAway]) {
@@ -215,6 +248,12 @@ pub fn show_fix(screen: &mut Screen, leak: &Leak, also_by_hand: bool) {
         ". portleak will not do this itself; to see why, and the commands:"
     };
     show_remedy(screen, &leak.remedy, how, also_by_hand);
+    if let Some(time) = leak.reclaims_at {
+        screen.field(
+            "Or wait",
+            &format!("Automatic reclaim will try to free it in {}, at {time}.", screen.time_until(time)),
+        );
+    }
 }
 
 /// `how` leads from the summary to the commands.

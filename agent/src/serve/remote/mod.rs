@@ -1,5 +1,4 @@
-//! Answers `kubectl portleak`. It runs the command that is asked for, if that only reads, so the
-//! agent itself keeps nothing for it.
+//! Answers `kubectl portleak`. Its questions and their answers are sealed with the read key.
 
 mod replays;
 
@@ -7,49 +6,25 @@ use std::fs::OpenOptions;
 use std::io::Read;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use hyper::StatusCode;
-use portleak_contract::sealed::{Key, Printed, QUESTION, Question, seconds_now};
-use tokio::io::{AsyncRead, AsyncReadExt};
+use portleak_contract::sealed::{Key, QUESTION, Question, seconds_now};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use self::replays::Replays;
+use super::reading::{Runner, only_reads};
 
-const MAX_AT_ONCE: usize = 2;
 /// With those that wait. It leaves half of the port's connections to others.
 const MAX_ACCEPTED: usize = 32;
 const MAX_KEY_BYTES: u64 = 1 << 20;
-const MAX_OUTPUT_BYTES: u64 = 16 << 20;
-const COMMANDS: [&str; 7] = ["scan", "why", "exposed", "ports", "history", "reclaim", "doctor"];
-/// None of these acts, names a file, or shows a command line.
-const FLAGS: [&str; 14] = [
-    "--output=json",
-    "--all",
-    "--if-leaked",
-    "--strict",
-    "--from=",
-    "--allow=",
-    "--owner=",
-    "--since=",
-    "--at=",
-    "--protocol=",
-    "--state=",
-    "--container=",
-    "--namespace=",
-    "--",
-];
-
 pub struct Remote {
     node: String,
     /// It is read for each question, so a new key needs no restart.
     key_file: PathBuf,
-    /// It leads a command to this agent.
-    state_dir: PathBuf,
-    places: Semaphore,
+    runner: Runner,
     accepted: Arc<Semaphore>,
     /// So that a file that hangs takes one thread, and no more.
     key_reader: Arc<Semaphore>,
@@ -66,17 +41,6 @@ pub struct Accepted {
 
 type Refusal = (StatusCode, &'static str);
 
-fn only_reads(arguments: &[String]) -> bool {
-    let is_allowed = |word: &String| {
-        !word.starts_with('-')
-            || FLAGS
-                .iter()
-                .any(|flag| if flag.ends_with('=') { word.starts_with(flag) } else { word == flag })
-    };
-    arguments.first().is_some_and(|command| COMMANDS.contains(&command.as_str()))
-        && arguments.iter().all(is_allowed)
-}
-
 /// A Secret's file is a symbolic link, so those are followed.
 fn read_key(path: &Path) -> Option<Key> {
     let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok()?;
@@ -89,10 +53,9 @@ fn read_key(path: &Path) -> Option<Key> {
 impl Remote {
     pub fn new(node: String, key_file: PathBuf, state_dir: PathBuf) -> Self {
         Self {
+            runner: Runner::new(node.clone(), state_dir),
             node,
             key_file,
-            state_dir,
-            places: Semaphore::new(MAX_AT_ONCE),
             accepted: Arc::new(Semaphore::new(MAX_ACCEPTED)),
             key_reader: Arc::new(Semaphore::new(1)),
             replays: Mutex::default(),
@@ -137,38 +100,9 @@ impl Remote {
         &self,
         Accepted { key, sealed, arguments, _seat }: Accepted,
     ) -> Result<Vec<u8>, Refusal> {
-        let _place = self.places.acquire().await;
-        let printed = self.run(&arguments).await.unwrap_or_else(|error| Printed {
-            status: 2,
-            out: String::new(),
-            err: format!("error: {error}"),
-        });
+        let printed = self.runner.answer(&arguments).await;
         key.seal(&sealed, &printed).ok_or((StatusCode::INTERNAL_SERVER_ERROR, "the answer cannot be sealed"))
     }
-
-    async fn run(&self, arguments: &[String]) -> std::io::Result<Printed> {
-        let mut child = (tokio::process::Command::new("/proc/self/exe").args(arguments))
-            .env("PORTLEAK_STATE_DIR", &self.state_dir)
-            .env("PORTLEAK_NODE_NAME", &self.node)
-            .env("PORTLEAK_RECLAIM", "disabled")
-            .stdin(Stdio::null())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .kill_on_drop(true)
-            .spawn()?;
-        let (out, err) = tokio::try_join!(read(child.stdout.take()), read(child.stderr.take()))?;
-        Ok(Printed { status: child.wait().await?.code().unwrap_or(2), out, err })
-    }
-}
-
-async fn read(pipe: Option<impl AsyncRead + Unpin>) -> std::io::Result<String> {
-    let mut text = String::new();
-    if let Some(pipe) = pipe
-        && pipe.take(MAX_OUTPUT_BYTES).read_to_string(&mut text).await? as u64 == MAX_OUTPUT_BYTES
-    {
-        return Err(std::io::Error::other("the answer is over 16 MiB; ask for fewer ports"));
-    }
-    Ok(text)
 }
 
 #[cfg(test)]
@@ -227,13 +161,13 @@ mod tests {
 
     #[test]
     fn idle_connections_do_not_displace_a_question() {
-        use tokio::io::AsyncWriteExt;
+        use tokio::io::{AsyncReadExt, AsyncWriteExt};
         use tokio::net::TcpStream;
 
         let (remote, _file) = remote(SECRET);
         let remote = Arc::new(remote);
         // With no place free, the question waits and no command is run.
-        remote.places.forget_permits(MAX_AT_ONCE);
+        remote.runner.places.forget_permits(usize::MAX);
         runtime().block_on(async {
             let listener = crate::serve::http::bind(([127, 0, 0, 1], 0).into()).unwrap();
             let address = listener.local_addr().unwrap();

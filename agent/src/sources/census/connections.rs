@@ -2,13 +2,16 @@
 
 use std::collections::BTreeSet;
 use std::io;
+use std::net::{IpAddr, UdpSocket};
 
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketType};
 
 use super::sock_diag::{self, Entry, TIME_WAIT};
 use super::tasks::Tasks;
-use crate::model::{Connection, Holder, Port, PortFacts, PortPattern, Protocol, TRIAL_THREAD, socket_covers};
+use crate::model::{
+    Connection, EphemeralPorts, Holder, Port, PortFacts, PortPattern, Protocol, TRIAL_THREAD, socket_covers,
+};
 use crate::sources::host;
 use crate::sources::host::proc::Proc;
 
@@ -61,7 +64,24 @@ pub fn port_facts(patterns: &[PortPattern]) -> io::Result<PortFacts> {
         }
     })?;
     let first_unprivileged_port = setting("ip_unprivileged_port_start").first().copied().unwrap_or(0);
-    Ok(PortFacts { connections: describe(&entries)?, dual_stack, first_unprivileged_port })
+    let lacks = |address: &IpAddr| {
+        UdpSocket::bind((*address, 0)).is_err_and(|it| it.kind() == io::ErrorKind::AddrNotAvailable)
+    };
+    let missing_addresses = patterns.iter().filter_map(|it| it.one_address()).filter(lacks).collect();
+    let ephemeral = ephemeral_ports();
+    Ok(PortFacts {
+        connections: describe(&entries)?,
+        dual_stack,
+        first_unprivileged_port,
+        ephemeral,
+        missing_addresses,
+    })
+}
+
+fn ephemeral_ports() -> EphemeralPorts {
+    let [first, last] = setting("ip_local_port_range")[..] else { return EphemeralPorts::default() };
+    let reserved = host::read_text("/proc/sys/net/ipv4/ip_local_reserved_ports").unwrap_or_default();
+    EphemeralPorts { first, last, reserved: reserved.split(',').flat_map(str::parse).collect() }
 }
 
 fn setting(name: &str) -> Vec<u16> {

@@ -31,6 +31,8 @@ impl Containers {
             let oldest = sighting.oldest.and_then(|oldest| tasks.get(oldest.pid));
             sighting.is_orphan =
                 oldest.and_then(|task| tasks.parent(task)).is_some_and(Task::is_service_manager);
+            let supervisor = sighting.supervisor.and_then(|supervisor| tasks.get(supervisor.pid));
+            sighting.is_supervisor_stopped = supervisor.is_some_and(|task| task.stat.is_stopped);
         }
         // A tree that is built in one go has no half-empty nodes.
         *found.sightings() = std::mem::take(found.sightings()).into_iter().collect();

@@ -36,9 +36,14 @@ pub fn add_details(claims: &mut [ClaimReport]) -> io::Result<()> {
 }
 
 fn user(pid: u32, accounts: &str) -> Option<String> {
-    let uid = Proc::open().ok()?.real_user(pid).ok()?.to_string();
+    Some(user_name(Proc::open().ok()?.real_user(pid).ok()?, accounts))
+}
+
+/// `accounts` is the text of /etc/passwd.
+pub fn user_name(uid: u32, accounts: &str) -> String {
+    let uid = uid.to_string();
     let account = accounts.lines().find(|line| line.split(':').nth(2) == Some(&uid));
-    Some(account.and_then(|line| line.split(':').next()).map_or(uid, str::to_owned))
+    account.and_then(|line| line.split(':').next()).map_or(uid, str::to_owned)
 }
 
 fn command(pid: u32) -> Option<String> {

@@ -11,6 +11,7 @@ mod flow_search;
 mod isolation;
 mod known_sockets;
 mod networks;
+mod open_view;
 mod origins;
 mod population;
 mod quota;
@@ -31,6 +32,7 @@ use std::sync::Arc;
 pub use connections::port_facts;
 pub use daemons::is_only_held_by_systemd;
 pub use details::add_details;
+pub use open_view::open_view;
 pub use survey::{Inspected, Survey};
 pub use view::enter_network_of;
 

@@ -7,11 +7,14 @@ use anyhow::{Context, Result};
 use foldhash::HashSet;
 use serde::Deserialize;
 
-use super::{Endpoint, Listing, Wanted, docker_refusals, docker_starts, docker_store, files, transport};
-use crate::model::{ContainerId, EngineState, ListedContainer, Protocol, Published, Runtime, is_hex_id};
+use super::{Endpoint, Listing, Wanted, docker_starts, docker_store, docker_unserved, files, transport};
+use crate::model::{
+    Api, ContainerId, DockerDaemon, EngineState, ListedContainer, Protocol, Published, Runtime, Unserved,
+    is_hex_id,
+};
 use crate::profiles::{docker, kubernetes};
-use crate::sources::census;
 use crate::sources::host::{self, Root};
+use crate::sources::{census, cgroup};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -61,9 +64,6 @@ pub async fn list(endpoint: &Endpoint, wanted: &Wanted, known: &mut Known) -> Re
     add_by_id(endpoint, &mut containers, &wanted.ids).await?;
     let sole_engine_of = endpoint.is_alone.then_some(Runtime::Docker);
     let mut listing = Listing { containers, lists_all_running: true, sole_engine_of, ..Listing::default() };
-    if wanted.refused_starts {
-        listing.refused_starts = docker_refusals::list(endpoint).await?;
-    }
     // A user's daemon has its ports and rules in a network namespace of its own.
     if let (None, Some(listener), Some(home)) =
         (endpoint.user, endpoint.listener, endpoint.data_directory.clone())
@@ -87,6 +87,33 @@ pub async fn list(endpoint: &Endpoint, wanted: &Wanted, known: &mut Known) -> Re
         bindings.filter_map(|binding| binding.record.container.as_ref()).collect();
     listing.containers.iter_mut().for_each(|listed| listed.has_rules = bridged.contains(&listed.owner.id));
     Ok(listing)
+}
+
+pub async fn unserved(
+    endpoint: &Endpoint,
+    listing: &Listing,
+    known: &mut docker_unserved::Known,
+) -> Option<Vec<Unserved>> {
+    // One that is being started has its ports, or will say so.
+    let is_busy = |it: &&ListedContainer| {
+        it.state == EngineState::Starting || it.published.as_ref().is_some_and(|ports| !ports.is_empty())
+    };
+    let busy = listing.containers.iter().filter(is_busy).map(|it| it.owner.id.to_string()).collect();
+    docker_unserved::list(endpoint, busy, known).await.ok()
+}
+
+pub fn daemon(endpoint: &Endpoint) -> Option<DockerDaemon> {
+    let pid = endpoint.listener.filter(|_| endpoint.api == Api::Docker)?.pid;
+    let path = host::without_var(&endpoint.path);
+    let socket =
+        if endpoint.mount_namespace.is_some() { format!("/proc/{pid}/root{path}") } else { path.to_owned() };
+    let cgroups = host::read_text(&format!("/proc/{pid}/cgroup")).unwrap_or_default();
+    Some(DockerDaemon { pid, socket, unit: cgroup::parse(&cgroups, &[]).service })
+}
+
+/// The only call that changes anything.
+pub async fn start(endpoint: &Endpoint, id: &str) -> Result<()> {
+    transport::post(endpoint, &format!("/containers/{id}/start")).await
 }
 
 /// Hosts keep thousands of exited containers, so those are asked for only by id.
@@ -132,7 +159,8 @@ fn describe(container: Container) -> Result<ListedContainer> {
         "exited" | "dead" | "removing" => EngineState::Exited,
         _ => EngineState::Unclear,
     };
-    let mut owner = kubernetes::owner(&container.id, Runtime::Docker, &container.labels.unwrap_or_default());
+    let labels = container.labels.unwrap_or_default();
+    let mut owner = kubernetes::owner(&container.id, Runtime::Docker, &labels);
     // A link gives a container further names, of the form /other/alias.
     let names = container.names.unwrap_or_default();
     let own_name = names.iter().map(|name| name.trim_start_matches('/')).find(|name| !name.contains('/'));
@@ -152,6 +180,7 @@ fn describe(container: Container) -> Result<ListedContainer> {
     Ok(ListedContainer {
         owner,
         state,
+        compose: docker::compose(&labels),
         image: container.image.as_deref().and_then(kubernetes::name),
         published: (state == EngineState::Running).then(|| published.collect()),
         addresses: addresses.filter_map(|address| address?.parse().ok()).collect(),

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio::task::JoinSet;
 
-use super::docker_refusals::HostConfig;
+use super::docker_unserved::HostConfig;
 use super::{Endpoint, Listing, files, transport};
 use crate::model::{ContainerId, EngineState, ListedContainer, Published, Reservation};
 

@@ -4,9 +4,9 @@ mod bolt;
 mod containerd;
 mod cri;
 mod docker;
-mod docker_refusals;
 mod docker_starts;
 mod docker_store;
+mod docker_unserved;
 mod files;
 mod podman;
 mod sqlite;
@@ -23,12 +23,13 @@ use super::clock;
 use super::endpoint::Endpoint;
 use super::host::HOST;
 use crate::model::{
-    Api, ContainerId, EngineReport, EngineStore, Health, ListedContainer, Observation, Problem, RefusedStart,
-    Role, Runtime, Snapshot, Time, text,
+    Api, ContainerId, EngineReport, EngineStore, Fate, Health, ListedContainer, Observation, Port, Problem,
+    Role, Runtime, Snapshot, Time, Unserved, text,
 };
 use crate::profiles;
 
 pub const TIMEOUT: Duration = Duration::from_secs(5);
+const TIME_TO_START: Duration = Duration::from_secs(120);
 const MAX_ENGINES: usize = 128;
 const MAX_CONTAINERS: usize = 16_384;
 const MAX_UNREADABLE: usize = 100;
@@ -42,7 +43,7 @@ struct Listing {
     lists_all_running: bool,
     sole_engine_of: Option<Runtime>,
     store: Option<EngineStore>,
-    refused_starts: Vec<RefusedStart>,
+    unserved: Option<Vec<Unserved>>,
     unreadable: Vec<String>,
 }
 
@@ -51,7 +52,7 @@ struct Listing {
 pub struct Wanted {
     /// These, even if they are not running.
     pub ids: Vec<ContainerId>,
-    pub refused_starts: bool,
+    pub unserved: bool,
     /// Whether any of `ids` is being started, and the ports that each start asks for.
     pub all_starts: bool,
 }
@@ -62,6 +63,7 @@ struct Known {
     containerd: containerd::Known,
     docker: docker::Known,
     podman: podman::Known,
+    unserved: docker_unserved::Known,
 }
 
 #[derive(Default)]
@@ -163,9 +165,8 @@ impl Engines {
         for slot in
             self.slots.values_mut().filter(|slot| slot.is_running && !matches!(slot.status, Status::Absent))
         {
-            let refused_starts =
-                wanted.refused_starts || slot.queued.as_ref().is_some_and(|it| it.refused_starts);
-            slot.queued = Some(Wanted { refused_starts, ..wanted.clone() });
+            let unserved = wanted.unserved || slot.queued.as_ref().is_some_and(|it| it.unserved);
+            slot.queued = Some(Wanted { unserved, ..wanted.clone() });
             put_question(&mut self.questions, slot);
         }
     }
@@ -191,7 +192,7 @@ impl Engines {
                 lists_all_running,
                 sole_engine_of,
                 store,
-                refused_starts,
+                unserved,
                 mut unreadable,
             })) => {
                 unreadable.truncate(MAX_UNREADABLE);
@@ -205,7 +206,8 @@ impl Engines {
                     home: reply.endpoint.home.clone(),
                     containers,
                     store,
-                    refused_starts,
+                    unserved,
+                    docker: docker::daemon(&reply.endpoint),
                 });
                 status
             }
@@ -307,7 +309,13 @@ async fn list(mut endpoint: Endpoint, wanted: Wanted, known: &mut Known) -> Resu
         endpoint.user = transport::user_behind(&endpoint).await?;
     }
     let listing = match endpoint.api {
-        Api::Docker => Some(docker::list(&endpoint, &wanted, &mut known.docker).await?),
+        Api::Docker => {
+            let mut listing = docker::list(&endpoint, &wanted, &mut known.docker).await?;
+            if wanted.unserved {
+                listing.unserved = docker::unserved(&endpoint, &listing, &mut known.unserved).await;
+            }
+            Some(listing)
+        }
         Api::Containerd => Some(containerd::list(&endpoint, &wanted.ids, &mut known.containerd).await?),
         Api::Cri => cri::list(&endpoint).await?,
         Api::Podman => {
@@ -322,7 +330,7 @@ async fn list(mut endpoint: Endpoint, wanted: Wanted, known: &mut Known) -> Resu
     listing.user = endpoint.user;
     if endpoint.in_other_network {
         listing.store = None;
-        listing.refused_starts.clear();
+        listing.unserved = None;
         listing.containers.iter_mut().for_each(ListedContainer::leave_out_network);
     }
     Ok(Some(listing))
@@ -350,6 +358,22 @@ pub async fn ask_once(
     };
     let _ = tokio::time::timeout(patience, gather).await;
     reports
+}
+
+/// Starts a container of Docker's, if its last start has failed because this port was taken.
+pub async fn start(found: Vec<Endpoint>, id: &str, port: Port) -> Result<()> {
+    for endpoint in found.into_iter().filter(|it| it.api == Api::Docker) {
+        let wanted = Wanted { unserved: true, ..Wanted::default() };
+        let listing =
+            tokio::time::timeout(TIMEOUT, list(endpoint.clone(), wanted, &mut Known::default())).await;
+        let mut unserved = listing.into_iter().flatten().flatten().flat_map(|it| it.unserved).flatten();
+        if unserved.any(|it| *it.container.id == *id && it.wanted.port() == port && it.fate == Fate::InUse) {
+            let started = tokio::time::timeout(TIME_TO_START, docker::start(&endpoint, id)).await;
+            return started
+                .map_err(|_| anyhow!("Docker has not finished in {} s", TIME_TO_START.as_secs()))?;
+        }
+    }
+    Err(anyhow!("Docker no longer says that its last start has failed on {port}"))
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! Just enough HTTP and gRPC for a few read-only calls.
+//! Just enough HTTP and gRPC for a few calls.
 
 use std::os::fd::OwnedFd;
 
@@ -6,6 +6,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use http_body_util::{BodyExt, Collected, Empty, Full, Limited};
 use hyper::body::{Bytes, Incoming};
 use hyper::client::conn::{http1, http2};
+use hyper::http::request::Builder;
 use hyper::{Request, Response};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use rustix::fs::OFlags;
@@ -85,12 +86,37 @@ pub async fn get_later(
 }
 
 async fn get_over(stream: UnixStream, path: &str) -> Result<Bytes> {
+    let (response, _driver) = send(stream, Request::get(path)).await?;
+    Ok(collect(response).await?.to_bytes())
+}
+
+/// Dropping the set closes the connection, also when the caller's time runs out.
+async fn send(
+    stream: UnixStream,
+    request: Builder,
+) -> Result<(Response<Incoming>, JoinSet<hyper::Result<()>>)> {
     let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
-    // Dropping the set closes the connection, also when the caller's time runs out.
     let mut driver = JoinSet::new();
     driver.spawn(connection);
-    let request = Request::get(path).header("host", "localhost").body(Empty::<Bytes>::new())?;
-    Ok(collect(sender.send_request(request).await.context("its answer is not HTTP")?).await?.to_bytes())
+    let request = request.header("host", "localhost").body(Empty::<Bytes>::new())?;
+    Ok((sender.send_request(request).await.context("its answer is not HTTP")?, driver))
+}
+
+pub async fn post(endpoint: &Endpoint, path: &str) -> Result<()> {
+    #[derive(serde::Deserialize)]
+    struct Complaint {
+        message: String,
+    }
+    let (response, _driver) = send(connect(endpoint).await?, Request::post(path)).await?;
+    let status = response.status();
+    if status.is_success() {
+        return Ok(());
+    }
+    let body = Limited::new(response.into_body(), MAX_REPLY_BYTES).collect().await.map(Collected::to_bytes);
+    let complaint = serde_json::from_slice::<Complaint>(&body.unwrap_or_default());
+    Err(complaint.map_or(anyhow!("it answers with status {status}"), |it| {
+        anyhow!(text::plain(&it.message).into_owned())
+    }))
 }
 
 /// A gRPC call that the server refused.

@@ -7,6 +7,8 @@ use std::fs::{File, OpenOptions};
 use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 
+use rustix::thread::{CapabilitySet, CapabilitySets};
+
 pub use files::*;
 
 /// A file of `/proc` or `/sys` that is the same for every process, or is about this one.
@@ -39,4 +41,19 @@ pub fn open_lock(path: &str) -> io::Result<File> {
     let create =
         |_| OpenOptions::new().append(true).create(true).mode(0o600).open(format!("/proc/1/root{path}"));
     HOST.open(path, rustix::fs::OFlags::RDONLY).map(File::from).or_else(create)
+}
+
+/// `name` may be the number itself.
+pub fn group_id(name: &str) -> Option<u32> {
+    let in_file = || {
+        let groups = String::from_utf8(HOST.read("/etc/group", 16 << 20).ok()?).ok()?;
+        groups.lines().find(|line| line.split(':').next() == Some(name))?.split(':').nth(2)?.parse().ok()
+    };
+    name.parse().ok().or_else(in_file)
+}
+
+/// Whether this process may see every other, as root may.
+pub fn is_privileged() -> bool {
+    let may_inspect = |own: CapabilitySets| own.effective.contains(CapabilitySet::SYS_PTRACE);
+    rustix::process::geteuid().is_root() || rustix::thread::capabilities(None).is_ok_and(may_inspect)
 }

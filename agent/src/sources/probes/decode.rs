@@ -46,6 +46,11 @@ pub fn trail(names: &[u8]) -> impl Iterator<Item = (&str, bool)> {
     })
 }
 
+fn exit_status(result: i32) -> Option<u8> {
+    let [signal, code, ..] = result.to_le_bytes();
+    (result >= abi::EXITING).then_some(if signal == 0 { code } else { 128 | signal })
+}
+
 pub fn event(bytes: &[u8]) -> Option<Event> {
     let raw: abi::Event = read(bytes);
     let socket = |call: Call| {
@@ -80,6 +85,7 @@ pub fn event(bytes: &[u8]) -> Option<Event> {
     Some(Event {
         time: Time(raw.time / 1_000_000),
         happening,
+        exit_status: exit_status(raw.result),
         pid: raw.pid,
         comm: text::name(raw.comm.split(|byte| *byte == 0).next().unwrap_or_default()),
         container: found.map(|(_, id, runtime)| Owner::new(id.into(), runtime)),

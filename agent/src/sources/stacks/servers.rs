@@ -21,8 +21,12 @@ impl Stacks<'_> {
         let claim = self.claims.on(port).copied().find(is_its).filter(|_| id == HOST);
         let holders = claim.map_or_else(|| self.holders(id, listener.inode), |claim| claim.holders.clone());
         let pauses: Option<Vec<_>> = holders.iter().map(|holder| servers::pause(holder.pid)).collect();
+        let owner = claim.map_or(&self.stack(id).owner, |claim| &claim.owner).clone();
+        let resident =
+            owner.as_ref().and_then(|owner| self.residents.iter().find(|it| it.owner.id == owner.id));
         Server {
-            owner: claim.map_or(&self.stack(id).owner, |claim| &claim.owner).clone(),
+            tool: resident.map(|it| it.tool.clone()).unwrap_or_default(),
+            owner,
             duty: self.duty(listener, claim, &holders),
             pause: pauses.and_then(|pauses| pauses.first().copied()),
             holders,

@@ -8,12 +8,13 @@ use super::failures::Failures;
 use super::holdings::Holdings;
 use super::v1::{Line, Reach, Record};
 use crate::model::{
-    BrokenPort, Change, Event, HistoryEvent, Leak, Moment, Owner, Port, PortRange, ReachChange, Time,
-    Timestamp,
+    BrokenPort, Change, Conflict, Event, HistoryEvent, Holder, Leak, Moment, Owner, Port, PortRange,
+    ReachChange, Time, Timestamp,
 };
 use crate::report::Reporter;
 use crate::report::automatic::act_as_record;
 use crate::report::path::headline::new_fate;
+use crate::report::words::REFUSED_BY_ENGINE;
 
 /// Events that come together share a write.
 const DELAY: Duration = Duration::from_secs(1);
@@ -78,6 +79,25 @@ fn of_leak(leak: &Leak) -> Record {
 
 fn of_broken(broken: &BrokenPort) -> Record {
     lasting(HistoryEvent::Broken, broken.ports(), broken.since, Some(&broken.owner), broken.kind.name())
+}
+
+/// An agent that starts anew finds it again, and gives it the same id.
+fn of_refused_start(conflict: &Conflict) -> Record {
+    let ports = PortRange::new(conflict.protocol, conflict.port, conflict.port);
+    let record = lasting(
+        HistoryEvent::FailedBind,
+        ports,
+        conflict.time,
+        conflict.container.as_ref(),
+        REFUSED_BY_ENGINE,
+    );
+    Record {
+        to: Some(record.from),
+        address: Some(conflict.address),
+        process: Some(Holder { pid: conflict.pid, comm: conflict.comm.clone(), unit: None }),
+        count: Some(1),
+        ..record
+    }
 }
 
 fn write(lines: &mut Vec<u8>, line: &Line) {
@@ -150,6 +170,7 @@ impl Recorder {
             Change::PortBroke(broken) => of_broken(broken).moved_by(back),
             Change::PortRecovered(broken) => Record { to, ..of_broken(broken).moved_by(back) },
             Change::Reach(change) => self.of_reach(change, now),
+            Change::StartRefused(conflict) => of_refused_start(conflict).moved_by(back),
             Change::AutoReclaim(reclaim) => {
                 let what = act_as_record(&reclaim.act);
                 return self.note_reclaim(reclaim.leak.ports(), reclaim.leak.owner.clone(), what, now);

@@ -36,20 +36,21 @@ record! {
         owner: Owner = owner, user: Option<u32> = user, born: u64 = born, death: Option<Death> = death,
         #[serde(default)] exit_confirmed: bool = exit_confirmed, processless: bool = processless,
         #[serde(flatten)] kernel: KernelShowed = kernel, #[serde(flatten)] engine: EngineSaid = engine,
-        #[serde(flatten)] ports: PortMemory = ports
+        #[serde(flatten)] ports: PortMemory = ports;
+        unsaved exit_status
     }
     KernelShowed = l::KernelShowed {
         init: Option<Key> = init, supervisor: Option<Key> = supervisor, last_seen: Option<u64> = last_seen,
         populated: bool = populated, nested: bool = nested, netns: Option<u64> = netns,
         addresses: Vec<IpAddr> = addresses;
-        unsaved oldest, in_other_network, engine_home, is_orphan
+        unsaved oldest, in_other_network, engine_home, is_orphan, stopped_supervisor
     }
     EngineSaid = l::EngineSaid {
         engines: Vec<Arc<str>> = listed_by, engine_addresses: Vec<IpAddr> = addresses,
         listing: Option<Listing> = listing, ever_listed_running: bool = ever_listed_running,
         listed_running: bool = listed_running, doubted: Option<u64> = listed_down_since,
         #[serde(default)] forwarded_by: Option<Arc<str>> = forwarded_by;
-        unsaved image, listed_exited
+        unsaved image, compose, listed_exited
     }
     PortMemory = l::PortMemory {
         past_mappings: Vec<Mapping> = past_mappings, #[serde(default)] lost_rules: Vec<Mapping> = lost_rules,

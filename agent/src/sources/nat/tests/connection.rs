@@ -92,7 +92,7 @@ impl Node for Host {
     }
 
     fn server(&self, _: StackId, _: &Listener) -> Server {
-        Server { holders: Vec::new(), owner: None, duty: Duty::Serves, pause: None }
+        Server { holders: Vec::new(), owner: None, tool: Default::default(), duty: Duty::Serves, pause: None }
     }
 }
 
