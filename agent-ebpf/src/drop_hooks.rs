@@ -65,7 +65,7 @@ struct Packet6 {
 fn on_drop(context: BtfTracePointContext) -> i32 {
     // The verifier skips the read of an argument that this kernel lacks.
     let reason = if setting!(netfilter_drop) == 0 { 0 } else { context.arg(2) };
-    note(Typed(context.arg(0)), reason);
+    note(Typed(context.arg(0)), reason, None);
     0
 }
 
@@ -75,7 +75,7 @@ fn on_tcp_conn_request(context: FEntryContext) -> i32 {
     let listener = Typed(context.arg(2));
     let waiting: u32 = listener.read(setting!(packet.sock_waiting));
     if waiting > listener.read(setting!(packet.sock_backlog)) {
-        note(Typed(context.arg(3)), QUEUE_FULL);
+        note(Typed(context.arg(3)), QUEUE_FULL, Some(listener));
     }
     0
 }
@@ -113,7 +113,7 @@ fn headers(skb: Typed) -> Option<(Tuple, Transport)> {
 }
 
 #[inline(always)]
-fn note(skb: Typed, reason: u32) -> Option<()> {
+fn note(skb: Typed, reason: u32, listener: Option<Typed>) -> Option<()> {
     let (mut tuple, transport) = headers(skb)?;
     let connection: u64 = match setting!(packet.skb_connection) {
         0 => 0,
@@ -137,7 +137,7 @@ fn note(skb: Typed, reason: u32) -> Option<()> {
             tuple = original;
         }
     }
-    let port = host_port(skb, &tuple)?;
+    let port = host_port(skb, &tuple, network_of(skb, listener)?)?;
     if is_new_attempt(&tuple, stamp) {
         let loss = Loss { reason, port, protocol: tuple.protocol.into() };
         match LOSSES.get_ptr_mut(loss) {
@@ -163,15 +163,21 @@ fn follow(from: Typed, offset: u32) -> Option<Typed> {
     Some(from.follow(offset)).filter(|to| !to.0.is_null())
 }
 
+/// A packet has no device before it has left, and none once TCP has it.
 #[inline(always)]
-fn host_port(skb: Typed, tuple: &Tuple) -> Option<u16> {
-    let port = u16::from_be(tuple.destination_port);
-    // A packet that has not left yet has no device.
-    let network = follow(skb, setting!(packet.skb_device))
+fn network_of(skb: Typed, listener: Option<Typed>) -> Option<u32> {
+    let of_socket = |socket: Typed| Some(follow(socket, at!(sock_net))?.read::<u32>(at!(net_inode)));
+    if let Some(listener) = listener {
+        return of_socket(listener);
+    }
+    follow(skb, setting!(packet.skb_device))
         .and_then(|device| Some(follow(device, setting!(packet.device_net))?.read::<u32>(at!(net_inode))))
-        .or_else(|| {
-            Some(follow(follow(skb, setting!(packet.skb_sock))?, at!(sock_net))?.read(at!(net_inode)))
-        })?;
+        .or_else(|| of_socket(follow(skb, setting!(packet.skb_sock))?))
+}
+
+#[inline(always)]
+fn host_port(skb: Typed, tuple: &Tuple, network: u32) -> Option<u16> {
+    let port = u16::from_be(tuple.destination_port);
     if network != setting!(netns) {
         // A bridge that does not know an address yet sends a copy to every container.
         let kind: u8 = skb.read(setting!(packet.skb_packet_type));

@@ -41,6 +41,7 @@ def build() -> dashboard.Dashboard:
                 {"{{kind}}": f"sum by (kind) (portleak_broken_ports{{{ON}}})"},
             )
         )
+        .with_panel(shared.turned_away())
         .with_panel(shared.failed_binds())
         .with_panel(shared.failed_binds_by_port())
         .with_panel(shared.automatic_reclaim())

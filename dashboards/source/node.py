@@ -49,6 +49,7 @@ def build() -> dashboard.Dashboard:
                 {"{{state}}": f"sum by (state) (portleak_ports{{{ON}}})"},
             )
         )
+        .with_panel(shared.turned_away())
         .with_panel(shared.failed_binds())
         .with_panel(shared.failed_binds_by_port())
         .with_panel(shared.automatic_reclaim())

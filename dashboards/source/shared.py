@@ -36,10 +36,22 @@ def add_verdict(board: dashboard.Dashboard) -> None:
             "red",
         ),
         count(
+            "Turning clients away",
+            "Leaks on which a real client has failed in the last 5 minutes.",
+            f"count(portleak_leak_turned_away{{{ON}}} > 0) or {none}",
+            "red",
+        ),
+        count(
             "Unreachable ports",
             "Published ports of live containers that traffic does not reach.",
             f"sum(portleak_broken_ports{{{ON}}})",
             "red",
+        ),
+        count(
+            "Open past the firewall",
+            "Forwarded ports that let in clients whom the firewall would stop. `portleak exposed` lists them.",
+            f"sum(portleak_firewall_bypassed_ports{{{ON}}})",
+            "orange",
         ),
         count(
             "Ports not judged",
@@ -60,7 +72,7 @@ def add_verdict(board: dashboard.Dashboard) -> None:
             "red",
         ),
     ]
-    for panel, span in zip(numbers, (4, 4, 4, 3, 3, 3, 3), strict=True):
+    for panel, span in zip(numbers, (3, 3, 3, 3, 3, 3, 2, 2, 2), strict=True):
         board.with_panel(panel.span(span))
     board.with_panel(leak_table())
     board.with_panel(broken_table())
@@ -86,8 +98,9 @@ def leak_table() -> table.Panel:
                 f"time() - {described('portleak_leak_start_timestamp_seconds')}",
                 described("portleak_leak_blocking"),
                 described("portleak_leak_misrouting"),
+                described("portleak_leak_turned_away"),
             ],
-            labels | {"Value #A": "Age", "Value #B": "Blocking", "Value #C": "Misrouting"},
+            labels | {"Value #A": "Age", "Value #B": "Blocking", "Value #C": "Misrouting", "Value #D": "Clients lost"},
             "No leak is reported",
         )
         .override_by_name("Age", [setting("unit", "s")])
@@ -134,6 +147,15 @@ def failed_binds_by_port() -> timeseries.Panel:
         "Failed binds by port",
         "The ten ports with the most. `portleak history PORT` says who failed, and who had the port.",
         {"{{port}}/{{protocol}}": f"topk(10, {by_port})"},
+    )
+
+
+def turned_away() -> timeseries.Panel:
+    each = f"sum by (protocol, port, reason) (increase(portleak_turned_away_total{{{ON}}}[$__rate_interval]))"
+    return steps(
+        "Clients turned away",
+        "Failed connection attempts, for the ten worst ports. `portleak why PORT` says what stops them.",
+        {"{{port}}/{{protocol}}: {{reason}}": f"topk(10, {each})"},
     )
 
 

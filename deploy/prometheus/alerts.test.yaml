@@ -251,3 +251,35 @@ tests:
               summary: portleak on n1 cannot write its history, so who had which port is being lost.
               description: "The agent on n1 can name the cause and the fix. Next, on that node: sudo portleak doctor"
       - {alertname: PortleakHistoryNotWritten, eval_time: 15m, exp_alerts: []}
+
+  - name: a port that stays open past the firewall, and one that was so for a moment
+    input_series:
+      - {series: 'portleak_build_info{job="portleak", instance="n1"}', values: 1x20}
+      - {series: 'portleak_firewall_bypassed_ports{job="portleak", instance="n1"}', values: 0 2x13 0x5}
+      - {series: 'portleak_firewall_bypassed_ports{job="portleak", instance="n2"}', values: 0x8 1x4 0x6}
+    alert_rule_test:
+      - {alertname: PortBypassesFirewall, eval_time: 10m, exp_alerts: []}
+      - alertname: PortBypassesFirewall
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: info, job: portleak, instance: n1}
+            exp_annotations:
+              summary: A forwarded port on n1 is open to clients that the firewall would stop.
+              description: "The agent on n1 can name each port, and how to close it. Next, on that node: sudo portleak exposed"
+      - {alertname: PortBypassesFirewall, eval_time: 15m, exp_alerts: []}
+
+  - name: a leak that clients dial, until it ends
+    input_series:
+      - {series: 'portleak_build_info{job="portleak", instance="n1"}', values: 1x10}
+      - {series: 'portleak_leak_info{job="portleak", instance="n1", protocol="tcp", port="80", kind="stale_forward", owner_container="web"}', values: 1x5 stale}
+      - {series: 'portleak_leak_turned_away{job="portleak", instance="n1", protocol="tcp", port="80"}', values: 0x2 7x2 stale}
+    alert_rule_test:
+      - {alertname: PortLeakTurnsClientsAway, eval_time: 2m, exp_alerts: []}
+      - alertname: PortLeakTurnsClientsAway
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: portleak, instance: n1, protocol: tcp, port: "80"}
+            exp_annotations:
+              summary: Leaked port 80/tcp on n1 turns real clients away.
+              description: "Port 80/tcp on n1 was left behind by container web (stale_forward). Next, on that node: sudo portleak why 80/tcp"
+      - {alertname: PortLeakTurnsClientsAway, eval_time: 7m, exp_alerts: []}

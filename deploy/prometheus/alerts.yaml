@@ -65,6 +65,19 @@ groups:
           summary: Leaked port {{ $labels.port }}/{{ $labels.protocol }} on {{ $labels.instance }} sends its traffic to another container.
           description: *leak
 
+      - alert: PortLeakTurnsClientsAway
+        expr: |
+          (
+            max by (job, instance, protocol, port) (portleak_leak_turned_away{job="portleak"})
+            or max by (job, instance, protocol, port) (last_over_time(portleak_leak_turned_away{job="portleak"}[15m]))
+          ) > 0
+          and on (job, instance, protocol, port) portleak:leak_info:last_known{job="portleak"}
+        labels:
+          severity: critical
+        annotations:
+          summary: Leaked port {{ $labels.port }}/{{ $labels.protocol }} on {{ $labels.instance }} turns real clients away.
+          description: *leak
+
       # For the pod's own team. `namespace` is the blocked pod's here, since routes and silences go by that.
       - alert: PodBlockedByLeakedPort
         expr: |
@@ -110,6 +123,23 @@ groups:
             {{- end }} ({{ .kind }}).
             {{- if and .namespace .pod }} Next: kubectl -n {{ .namespace }} exec {{ .pod }} -- portleak why {{ $port }}
             {{- else }} Next, on that node: sudo portleak why {{ $port }}
+            {{- end }}
+            {{- end }}{{ end -}}
+
+      # It may well be meant, so it wakes nobody. /metrics does not say which ports.
+      - alert: PortBypassesFirewall
+        expr: |
+          max by (job, instance) (last_over_time(portleak_firewall_bypassed_ports{job="portleak"}[5m])) > 0
+        for: 10m
+        labels:
+          severity: info
+        annotations:
+          summary: A forwarded port on {{ $labels.instance }} is open to clients that the firewall would stop.
+          description: |-
+            {{- with printf "portleak_build_info{job=%q,instance=%q}" $labels.job $labels.instance | query }}{{ with (first .).Labels -}}
+            The agent on {{ .instance }} can name each port, and how to close it.
+            {{- if and .namespace .pod }} Next: kubectl -n {{ .namespace }} exec {{ .pod }} -- portleak exposed
+            {{- else }} Next, on that node: sudo portleak exposed
             {{- end }}
             {{- end }}{{ end -}}
 

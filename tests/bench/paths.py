@@ -31,7 +31,11 @@ def publish(container: Bridged, ports: range) -> None:
     rule = "-A CNI-HOSTPORT-DNAT -p tcp --dport {} -j CNI-DN-{}"
     dnat = "-A CNI-DN-{} -p tcp --dport {} -j DNAT --to-destination {}:80"
     chain = container.id[:21]
-    lines = [line for port in ports for line in (rule.format(port, chain), dnat.format(chain, port, container.address))]
+    lines = [
+        line
+        for port in ports
+        for line in (rule.format(port, chain), dnat.format(chain, port, container.address))
+    ]
     kube_proxy.restore([f":CNI-DN-{chain} -", *lines], "iptables-nft")
 
 
@@ -60,4 +64,6 @@ def measure() -> None:
     listed = run(*agent.argv("exposed", "-o", "json"), seconds=900).json["exposed"]
     assert {it["port"] for it in listed} == set(PORTS)
     peers = millions(["iptables-save"])
-    against("exposed, with 1,000 ports too", millions(agent.argv("exposed")), "million", "iptables-save", peers, 3)
+    against(
+        "exposed, with 1,000 ports too", millions(agent.argv("exposed")), "million", "iptables-save", peers, 3
+    )

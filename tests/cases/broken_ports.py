@@ -246,7 +246,10 @@ def ok_an_administrators_rule_stands_in_for_podmans() -> None:
     agent.knows(8429, mail.id, "mail")
     target = podman.inspect(mail, ".NetworkSettings.IPAddress")
     rule = f"fib daddr type local tcp dport 8429 dnat to {target}:80"
-    chains = (f"chain {hook} {{ type nat hook {hook} priority -101; {rule}; }};" for hook in ("prerouting", "output"))
+    chains = (
+        f"chain {hook} {{ type nat hook {hook} priority -101; {rule}; }};"
+        for hook in ("prerouting", "output")
+    )
     run("nft", f"table ip mine {{ {' '.join(chains)} }}; delete table inet netavark")
     defer(sh, "nft delete table ip mine", None)
     agent.stays_quiet(12)

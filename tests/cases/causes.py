@@ -16,7 +16,7 @@ from rig.system import Background, Json, defer, eventually, has_exited, run, sen
 
 
 def failed_binds(agent: Agent, port: int) -> list[Json]:
-    return [it for it in agent.json("history", port)["entries"] if it["event"] == "bind_failed"]
+    return [it for it in agent.json("history", port)["entries"] if it["event"] == "failed_bind"]
 
 
 @case(SYSTEMD, wide=OTHER_HOSTS)
@@ -45,7 +45,9 @@ def docker_cannot_give_what_is_asked() -> None:
     docker.publish("first", 8614)
     docker.refuse("second", "-p", "8614:80")
     story = agent.text("why", "second")
-    assert words(story).startswith("The container second could not have port 8614/tcp. Port 8614/tcp is in use by")
+    assert words(story).startswith(
+        "The container second could not have port 8614/tcp. Port 8614/tcp is in use by"
+    )
     eventually(lambda: "second" in agent.text("history", 8614).out)
 
 
@@ -57,7 +59,7 @@ def a_free_port_says_who_had_it_last() -> None:
     agent.knows(8615, crashing.id, "crashing")
     docker("exec", "crashing", "touch", "/end")
     for cli in (agent, Cli()):
-        eventually(lambda: cli.json("why", 8615)["last_holder"]["exit_status"] == 3)  # noqa: B023
+        eventually(lambda: (cli.json("why", 8615)["last_holder"] or {}).get("exit_status") == 3)  # noqa: B023
     assert "The container crashing had it until" in words(agent.text("why", 8615))
 
     run("systemd-run", "--collect", "--unit=api", "busybox", "httpd", "-f", "-p", 8616)
@@ -85,11 +87,16 @@ def a_unit_is_named_and_its_command_frees_the_port() -> None:
 @case(BARE, wide=OTHER_KERNELS)
 def the_kernels_own_refusals_come_with_a_command() -> None:
     agent = Agent()
-    leave = "import socket, subprocess; s = socket.create_server(('', 8619)); subprocess.Popen(['sleep', '300'], pass_fds=[s.fileno()])"
+    leave = """if True:
+        import socket, subprocess
+        server = socket.create_server(("", 8619))
+        subprocess.Popen(["sleep", "300"], pass_fds=[server.fileno()])
+    """
     binder = Background("python3", "-c", leave)
     binder.process.wait()
     defer(send_signal, signal.SIGKILL, *net.holders(8619))
-    story = eventually(lambda: f"python3 {binder.pid}" in words(found := agent.text("why", 8619)) and found or None)
+    eventually(lambda: f"python3 {binder.pid}" in words(agent.text("why", 8619)))
+    story = agent.text("why", 8619)
     assert "has exited" in words(story)
     follow(story, "kill")
     eventually(lambda: not net.holders(8619))
@@ -98,7 +105,8 @@ def the_kernels_own_refusals_come_with_a_command() -> None:
     assert "sysctl" not in agent.text("why", 619).out
     run(*low, status=1)
     defer(run, "sysctl", "-w", "net.ipv4.ip_unprivileged_port_start=1024")
-    sh(eventually(lambda: "".join(agent.json("why", 619)["notes"]).partition(": sysctl")[2]).join(("sysctl", "")))
+    (note,) = eventually(lambda: agent.json("why", 619)["notes"])
+    sh(note.rpartition(": ")[2])
     run(*low)
 
     with net.listener(8620), socket.create_connection(("127.0.0.1", 8620)) as outgoing:

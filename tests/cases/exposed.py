@@ -1,4 +1,4 @@
-"""`exposed` against real clients outside: nothing open is missing, nothing closed is listed, and each fix works."""
+"""`exposed` against real clients outside: it lists just what is open, and each fix works."""
 
 import ipaddress
 import os
@@ -51,9 +51,16 @@ def forwards_get_past_the_input_rules_and_each_fix_closes_one_port() -> None:
         tcp dport { 8542, 8543 } ip saddr { 198.51.100.0/24, 10.0.0.0/8 } accept; }; }'""")
     eventually(lambda: agent.metric("portleak_firewall_bypassed_ports") == 2)
     found = agrees(agent, ports)
-    assert [(port, it["bypasses_firewall"]) for port, it in found.items()] == [(8541, True), (8542, True), (8543, False)]
+    assert [(port, it["bypasses_firewall"]) for port, it in found.items()] == [
+        (8541, True),
+        (8542, True),
+        (8543, False),
+    ]
     assert found[8543]["open_to"] == ["10.0.0.0/8", "198.51.100.0/24"]
-    assert found[8541]["reaches"]["owner"]["id"] == shop.id and "-p 127.0.0.1:8541:80" in found[8541]["remedy"]["summary"]
+    assert (
+        found[8541]["reaches"]["owner"]["id"] == shop.id
+        and "-p 127.0.0.1:8541:80" in found[8541]["remedy"]["summary"]
+    )
     assert agent.text("exposed", status=1).out.startswith("Open past the firewall: 8541-8542/tcp")
     agent.text("exposed", "--allow", "8541-8543")
     agent.text("exposed", "--allow", "8541,8542", status=1)
@@ -71,10 +78,16 @@ def forwards_get_past_the_input_rules_and_each_fix_closes_one_port() -> None:
 @case(BARE)
 def a_neighbour_reaches_more_and_any_rule_can_open_ports() -> None:
     agent, shop = published(8547)
-    shop.start(lambda: os.setns(os.pidfd_open(shop.pid), os.CLONE_NEWNET), lambda: net.serve(net.listener(81), "81"))
+    shop.start(
+        lambda: os.setns(os.pidfd_open(shop.pid), os.CLONE_NEWNET), lambda: net.serve(net.listener(81), "81")
+    )
     sh(f"iptables -t nat -A DOCKER -d 127.0.0.1 -p tcp --dport 8548 -j DNAT --to {shop.address}:80")
     near = agent.json("exposed")["neighbours"]
-    assert {(it["to"], it["port"]) for it in near} == {("127.0.0.1", 8548), (shop.address, 80), (shop.address, 81)}
+    assert {(it["to"], it["port"]) for it in near} == {
+        ("127.0.0.1", 8548),
+        (shop.address, 80),
+        (shop.address, 81),
+    }
     assert near[0]["open_to"] == ["198.51.100.0/24"]
     assert dial(OUTSIDE, NEIGHBOUR, "tcp", shop.address, 80, 10) == "served"
     close(next(it for it in near if it["port"] == 80))
@@ -85,7 +98,8 @@ def a_neighbour_reaches_more_and_any_rule_can_open_ports() -> None:
     daemon(8549)
     sh(f"""nft 'table ip odd {{ chain in {{ type nat hook prerouting priority -100;
         ip saddr {OTHER_NEIGHBOUR} tcp dport > 20000 redirect to :8549
-        ip saddr & 255.255.255.0 == 11.22.33.0 dnat to tcp dport map {{ 7 : {shop.address} . 81 }}; }}; }}'""")
+        ip saddr & 255.255.255.0 == 11.22.33.0 dnat to tcp dport map {{ 7 : {shop.address} . 81 }}
+        }}; }}'""")
     entries = agent.json("exposed")["exposed"]
     assert [(it["port"], it["last_port"], it["open_to"]) for it in entries] == [
         (7, 7, ["11.22.33.0/24"]),

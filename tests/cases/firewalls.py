@@ -1,4 +1,4 @@
-"""`why` under real ufw, fail2ban, firewalld and IPVS: a rule is named as its writer would, and mended with its tool."""
+"""`why` under real ufw, fail2ban, firewalld and IPVS: each one's own names and commands."""
 
 from pathlib import Path
 
@@ -43,7 +43,10 @@ def ufw() -> None:
     run("iptables", "-I", "FORWARD", "-j", "ACCEPT")
     run("ufw", "delete", "limit", "8522/tcp")
     found = agrees(agent, [8520, 8521, 8522, 8523])
-    assert found[8520]["firewall"]["reason"] == "ufw's default for incoming traffic" and not found[8521]["surprise"]
+    assert (
+        found[8520]["firewall"]["reason"] == "ufw's default for incoming traffic"
+        and not found[8521]["surprise"]
+    )
     close(found[8520])
     assert list(agrees(agent, [8520, 8521, 8522, 8523])) == [8521]
 
@@ -54,7 +57,9 @@ def fail2ban() -> None:
     jails = {"nftables": 8524, "iptables-multiport": 8525, "iptables-ipset-proto6": 8526}
     Path("/tmp/web.log").touch()
     settings = "enabled = true\nbackend = polling\nfilter = nginx-http-auth\nlogpath = /tmp/web.log\n"
-    jail = "".join(f"[j{port}]\n{settings}port = {port}\nbanaction = {action}\n" for action, port in jails.items())
+    jail = "".join(
+        f"[j{port}]\n{settings}port = {port}\nbanaction = {action}\n" for action, port in jails.items()
+    )
     jail += f"[web]\n{settings}port = 8533\n"
     Path("/etc/fail2ban/jail.local").write_text(f"[sshd]\nenabled = false\n{jail}")
     sh("mkdir -p /run/fail2ban /var/lib/fail2ban")
@@ -73,7 +78,9 @@ def fail2ban() -> None:
     run("fail2ban-client", "set", "web", "banip", NEIGHBOUR)
     eventually(lambda: agent.text("exposed", status=1))
     found = agrees(agent, [*jails.values(), 8533])
-    assert found[8533]["firewall"]["reason"] == "fail2ban's jail web" and not has(found[8526], OTHER_NEIGHBOUR)
+    assert found[8533]["firewall"]["reason"] == "fail2ban's jail web" and not has(
+        found[8526], OTHER_NEIGHBOUR
+    )
     with Path("/etc/fail2ban/jail.local").open("a") as file:
         file.write(found[8533]["remedy"]["summary"].split("`")[1] + "\n")
     run("fail2ban-client", "restart", "web")
@@ -126,4 +133,6 @@ def ipvs() -> None:
     run("ipvsadm", "-a", "-t", f"{WAN}:8532", "-r", f"{other.address}:81", "-m")
     assert {outside.gets() for _ in range(3)} == {"served", "refused"}
     path = outside.path()
-    assert (path["outcome"], path["cause"]) == ("depends", "wrong_port") and "1 of the 3" in path["reason"], path
+    assert (path["outcome"], path["cause"]) == ("depends", "wrong_port") and "1 of the 3" in path["reason"], (
+        path
+    )

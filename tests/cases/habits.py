@@ -1,8 +1,6 @@
 """What people type without reading the manual, and the manual's recipes."""
 
 import grp
-import os
-import pwd
 import re
 from pathlib import Path
 
@@ -14,7 +12,7 @@ from rig.engines import Docker
 from rig.launchers import AS_USER
 from rig.processes import Process
 from rig.shaped import leak
-from rig.system import eventually, run, scratch, sh
+from rig.system import Background, eventually, run, scratch, sh
 
 
 @case(BARE)
@@ -29,18 +27,19 @@ def a_port_a_url_and_json_are_understood() -> None:
 
 @case(BARE)
 def without_root_sockets_are_shown_and_no_port_is_called_free() -> None:
-    cli, user = Cli(), pwd.getpwnam("user")
+    cli = Cli()
     Process(lambda: net.listener(8632))
-    own = Process(lambda: os.setuid(user.pw_uid), lambda: net.listener(8633))
+    Background(*AS_USER, "busybox", "httpd", "-f", "-p", 8633)
+    eventually(lambda: net.holders(8633))
     assert "in use by a process of user root" in words(run(*AS_USER, *cli.argv("why", 8632), status=3))
     listed = schema.checked(run(*AS_USER, *cli.argv("ports", "--json"), status=None).out)
     assert {8632, 8633} <= {claim["port"] for claim in listed["ports"]} and listed["blind_spots"]
-    own.kill()
+    run(*AS_USER, *cli.argv("wait", 8633, "--listening"))
     for command, *flags in (("why",), ("wait", "--timeout", "1s")):
         story = words(run(*AS_USER, *cli.argv(command, 8634, *flags), status=3))
         assert "free" not in story and "Ready" not in story and "hidden" in story, story
     run(*AS_USER, *cli.argv("wait", 8632, "--timeout", "0"), status=1)
-    run(*AS_USER, *cli.argv("wait", 8632, "--listening"))
+    run(*AS_USER, *cli.argv("wait", 8632, "--listening"), status=3)
     assert run(*AS_USER, *cli.argv("doctor"), status=None).out.count("FAIL") == 1
 
 
@@ -54,12 +53,17 @@ def a_member_of_the_read_group_may_ask_and_not_act() -> None:
     assert dead.id not in run(*AS_USER, *agent.argv("why", 8635, "--json"), status=3).out
     run(*member, *agent.argv("reclaim", 8635, "--yes"), status=2)
     for arguments in ('["reclaim","8635","--yes"]', '["run"]', '["scan","--config=/etc/shadow"]'):
-        assert run(*member, "socat", "-", f"UNIX:{agent.state_dir}/read.sock", stdin=arguments + "\n").out == "null"
+        assert (
+            run(*member, "socat", "-", f"UNIX:{agent.state_dir}/read.sock", stdin=arguments + "\n").out
+            == "null"
+        )
     for file in set(agent.state_dir.iterdir()) - {agent.state_dir / "read.sock"}:
         run(*member, "test", "-r", file, status=1)
     assert net.holders(8635)
     agent.stop()
-    assert dead.id not in run(*member, *Agent().argv("why", 8635, "--json"), status=3).out
+    assert (
+        dead.id not in run(*member, *Agent(webhook=agent.webhook).argv("why", 8635, "--json"), status=3).out
+    )
 
 
 @case(wide=(Guest(extra="compose"),))

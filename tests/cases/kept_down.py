@@ -46,7 +46,7 @@ def automatic_reclaim_says_when_and_starts_it() -> None:
     agent = Agent("--auto-reclaim", "on", "--auto-reclaim-delay", "25s", env=setting)
     docker.create("night", web_server("night"), "-p", "8603:80")
     leak(agent, 8603)
-    assert "Automatic reclaim begins in" in words(agent.text("scan", status=1))
+    assert "Automatic reclaim will try to free it in" in words(agent.text("scan", status=1))
     assert docker("start", "night", status=None).status
     assert "Automatic reclaim will try to free it in" in words(agent.text("why", 8603, status=1))
     eventually(lambda: "ended server" in agent.log and net.answer(8603) == "night", 90)

@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+from collections.abc import Callable
 
 from rig import bridged, clients, net
 from rig.agent import Agent, Cli
@@ -46,7 +47,9 @@ def each_obstacle_is_named_and_the_fix_opens_only_what_was_asked() -> None:
         nft 'table inet site { chain forward { type filter hook forward priority 10; policy drop; }; }'
     """)
     shop.sh("iptables -A INPUT -p tcp --dport 80 -j REJECT")
-    path = asker.is_("dropped", "filtered", ["rule 1 of filter DOCKER-USER", "--dport 80", "after DNAT", "inet site"])
+    path = asker.is_(
+        "dropped", "filtered", ["rule 1 of filter DOCKER-USER", "--dport 80", "after DNAT", "inet site"]
+    )
     assert [it["rule"]["chain"] for it in path["behind"]] == ["forward", "INPUT"], path
     story = agent.text("why", 8501, "--strict", status=1).out
     assert "but clients outside time out: a firewall rule" in " ".join(story.split()) and "\x1b" not in story
@@ -107,19 +110,23 @@ def the_last_hop_is_checked() -> None:
     with socket.create_connection((shop.address, 85)):
         full.is_("dropped", "queue_full")
     shop.start(lambda: os.setns(os.pidfd_open(shop.pid), os.CLONE_NEWNET), lambda: net.listener(9090))
-    assert {"protocol": "tcp", "port": 9090, "address": "0.0.0.0"} in agent.json("why", shop.id)["unpublished"]
+    assert {"protocol": "tcp", "port": 9090, "address": "0.0.0.0"} in agent.json("why", shop.id)[
+        "unpublished"
+    ]
     assert "127.0.0.1:81" in agent.text("wait", f"{WAN}:8481", "--listening", "--timeout", "0", status=1).out
 
     # Without CAP_SYS_ADMIN a failure is still found, and nothing is called served.
     for port, outcome in ((8481, "refused"), (8504, "unknown")):
-        (path,) = run(*UNPRIVILEGED, *agent.argv("why", *Asker(agent, port).words(), "-o", "json")).json["paths"]
+        (path,) = run(*UNPRIVILEGED, *agent.argv("why", *Asker(agent, port).words(), "-o", "json")).json[
+            "paths"
+        ]
         assert path["outcome"] == outcome and (outcome == "refused" or "sudo" in path["reason"]), path
 
 
 @case(wide=[BARE, *OTHER_KERNELS])
 def each_engines_rules_are_followed() -> None:
     agent, shop = published(8540)
-    writers = (
+    writers: tuple[tuple[Callable[[Bridged, int], None], str], ...] = (
         (bridged.nerdctl, "CNI"),
         (bridged.portmap_nftables, "CNI"),
         (bridged.netavark_nftables, "Podman"),
@@ -139,7 +146,9 @@ def a_daemons_clients_are_taken_or_left_in_doubt() -> None:
     cli = Cli()
     daemon(8505), daemon(8506, "127.0.0.1"), daemon(8507, "::")
     asker = Asker(cli, 8505)
-    assert cli.json("why", 8505, "--strict")["summary"].endswith("Clients outside and on this host are served.")
+    assert cli.json("why", 8505, "--strict")["summary"].endswith(
+        "Clients outside and on this host are served."
+    )
     Asker(cli, 8506).is_("refused", "wrong_address", ["only on 127.0.0.1:8506"])
     cli.text("why", 8506, "--strict")
     Asker(cli, 8507, "outside", WAN6).is_("served")
@@ -221,7 +230,9 @@ def rootless_podman() -> None:
     clients.plug_in_outside()
     for port, network in ((8515, "pasta"), (8517, "slirp4netns")):
         script = "httpd -p 127.0.0.1:81 -h /www; " + web_server(network).replace("-p 80", "-p 0.0.0.0:80")
-        app = podman.start(network, script, f"--network={network}", "-p", f"{port}:80", "-p", f"{port + 1}:81")
+        app = podman.start(
+            network, script, f"--network={network}", "-p", f"{port}:80", "-p", f"{port + 1}:81"
+        )
         eventually(lambda: net.answer(port) == network)  # noqa: B023
         agent.knows(port, app.id)
         assert Asker(agent, port).is_("served")["reaches"]["holders"][0]["comm"] == "httpd"

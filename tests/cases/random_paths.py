@@ -14,7 +14,18 @@ from rig import bridged, clients, random_rules
 from rig.agent import Agent
 from rig.bridged import Bridged
 from rig.catalog import BARE, OTHER_KERNELS, Guest, case
-from rig.clients import HOST, NEIGHBOUR, OTHER_NEIGHBOUR, OUTSIDE, STRANGER, STRANGER6, WAN, WAN6, Client, inside
+from rig.clients import (
+    HOST,
+    NEIGHBOUR,
+    OTHER_NEIGHBOUR,
+    OUTSIDE,
+    STRANGER,
+    STRANGER6,
+    WAN,
+    WAN6,
+    Client,
+    inside,
+)
 from rig.random_rules import PORTS
 from rig.system import Json, defer, note, run, sh
 
@@ -86,9 +97,15 @@ class Node:
         run("modprobe", "br_netfilter")
         defer(sh, "rmmod br_netfilter; sysctl -qw net.ipv4.ip_forward=0 net.ipv6.conf.all.forwarding=0")
         defer(sh, "sysctl -qw net.ipv4.conf.all.rp_filter=0 net.ipv4.conf.all.route_localnet=0")
-        sh("for v in 4 6; do ip -$v rule add fwmark 3 table 77; ip -$v route add blackhole default table 77; done")
+        sh(
+            "for v in 4 6; do ip -$v rule add fwmark 3 table 77; "
+            "ip -$v route add blackhole default table 77; done"
+        )
         defer(sh, "for v in 4 6; do ip -$v rule del fwmark 3 table 77; ip -$v route flush table 77; done")
-        sh("sysctl -qw net.ipv4.icmp_msgs_burst=9999 net.ipv4.icmp_msgs_per_sec=99999 net.ipv4.route.error_cost=0")
+        sh(
+            "sysctl -qw net.ipv4.icmp_msgs_burst=9999 net.ipv4.icmp_msgs_per_sec=99999 "
+            "net.ipv4.route.error_cost=0"
+        )
         self.containers = [Bridged(2), Bridged(3)]
         self.servers = Servers()
         for port, address in zip(PORTS, ["::", "::", "0.0.0.0", "127.0.0.1"], strict=False):
@@ -100,7 +117,9 @@ class Node:
     def connect(self, container: Bridged) -> None:
         """Neighbours are fixed, since a firewall that stops their discovery is not followed."""
         others = [(1, bridged.HOST, bridged.HOST6)]
-        others += [(int(it.address[-1]), it.address, it.address6) for it in self.containers if it != container]
+        others += [
+            (int(it.address[-1]), it.address, it.address6) for it in self.containers if it != container
+        ]
         fixed = "ip neighbour add {} lladdr 02:00:00:00:77:0{} dev {}"
         container.sh(f"""
             ip link set lo up
@@ -109,9 +128,16 @@ class Node:
             sysctl -qw {clients.QUIET}
             sysctl -qw net.ipv4.icmp_msgs_burst=9999 net.ipv4.icmp_msgs_per_sec=99999 2> /dev/null || true
         """)
-        sh("; ".join(fixed.format(one, container.address[-1], "br77") for one in (container.address, container.address6)))
+        sh(
+            "; ".join(
+                fixed.format(one, container.address[-1], "br77")
+                for one in (container.address, container.address6)
+            )
+        )
         self.servers.add(f"/proc/{container.pid}/ns/net", "::", 88)
-        self.servers.add(f"/proc/{container.pid}/ns/net", "0.0.0.0" if container.address[-1] == "2" else "::", 8001)
+        self.servers.add(
+            f"/proc/{container.pid}/ns/net", "0.0.0.0" if container.address[-1] == "2" else "::", 8001
+        )
 
     def load(self, seed: int) -> str:
         """Replaces every rule and setting, and returns them for the report of a failure."""
@@ -156,7 +182,9 @@ class Node:
         askers = {"outside": OUTSIDE, "host": HOST, NEIGHBOUR: OUTSIDE, first.id: f"/proc/{first.pid}/ns/net"}
         paths = []
         for flags in ([], ["--from", NEIGHBOUR], ["--from", first.id]):
-            paths += json.loads(self.agent.text("why", *ports, *flags, "-o", "json", status=None).out)["paths"]
+            paths += json.loads(self.agent.text("why", *ports, *flags, "-o", "json", status=None).out)[
+                "paths"
+            ]
         return [(askers[path["from"]], path) for path in paths]
 
 
@@ -166,7 +194,8 @@ def disagreement(path: Json, attempt: Client, reached: str | None) -> str | None
     address, _, port = (path["reaches"] or {"address": ""})["address"].rpartition(":")
     if path["outcome"] == attempt.outcome and reached in (None, f"{address.strip('[]')} {port}"):
         return None
-    return f"{attempt.outcome} {reached}, not: {path['from']:.12} {path['protocol']} {path['to']} {path['port']} {path['outcome']} {path['steps']} {path['rule']}"
+    told = [path[field] for field in ("from", "protocol", "to", "port", "outcome", "steps", "rule")]
+    return f"{attempt.outcome} {reached}, not: {told}"
 
 
 def wrongly_listed(node: Node) -> list[str]:
@@ -175,13 +204,19 @@ def wrongly_listed(node: Node) -> list[str]:
     sure = [it for it in exposure["exposed"] if it["outcome"] not in ("depends", "unknown")]
     pairs = [(source, WAN) for source in (NEIGHBOUR, OTHER_NEIGHBOUR, STRANGER)] + [(STRANGER6, WAN6)]
     ports = [*PORTS, PORTS[-1] + 1]
-    asked = [(source, protocol, to, port) for source, to in pairs for protocol in ("tcp", "udp") for port in ports]
+    asked = [
+        (source, protocol, to, port) for source, to in pairs for protocol in ("tcp", "udp") for port in ports
+    ]
     attempts = [Client(OUTSIDE, *each) for each in asked]
     node.servers.judge(attempts)
     return [
         f"exposed is wrong: {each} is {attempt.outcome}; {exposure['blind_spots']}"
         for each, attempt in zip(asked, attempts, strict=True)
-        if (not is_listed(exposure["exposed"], *each) if attempt.outcome == "served" else is_listed(sure, *each))
+        if (
+            not is_listed(exposure["exposed"], *each)
+            if attempt.outcome == "served"
+            else is_listed(sure, *each)
+        )
     ]
 
 
@@ -192,20 +227,32 @@ def compare(seeds: range, has_ipset: bool = False) -> None:
     for seed in seeds:
         rules, predictions = node.load(seed), node.predictions()
         attempts = [
-            Client(namespace, path["source"] if namespace == OUTSIDE else None, path["protocol"], path["to"], path["port"])
+            Client(
+                namespace,
+                path["source"] if namespace == OUTSIDE else None,
+                path["protocol"],
+                path["to"],
+                path["port"],
+            )
             for namespace, path in predictions
         ]
         node.servers.judge(attempts)
         outcomes.update(path["outcome"] for _, path in predictions)
         pairs = zip(predictions, attempts, strict=True)
-        found = [it for (_, path), one in pairs if (it := disagreement(path, one, node.servers.reached.get(one.port)))]
+        found = [
+            it
+            for (_, path), one in pairs
+            if (it := disagreement(path, one, node.servers.reached.get(one.port)))
+        ]
         found += wrongly_listed(node)
         if found:
             wrong += [f"seed {seed}: {len(found)} wrong", *found[:3], rules]
         assert len(wrong) < 24, "\n".join(wrong)
     note(f"{outcomes.total()} connections in {time.monotonic() - began:.0f} s: {dict(outcomes)}")
     assert not wrong, "\n".join(wrong)
-    assert all(outcomes[outcome] > outcomes.total() / 10 for outcome in ("served", "refused", "dropped")), outcomes
+    assert all(outcomes[outcome] > outcomes.total() / 10 for outcome in ("served", "refused", "dropped")), (
+        outcomes
+    )
     assert outcomes["depends"] + outcomes["unknown"] <= outcomes.total() / 100, outcomes
 
 

@@ -1,5 +1,5 @@
-"""The agent counts the clients that are turned away, records when a port stops being reached, and pages for what
-nobody can have meant."""
+"""The agent counts the clients that are turned away, records when a port stops being reached, and pages
+for what nobody can have meant."""
 
 import contextlib
 import os
@@ -55,16 +55,23 @@ def each_attempt_counts_once_for_the_port_that_was_dialled() -> None:
     serve_inside(shop, 8563, 83, lambda: None)
     serve_inside(shop, 8564, 84, lambda: socket.create_server(("", 84), backlog=0))
     daemon(8565, "::")
-    sh("iptables -A FORWARD -m conntrack --ctorigdstport 8562 -j DROP; ip6tables -A OUTPUT -p tcp --sport 8565 -j DROP")
+    sh("iptables -A FORWARD -m conntrack --ctorigdstport 8562 -j DROP")
+    sh("ip6tables -A OUTPUT -p tcp --sport 8565 -j DROP")
     defer(socket.create_connection((shop.address, 84)).close)
-    (probe,) = [it["detail"] for it in agent.json("doctor", status=None)["checks"] if it["name"] == "probe_drops"]
+    (probe,) = [
+        it["detail"] for it in agent.json("doctor", status=None)["checks"] if it["name"] == "probe_drops"
+    ]
 
     waiting = [Client(OUTSIDE, None, "tcp", WAN, port) for port in (8562, 8562, 8562, 8563, 8563, 8564)]
     waiting += [Client(OUTSIDE, None, "tcp", WAN6, 8565), flow := Client(OUTSIDE, None, "udp", WAN, 8562)]
     waiting += [Client(OUTSIDE, None, "tcp", WAN, unclaimed) for unclaimed in range(8600, 8650)]
     flow.socket.send(b"again")
     assert Asker(agent, 8561).gets() == "served"
-    expected = {("8562/tcp", "netfilter_drop"): 3, ("8562/udp", "netfilter_drop"): 1, ("8563/tcp", "no_socket"): 2}
+    expected = {
+        ("8562/tcp", "netfilter_drop"): 3,
+        ("8562/udp", "netfilter_drop"): 1,
+        ("8563/tcp", "no_socket"): 2,
+    }
     if "no reasons" in probe:
         expected = {(port, "unknown"): count for (port, _), count in expected.items()}
     else:
@@ -92,7 +99,11 @@ def reach_events(agent: Agent, port: int) -> list[Json]:
 def the_history_tells_which_program_cut_a_port_off() -> None:
     agent, shop = published(8566)
     changes = (
-        ("nft 'table inet site { chain f { type filter hook forward priority 0; tcp dport 80 drop; }; }'", "filtered", "nft"),
+        (
+            "nft 'table inet site { chain f { type filter hook forward priority 0; tcp dport 80 drop; }; }'",
+            "filtered",
+            "nft",
+        ),
         ("nft delete table inet site", None, "nft"),
         ("iptables-legacy -A FORWARD -p tcp --dport 80 -j REJECT", "filtered", "iptables-legacy"),
         ("iptables-legacy -F", None, "iptables-legacy"),
@@ -130,7 +141,10 @@ def only_lost_clients_and_an_unintended_cause_break_a_port() -> None:
         story = " ".join(agent.text("why", 8568).out.split())
         assert "listens only on 127.0.0.1:88" in story and "turned away" in story, story
         assert agent.json("reclaim", 8568, "--yes", status=1)["outcome"] == "refused"
-        shop.start(lambda: os.setns(os.pidfd_open(shop.pid), os.CLONE_NEWNET), lambda: net.serve(net.listener(88, shop.address), "88"))
+        shop.start(
+            lambda: os.setns(os.pidfd_open(shop.pid), os.CLONE_NEWNET),
+            lambda: net.serve(net.listener(88, shop.address), "88"),
+        )
         eventually(lambda: not broken())
 
     with steady_clients(8568):

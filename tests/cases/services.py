@@ -1,7 +1,7 @@
 """`why` on the Kubernetes node: a hostPort, and Services under each mode of kube-proxy."""
 
 from cases.kubernetes import on_newest
-from rig import clients
+from rig import clients, net
 from rig.agent import Cli
 from rig.clients import NEIGHBOUR, Asker
 from rig.kubernetes import api, node, pods
@@ -9,7 +9,6 @@ from rig.kubernetes.api import kubectl, patiently
 from rig.kubernetes.deployment import Chart
 from rig.kubernetes.pods import Pod
 from rig.processes import Process
-from rig import net
 from rig.system import defer
 
 

@@ -16,7 +16,16 @@ class Guest:
     init: Literal["bare", "systemd"] = "systemd"
     docker: Literal["20.10", "26", "newest"] = "26"
     extra: Literal[
-        "none", "nomad", "runsc", "incus", "firewalld", "firewalls", "compose", "dist", "kubernetes", "kubernetes-1.17"
+        "none",
+        "nomad",
+        "runsc",
+        "incus",
+        "firewalld",
+        "firewalls",
+        "compose",
+        "dist",
+        "kubernetes",
+        "kubernetes-1.17",
     ] = "none"
     """A program that the image lacks, and that xtask fetches or builds."""
     arch: Literal["amd64", "arm64", "armv7", "ppc64le", "s390x"] = "amd64"

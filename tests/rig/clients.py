@@ -34,7 +34,8 @@ def plug_in_outside(is_default: bool = True) -> None:
     """A namespace that stands for every other machine, behind the host's default routes."""
     sh(f"""
         ip netns add outside
-        ip link add wan0 address 02:00:00:00:51:01 up type veth peer eth0 address 02:00:00:00:51:02 netns outside
+        ip link add wan0 address 02:00:00:00:51:01 up type veth \
+            peer eth0 address 02:00:00:00:51:02 netns outside
         ip -batch - <<< 'address add {WAN}/24 dev wan0
             address add {WAN6}/64 dev wan0 nodad
             neighbour add {NEIGHBOUR} lladdr 02:00:00:00:51:02 dev wan0

@@ -1,5 +1,8 @@
 """Seeded random firewalls, in the words of nft and of iptables."""
 
+# Each line has one match in both spellings, which are easiest to compare side by side.
+# ruff: noqa: E501
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
@@ -9,7 +12,16 @@ from rig.clients import NEIGHBOUR, STRANGER, STRANGER6, WAN, WAN6
 PORTS = [8001, 8002, 8003, 8004, 8005, 8006]
 TARGETS = {"ip": ["10.77.0.2", "10.77.0.3"], "ip6": ["fd00:77::2", "fd00:77::3"]}
 NETWORKS = {
-    "ip": [WAN, NEIGHBOUR, STRANGER, "11.0.0.0/8", "198.51.100.0/25", "10.77.0.0/24", "127.0.0.0/8", "10.77.0.2"],
+    "ip": [
+        WAN,
+        NEIGHBOUR,
+        STRANGER,
+        "11.0.0.0/8",
+        "198.51.100.0/25",
+        "10.77.0.0/24",
+        "127.0.0.0/8",
+        "10.77.0.2",
+    ],
     "ip6": [WAN6, STRANGER6, "2a00::/16", "2001:db8:1::/64", "fd00:77::/64", "::1", "fd00:77::2"],
 }
 STAGES = ["prerouting", "input", "forward", "output", "postrouting"]
@@ -87,18 +99,7 @@ class Rules:
         states = ",".join(self.dice.sample(["new", "established", "related", "invalid", "untracked"], 2))
         mark, port = self.dice.randint(1, 3), self.port()
         marks = [(f"meta mark & 3 {no or '== '}{mark}", f"-m mark {bang}--mark {mark}/3")]
-        return self.dice.choice(marks if self.kind == "link" else marks + [
-            (f"ct state {states}", f"-m conntrack {bang}--ctstate {states.upper()}"),
-            ("ct state established,related", "-m state --state ESTABLISHED,RELATED"),
-            ("ct state new", "-m conntrack --ctstate NEW"),
-            ("ct status dnat", f"-m conntrack {bang}--ctstate DNAT"),
-            ("ct status snat", "-m conntrack --ctstatus SEEN_REPLY"),
-            ("ct direction reply", "-m conntrack --ctdir REPLY"),
-            (f"ct mark {no}{mark}", f"-m connmark {bang}--mark {mark}"),
-            (f"ct protocol tcp ct original proto-dst {no}{port}", f"-m conntrack {bang}--ctorigdstport {port}"),
-            (f"ct reply {self.ip} saddr {TARGETS[self.ip][0]}", f"-m conntrack --ctreplsrc {TARGETS[self.ip][0]}"),
-            ("fib saddr . iif oif exists" * (self.stage == "prerouting"), "-m rpfilter" * (self.stage == "prerouting" and self.kind in ("raw", "mangle"))),
-        ])  # fmt: skip
+        return self.dice.choice(marks if self.kind == "link" else [*marks, (f"ct state {states}", f"-m conntrack {bang}--ctstate {states.upper()}"), ("ct state established,related", "-m state --state ESTABLISHED,RELATED"), ("ct state new", "-m conntrack --ctstate NEW"), ("ct status dnat", f"-m conntrack {bang}--ctstate DNAT"), ("ct status snat", "-m conntrack --ctstatus SEEN_REPLY"), ("ct direction reply", "-m conntrack --ctdir REPLY"), (f"ct mark {no}{mark}", f"-m connmark {bang}--mark {mark}"), (f"ct protocol tcp ct original proto-dst {no}{port}", f"-m conntrack {bang}--ctorigdstport {port}"), (f"ct reply {self.ip} saddr {TARGETS[self.ip][0]}", f"-m conntrack --ctreplsrc {TARGETS[self.ip][0]}"), ("fib saddr . iif oif exists" * (self.stage == "prerouting"), "-m rpfilter" * (self.stage == "prerouting" and self.kind in ("raw", "mangle")))])  # fmt: skip
 
     def translation(self, protocol: str) -> str:
         """With its test of the port, which a rule needs in order to name another."""
@@ -139,7 +140,9 @@ class Rules:
         ]
         for chain in chains:
             choices += [(f"jump {chain}", f"-j {chain}")] * 3 + [(f"goto {chain}", f"-g {chain}")]
-            choices += [(f"th dport vmap {{ 88 : jump {chain}, 8001-8002 : accept }}", f"-j {chain}")] * (self.kind == "nat")
+            choices += [(f"th dport vmap {{ 88 : jump {chain}, 8001-8002 : accept }}", f"-j {chain}")] * (
+                self.kind == "nat"
+            )
             choices += [(f"meta l4proto vmap {{ tcp : jump {chain}, udp : return }}", f"-g {chain}")]
         return self.dice.choice(choices)
 
@@ -164,7 +167,10 @@ def nftables(dice: Random, links: list[str], with_nat: bool) -> str:
     lines = []
     priorities = dice.sample(range(-320, 120, 7), 30)
     for table in range(dice.randint(1, 2)):
-        lines += [f"table inet t{table} {{", f"set ports {{ type inet_service; elements = {{ 88, {dice.choice(PORTS)} }} }}"]
+        lines += [
+            f"table inet t{table} {{",
+            f"set ports {{ type inet_service; elements = {{ 88, {dice.choice(PORTS)} }} }}",
+        ]
         for ip, kind in (("ip", "ipv4_addr"), ("ip6", "ipv6_addr")):
             pairs = f"{dice.choice(TARGETS[ip])} . tcp . 88, {NETWORKS[ip][0]} . udp . 8001-8003"
             lines += [
@@ -172,7 +178,11 @@ def nftables(dice: Random, links: list[str], with_nat: bool) -> str:
                 f"set pairs-{ip} {{ type {kind} . inet_proto . inet_service; flags interval; elements = {{ {pairs} }} }}",
             ]
         hooks = [(stage, "filter") for stage in dice.sample(STAGES, dice.randint(1, 2))]
-        hooks += [(stage, "nat") for stage in ("prerouting", "output", "postrouting") if with_nat and dice.random() < 0.7]
+        hooks += [
+            (stage, "nat")
+            for stage in ("prerouting", "output", "postrouting")
+            if with_nat and dice.random() < 0.7
+        ]
         for number, (stage, kind) in enumerate(hooks):
             priority = priorities.pop() if kind == "filter" else -101 - 2 * table + dice.choice([0, 10])
             chain_type = "route" if stage == "output" and kind == "filter" and dice.random() < 0.3 else kind
@@ -180,15 +190,24 @@ def nftables(dice: Random, links: list[str], with_nat: bool) -> str:
             policy = "drop" if kind == "filter" and dice.random() < 0.08 else "accept"
             each = [Rules(dice, ip, stage, kind, True, False, links) for ip in ("ip", "ip6")]
             lines += [f"chain sub{number} {{", *dice.choice(each).chain([]), "}"]
-            lines += [f"chain base{number} {{ type {chain_type} hook {stage} priority {priority}; policy {policy};"]
+            lines += [
+                f"chain base{number} {{ type {chain_type} hook {stage} priority {priority}; policy {policy};"
+            ]
             lines += [*(rule for rules in each for rule in rules.chain([f"sub{number}"])), "}"]
         lines.append("}")
-    family, stage = dice.choice([("netdev", "ingress"), ("bridge", "forward"), ("bridge", "input"), ("bridge", "output")])
+    family, stage = dice.choice(
+        [("netdev", "ingress"), ("bridge", "forward"), ("bridge", "input"), ("bridge", "output")]
+    )
     if "wan0" in links and dice.random() < 0.2:
         rules = Rules(dice, "ip", stage, "link", True, False, links)
         device = f'device "{dice.choice(["wan0", "lo"])}" ' * (family == "netdev")
         hook = f"type filter hook {stage} {device}priority 5;"
-        lines += [f"table {family} edge {{ chain edge {{ {hook}", *(rule for rule in rules.chain([]) if "@" not in rule), "}", "}"]
+        lines += [
+            f"table {family} edge {{ chain edge {{ {hook}",
+            *(rule for rule in rules.chain([]) if "@" not in rule),
+            "}",
+            "}",
+        ]
     return "\n".join([*lines, ""])
 
 
@@ -211,7 +230,11 @@ def iptables(dice: Random, ip: str, links: list[str], with_nat: bool, has_ipset:
 
 
 def ipsets(dice: Random) -> str:
-    lines = [f"{verb} {name} {kind * (verb == 'create')}" for name, kind in IPSETS.items() for verb in ("create", "flush")]
+    lines = [
+        f"{verb} {name} {kind * (verb == 'create')}"
+        for name, kind in IPSETS.items()
+        for verb in ("create", "flush")
+    ]
     lines += ["add ports 88", f"add ports {dice.choice(PORTS)}"]
     for ip in ("ip", "ip6"):
         lines += [f"add nets-{ip} {network}" for network in dice.sample(NETWORKS[ip], 2)]

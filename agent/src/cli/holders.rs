@@ -17,7 +17,7 @@ pub fn for_claims(ask: Ask, claims: &[ClaimReport]) -> Option<Refusal> {
     if claim.holders.iter().any(|holder| holder.pid == 1) {
         let unit =
             systemd::socket_units().into_iter().find(|unit| unit.port == claim.ports().first_port())?;
-        return Some(of_socket_unit(&unit));
+        return Some(of_socket_unit(&unit, claim));
     }
     let owner = claim.owner.as_ref().filter(|owner| owner.runtime == Some(Runtime::Podman))?;
     let Ok(Answer::Located { pid, .. }) = ask(&Query::Locate(owner.id.to_string())) else { return None };

@@ -89,9 +89,9 @@ pub fn writer(traces: &Traces) -> Option<Writer> {
 }
 
 fn jail<'a>(table: &str, name: &'a str) -> Option<&'a str> {
-    match table {
-        "f2b-table" => name.strip_prefix("addr-set-").or(name.strip_prefix("addr6-set-")),
-        _ => name.strip_prefix("f2b-"),
+    match table.starts_with("f2b-") {
+        true => name.strip_prefix("addr-set-").or(name.strip_prefix("addr6-set-")),
+        false => name.strip_prefix("f2b-"),
     }
 }
 

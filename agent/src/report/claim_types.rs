@@ -2,7 +2,7 @@
 
 use crate::ledger::state::{Claim, Resource};
 use crate::model::{
-    ClaimReport, ClaimType, Forward, Kept, Kind, Port, Process, Reservation, RuleOwner, text,
+    ClaimReport, ClaimType, Forward, Kept, Kind, Port, Process, Reservation, RuleOwner, State, text,
 };
 
 /// What `why` puts before it.
@@ -24,6 +24,7 @@ pub fn held_by(claim: &ClaimReport) -> String {
         (_, ClaimType::Forward, None) => format!("rule in {}", claim.rule.as_deref().unwrap_or_default()),
         (_, ClaimType::Conntrack, Some(target)) => format!("flows to {target}"),
         (_, ClaimType::Reservation, _) => "the engine's records".to_owned(),
+        _ if claim.state == State::Unknown => "no visible process".to_owned(),
         _ => "no process".to_owned(),
     }
 }

@@ -38,8 +38,9 @@ fn reserving(facts: &PortFacts) -> Option<Remedy> {
 }
 
 /// Stopping only the service would leave the port with systemd, which starts it again.
-pub fn of_socket_unit(unit: &SocketUnit) -> Refusal {
-    let units = Vec::from_iter([&unit.name].into_iter().chain(&unit.service));
+pub fn of_socket_unit(unit: &SocketUnit, claim: &ClaimReport) -> Refusal {
+    let running = unit.service.iter().filter(|_| claim.holders.iter().any(|it| it.pid != 1));
+    let units = Vec::from_iter([&unit.name].into_iter().chain(running));
     let quoted = Vec::from_iter(units.iter().map(|name| shell_word(name)));
     Refusal {
         reason: format!("systemd holds it for {}", unit.name),

@@ -9,7 +9,7 @@ use super::why::is_in_the_way;
 use crate::ledger::state::{Claim, Fault, Resource, Run};
 use crate::model::text::shell_word;
 use crate::model::{
-    BindFailure, Connection, FailedBind, Holder, Owner, PortFacts, PortPattern, Protocol, Subject,
+    BindFailure, Connection, FailedBind, Holder, Owner, PortFacts, PortPattern, Protocol, Role, Subject,
 };
 use crate::profiles;
 
@@ -40,8 +40,14 @@ impl Reporter<'_> {
         }
         notes.extend(claims.iter().find_map(|claim| self.about_daemon(claim)));
         for claim in claims.iter().filter(|claim| claim.is_live() && stray_holder(claim).is_none()).take(1) {
-            let is_other =
-                |binder: &&Holder| claim.resource.holders().iter().all(|it| it.comm != binder.comm);
+            // systemd binds through a helper that ends at once.
+            let is_other = |binder: &&Holder| {
+                claim
+                    .resource
+                    .holders()
+                    .iter()
+                    .all(|it| it.comm != binder.comm && it.role != Role::ServiceManager)
+            };
             let binder =
                 self.ledger.departed_binder(claim).filter(is_other).filter(|_| !claim.is_of_a_container());
             notes.extend(binder.map(|it| format!("{} {} bound it, and has exited.", it.comm, it.pid)));

@@ -7,7 +7,10 @@ use super::node::*;
 use super::nodes::troubled_node;
 use crate::daemon::answers::reporter;
 use crate::ledger::Ledger;
-use crate::model::{EventCounts, Kind, Leak, Role, Status, Stop, Tally, Time, Usage};
+use crate::model::{
+    EventCounts, Followed, Kind, Leak, LossKind, Observation, Protocol, Role, Status, Stop, Tally, Time,
+    TurnedAway, Usage,
+};
 use crate::notify::alerts::announcer::Announcer;
 use crate::serve::counters::Counters;
 use crate::serve::metrics::Scrape;
@@ -27,6 +30,10 @@ fn metrics_are_as_in_the_golden_file() {
     node.forwards.pop();
     node.pass(FORWARD_GRACE);
     node.want_port("web-1", tcp(80));
+    let lost = TurnedAway { protocol: Protocol::Tcp, port: 80, reason: "no_socket".to_owned(), count: 7 };
+    node.tell(Observation::TurnedAway(vec![(lost, LossKind::NoSocket)]));
+    let bypassed = Some([tcp(81)].into());
+    node.tell(Observation::Followed(Box::new(Followed { bypassed, ..Followed::default() })));
     node.changes.iter().for_each(|change| counters.count(change));
     counters.count_event(&node.refused_bind(tcp(80), None));
     let scrape = Scrape {

@@ -15,7 +15,7 @@ agent:
   grace: 10s
   # The same for NAT rules and conntrack entries, which a healthy node removes later.
   forwardGrace: 60s
-  # The time between two full looks at the node.
+  # The longest time between two looks at the node.
   interval: 15s
   logLevel: info
   # On the node. It carries owners and leaks over from one agent pod to the next.
@@ -27,6 +27,8 @@ agent:
     ports: []
     containers: []
     namespaces: []
+  # Ports that are meant to be open past the firewall, and raise no alert for it: [443, "30000-32767"]
+  allowExposed: []
 
 # The agent can post each leak to a webhook by itself, with no Prometheus in between.
 webhook:

@@ -88,7 +88,7 @@ fn remedy<'a>(node: &'a dyn Node, opening: &Opening<'a>, path: &Path, bypass: Op
     };
     let lasting = match bypass.and_then(|it| teller(node, it.question).quote(&it.stopped.at).writer) {
         Some(Writer::Fail2ban { jail }) => format!(
-            "Have the jail {jail} ban before NAT, with `banaction = nftables[chain=f2b-early, chain_hook=prerouting, chain_priority=-150, blocktype=drop]`"
+            "Have the jail {jail} ban before NAT, with `banaction = nftables[table=f2b-early, chain_hook=prerouting, chain_priority=-150, blocktype=drop]`"
         ),
         _ => lasting_fix(node, path),
     };

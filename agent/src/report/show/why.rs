@@ -97,7 +97,8 @@ pub fn show(screen: &mut Screen, explanation: &Explanation, notes: &[ClaimNote])
 /// Whoever cannot reach a port does not want its server stopped.
 fn is_wanted(explanation: &Explanation) -> bool {
     let is_fine = |path: &Path| !is_unreachable(path, &explanation.paths);
-    !explanation.conflicts.is_empty()
+    explanation.claims.is_empty()
+        || !explanation.conflicts.is_empty()
         || (explanation.broken.is_empty() && explanation.paths.iter().all(is_fine))
 }
 

@@ -115,6 +115,7 @@ helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
   "INTERVAL" $agent.interval
   "LOG_LEVEL" $agent.logLevel
   "ENGINE" (join "," $agent.engines)
+  "ALLOW_EXPOSED" (join "," $agent.allowExposed)
   "IGNORE_PORT" (join "," $agent.ignore.ports)
   "IGNORE_CONTAINER" (join "," $agent.ignore.containers)
   "IGNORE_NAMESPACE" (join "," $agent.ignore.namespaces)
