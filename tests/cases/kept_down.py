@@ -1,5 +1,6 @@
 """A container whose start has failed on a leak comes back, and no other is started."""
 
+from cases.automatic import told
 from rig import net
 from rig.advice import follow, words
 from rig.agent import Agent, Cli
@@ -50,5 +51,5 @@ def automatic_reclaim_says_when_and_starts_it() -> None:
     assert docker("start", "night", status=None).status
     assert "Automatic reclaim will try to free it in" in words(agent.text("why", 8603, status=1))
     eventually(lambda: "ended server" in agent.log and net.answer(8603) == "night", 90)
-    call = agent.webhook.wait_for("resolved", 8603)
+    call = told(agent, 8603, "done")
     assert "started container night" in call["text"] and not call["leak"]["kept_down"], call
