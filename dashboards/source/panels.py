@@ -10,7 +10,9 @@ from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 DATASOURCE = options.DataSourceRef(type_val="prometheus", uid="${datasource}")
 # Every selector holds this. Sums go by `instance`, the node, so that a new agent pod continues the line.
 ON = 'job=~"$job", instance=~"$instance"'
-NODE_LINK = "/d/portleak-node?${datasource:queryparam}&${job:queryparam}&var-instance=${__value.raw}"
+NODE_LINK = (
+    "/d/portleak-node?${datasource:queryparam}&${job:queryparam}&${__url_time_range}&var-instance=${__value.raw}"
+)
 
 
 def board(title: str, uid: str, description: str, *, one_node: bool) -> dashboard.Dashboard:

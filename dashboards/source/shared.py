@@ -141,8 +141,14 @@ def failed_binds() -> timeseries.Panel:
     )
 
 
+def growth(counter: str) -> str:
+    """A port's series begins with its first count, which `increase` alone would leave out."""
+    series = f"{counter}{{{ON}}}"
+    return f"({series} unless {series} offset $__rate_interval) or increase({series}[$__rate_interval])"
+
+
 def failed_binds_by_port() -> timeseries.Panel:
-    by_port = f"sum by (protocol, port) (increase(portleak_failed_binds_total{{{ON}}}[$__rate_interval]))"
+    by_port = f"sum by (protocol, port) ({growth('portleak_failed_binds_total')})"
     return steps(
         "Failed binds by port",
         "The ten ports with the most. `portleak history PORT` says who failed, and who had the port.",
@@ -151,7 +157,7 @@ def failed_binds_by_port() -> timeseries.Panel:
 
 
 def turned_away() -> timeseries.Panel:
-    each = f"sum by (protocol, port, reason) (increase(portleak_turned_away_total{{{ON}}}[$__rate_interval]))"
+    each = f"sum by (protocol, port, reason) ({growth('portleak_turned_away_total')})"
     return steps(
         "Clients turned away",
         "Failed connection attempts, for the ten worst ports. `portleak why PORT` says what stops them.",

@@ -92,6 +92,9 @@ def binding_alone(config: Mapping[str, object]) -> None:
     refusal = refusal_for_record(agent)
     assert "shopnet" in refusal["instead"] and "network rm" in agent.only_leak()["remedy"]["summary"]
     assert net.holders(PORT)
+    # On a slow guest, the rule was a leak of its own while Docker was down.
+    eventually(lambda: agent.webhook.history()[-1] == ("firing", PORT))
+    told = agent.webhook.history()
 
     if not config:
         clear_the_kernel()
@@ -103,7 +106,7 @@ def binding_alone(config: Mapping[str, object]) -> None:
     assert refusal_for_record(Cli()) == refusal
     Cli().text("wait", PORT, "--timeout", 0, status=1)
     apply(refusal, docker, agent)
-    assert agent.webhook.history() == [("firing", PORT), ("resolved", PORT)]
+    eventually(lambda: agent.webhook.history() == [*told, ("resolved", PORT)])
 
 
 @case(SYSTEMD, wide=ALL_DOCKERS[1:])

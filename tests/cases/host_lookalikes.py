@@ -90,4 +90,4 @@ def ok_socket_activation() -> None:
     is_no_leak(agent, 8130, lambda: net.holders(8130) == {1: "systemd"})
     why = agent.json("why", 8130)
     assert why["verdict"] == "in_use"
-    assert "socket activation" in why["summary"]
+    assert "hello.socket" in why["summary"]

@@ -2,8 +2,10 @@
 
 use super::profile::{Executor, Profile};
 
+pub const PROGRAM: &str = "nomad";
+
 pub const PROFILE: Profile = Profile {
-    executor: Some(Executor { name: "nomad", allocation, is_client }),
+    executor: Some(Executor { name: PROGRAM, allocation, is_client }),
     lease_directories: &["/run/cni"],
     ..Profile::NONE
 };

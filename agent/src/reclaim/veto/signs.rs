@@ -178,11 +178,14 @@ impl Node {
             return Some(Reply::Container(self.name(id)));
         }
         let leases = self.leases.get(&address).map_or(&[][..], Vec::as_slice);
-        // An allocation's id is none of its containers', so only a lease shows that the address is another's.
-        let may_be_owners = owner.is_some_and(|id| {
-            leases.iter().any(|holder| holder.ends_with(&**id))
-                || (leases.is_empty() && nomad::is_allocation(id))
-        });
+        let has_lease = owner.is_some_and(|id| leases.iter().any(|holder| holder.ends_with(&**id)));
+        // An allocation's id is none of its containers'. With no lease, any of them may be its own.
+        let unleased = owner.filter(|id| leases.is_empty() && nomad::is_allocation(id));
+        let may_be_owners = |tenant: &ContainerId| {
+            let is_named_for = |id: &ContainerId| self.name(tenant).label().contains(&**id);
+            has_lease
+                || unleased.is_some_and(|id| self.survey.has_program(nomad::PROGRAM) || is_named_for(id))
+        };
         let reply = self.replies.get(&address).cloned();
         // The kernel of a dead container's network still sends resets and neighbour replies.
         let served = reply.clone().filter(|reply| matches!(reply, Reply::Connection | Reply::Flows));
@@ -190,7 +193,7 @@ impl Node {
             Target::Sandbox(network) => match self.survey.running_in(*network).next() {
                 Some(tenant) => {
                     let is_another = if owner.is_some() {
-                        !may_be_owners
+                        !may_be_owners(&tenant.owner.id)
                     } else {
                         self.is_younger_stranger(tenant, proxy)
                     };
@@ -202,7 +205,7 @@ impl Node {
                 (Purpose::OneContainer, _) => None,
                 (Purpose::Forwarding, None) => Some(Reply::OnHost),
                 (_, Some(id)) if nomad::is_allocation(id) && !self.survey.is_unattended(id) => {
-                    may_be_owners.then_some(Reply::Allocation)
+                    (has_lease || leases.is_empty()).then_some(Reply::Allocation)
                 }
                 _ => None,
             }),

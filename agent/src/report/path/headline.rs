@@ -145,7 +145,13 @@ pub fn rewrite(story: &mut Explanation, subject: &Subject, is_client_named: bool
         }
         _ => false,
     };
+    // The summary already says whose rule takes a container's traffic.
+    let is_taken_away = story.claims.first().is_some_and(|claim| claim.foreign)
+        && story.claims.iter().any(|claim| !claim.foreign && claim.owner.is_some());
     story.summary = match trouble(&story.paths) {
+        Some(path) if is_taken_away && path.service.is_none() => {
+            format!("{} {}.", story.summary, capitalised(&fate(path)))
+        }
         Some(path) if !is_refused_start && !matches!(subject, Subject::Ports(_)) => {
             match taken(story, path) {
                 Some(taken) => {

@@ -140,6 +140,10 @@ impl Survey {
         inside.any(|task| !containers.members.contains_key(&task.key().pid))
     }
 
+    pub fn has_program(&self, name: &str) -> bool {
+        self.population.tasks.live().any(|task| task.stat.comm == name)
+    }
+
     /// Whether a Nomad allocation has an executor with neither a task nor a client.
     pub fn is_unattended(&self, allocation: &str) -> bool {
         self.population.unattended_allocations.contains(allocation)
