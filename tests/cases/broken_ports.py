@@ -135,7 +135,7 @@ def flow_passes_by(agent: Agent, owner: Container, port: int, heard: Callable[[]
     broken.recovers()
 
 
-@case(SYSTEMD, wide=OTHER_HOSTS)
+@case(wide=(SYSTEMD, *OTHER_HOSTS))
 def cni_flow_without_nat() -> None:
     agent = engine_agent()
     syslog = Pod("syslog", 8426, "udp", f"ln -s usr/lib usr/lib64 /; {RECORD_UDP}", TASK_PROGRAMS)

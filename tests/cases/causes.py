@@ -123,7 +123,7 @@ def the_kernels_own_refusals_come_with_a_command() -> None:
         eventually(lambda: "IPV6_V6ONLY" in agent.text("why", 8621).out)
 
 
-@case(SYSTEMD)
+@case(wide=(SYSTEMD,))
 def a_stopped_shim_is_let_go_on() -> None:
     docker, agent = Docker(), Agent()
     held = docker.publish("held", 8622)

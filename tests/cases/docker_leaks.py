@@ -104,7 +104,7 @@ def docker_udp_and_ipv6_proxies() -> None:
     eventually(lambda: agent.webhook.history() == [("firing", 5353)] * 2 + [("resolved", 5353)] * 2)
 
 
-@case(SYSTEMD)
+@case(wide=(SYSTEMD,))
 def docker_no_proxy_stalled() -> None:
     """Without the userland proxy the port's only holder is dockerd, which every container needs."""
     docker, agent = Docker({"userland-proxy": False}), socket_agent()
@@ -121,7 +121,7 @@ def docker_no_proxy_stalled() -> None:
     leak.clears()
 
 
-@case(SYSTEMD)
+@case(wide=(SYSTEMD,))
 def docker_proxy_misroutes() -> None:
     """Proxies outlive dockerd, and the next container gets the address that they forward to."""
     wrapper = Path("/opt/proxy-wrapper")

@@ -15,7 +15,7 @@ from rig.processes import Process
 from rig.system import Background, defer, eventually, has_exited, run, send_signal, succeeds
 
 
-@case(SYSTEMD, wide=OTHER_HOSTS)
+@case(wide=(SYSTEMD, *OTHER_HOSTS))
 def ok_docker_restart() -> None:
     """Each restart is a new owner under the same id, which takes the port again."""
     docker, agent = Docker(), patient_agent()
@@ -59,7 +59,7 @@ def tear_down_at_once(agent: Agent, count: int) -> None:
     assert agent.metric("portleak_port_release_seconds_count") > 0
 
 
-@case(SYSTEMD)
+@case(wide=(SYSTEMD,))
 def ok_mass_teardown() -> None:
     tear_down_at_once(patient_agent(), 3)
 

@@ -23,7 +23,7 @@ from rig.shaped import Shaped, leak
 from rig.system import defer, eventually, run, scratch, send_signal, throughout
 
 
-@case(SYSTEMD)
+@case(wide=(SYSTEMD,))
 def docker_appears_hangs_and_restarts() -> None:
     Docker.service("stop")
     agent = Agent("--interval", "2s", grace=3, forward_grace=60)

@@ -15,7 +15,7 @@ from rig.processes import Process, rename
 from rig.system import defer, eventually, has_exited, run, send_signal, sh
 
 
-@case(SYSTEMD, wide=OTHER_HOSTS)
+@case(wide=(SYSTEMD, *OTHER_HOSTS))
 def process_escapes() -> None:
     """The listener is moved out of the container's cgroup, so Docker misses it."""
     docker, agent = Docker(), socket_agent()

@@ -40,7 +40,7 @@ def reclaim_names_it_and_starts_it_only_when_asked() -> None:
     assert {docker.inspect(it, ".State.Running") for it in (stopped, elsewhere)} == {"false"}
 
 
-@case(SYSTEMD)
+@case(wide=(SYSTEMD,))
 def automatic_reclaim_says_when_and_starts_it() -> None:
     docker = Docker()
     setting = {"PORTLEAK_AUTO_RECLAIM_START": "enabled"}

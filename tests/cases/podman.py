@@ -38,7 +38,7 @@ def podman_conmon_stopped() -> None:
     leak.clears()
 
 
-@case(SYSTEMD)
+@case(wide=(SYSTEMD,))
 def podman_conmon_killed() -> None:
     """Podman's clean-up never runs. Its neighbour's rule is in the same netavark chain, and has to stay."""
     podman = Podman()

@@ -19,7 +19,7 @@ from rig.system import eventually, has_exited, run, send_signal
 PTRACE_DETACH, PTRACE_SEIZE, PTRACE_INTERRUPT = 17, 0x4206, 0x4207
 
 
-@case(SYSTEMD)
+@case(wide=(SYSTEMD,))
 def republish_while_a_neighbour_answers() -> None:
     docker, agent = Docker({"live-restore": True}), socket_agent()
     old = docker.publish("old", 8400)

@@ -25,7 +25,7 @@ def saved_owner_names(agent: Agent) -> set[str | None]:
     return {names.get(claim["memory"]["owner"]) for claim in ledger["claims"]}
 
 
-@case(SYSTEMD)
+@case(wide=(SYSTEMD,))
 def a_container_dies_while_the_agent_is_down() -> None:
     """Docker cannot be asked afterwards, so the name has to come from the state file."""
     docker, agent = Docker(), socket_agent()
@@ -51,7 +51,7 @@ def a_container_dies_while_the_agent_is_down() -> None:
     eventually(lambda: agent.webhook.history() == [("firing", 8600), ("resolved", 8600)])
 
 
-@case(BARE)
+@case(wide=(BARE,))
 def killed_at_random_moments() -> None:
     """A kill between a call's arrival and its record repeats that call. The leak itself never changes."""
     dice, agent, ports = random.Random(6), Agent(), range(8000, 8008)

@@ -65,7 +65,7 @@ def containers_come_and_go(count: int) -> None:
     agent.memory_returns_to(before)
 
 
-@case(BARE)
+@case(wide=(BARE,))
 def two_hundred_containers_come_and_go() -> None:
     containers_come_and_go(200)
 
@@ -122,7 +122,8 @@ def the_kernel_maps_overflow_during_a_leak() -> None:
     """bpftool fills the tables of pids, which would otherwise take more processes than the guest can hold."""
     agent = Agent()
     before, batch = agent.resident_kib(), scratch() / "batch"
-    tables = [table for table in run("bpftool", "-j", "map", "show").json if table["type"] == "hash"]
+    maps = run("bpftool", "-j", "map", "show").json
+    tables = [table for table in maps if table["type"] == "hash" and table["bytes_key"] == 4]
     assert {table["name"] for table in tables} == {"BINDERS", "WATCHED_PIDS"}
     for table in tables:
         keys = ((1 << 30 | index).to_bytes(4, "little").hex(" ") for index in range(table["max_entries"]))

@@ -153,7 +153,7 @@ def gives_the_next_step_where_there_is_no_leak() -> None:
         "127.0.0.2:8320"
     )
     assert "includes 127.0.0.1" in note("127.0.0.1:8321")
-    assert "takes IPv4 too" in note(8322) and "only IPv6" in note(8323)
+    assert "takes IPv4 too" in note("0.0.0.0:8322") and "only IPv6" in note(8323)
 
     assert "denied" in run("setpriv", "--reuid=65534", "busybox", "httpd", "-p", 80, status=1).err
     assert "was not allowed to bind 80/tcp" in note(80) and "CAP_NET_BIND_SERVICE" in note(80)
