@@ -225,7 +225,13 @@ def compare(seeds: range, has_ipset: bool = False) -> None:
     wrong: list[str] = []
     began = time.monotonic()
     for seed in seeds:
-        rules, predictions = node.load(seed), node.predictions()
+        try:
+            rules = node.load(seed)
+        except AssertionError as refusal:
+            # The dice may still throw a rule that contradicts itself.
+            assert "conflicting" in str(refusal), refusal
+            continue
+        predictions = node.predictions()
         attempts = [
             Client(
                 namespace,
@@ -250,6 +256,7 @@ def compare(seeds: range, has_ipset: bool = False) -> None:
         assert len(wrong) < 24, "\n".join(wrong)
     note(f"{outcomes.total()} connections in {time.monotonic() - began:.0f} s: {dict(outcomes)}")
     assert not wrong, "\n".join(wrong)
+    assert outcomes.total() >= 80 * len(seeds), outcomes
     assert all(outcomes[outcome] > outcomes.total() / 10 for outcome in ("served", "refused", "dropped")), (
         outcomes
     )
@@ -263,4 +270,4 @@ def predictions_agree_with_the_kernel() -> None:
 
 @case(wide=[FIREWALLS], seconds=3600)
 def twenty_thousand_predictions_agree_with_the_kernel() -> None:
-    compare(range(8, 248), has_ipset=True)
+    compare(range(8, 258), has_ipset=True)

@@ -147,7 +147,12 @@ class Rules:
         return self.dice.choice(choices)
 
     def rule(self, chains: list[str]) -> str:
-        protocol, tongue = self.dice.choice(["tcp", "udp"]), not self.is_nft
+        protocol = self.dice.choice(["tcp", "udp"])
+        # nft refuses a rule that names two protocols.
+        return self.rule_for(protocol, chains).replace("ct protocol tcp", f"ct protocol {protocol}")
+
+    def rule_for(self, protocol: str, chains: list[str]) -> str:
+        tongue = not self.is_nft
         makers: list[Callable[[], Words]] = [self.address, self.link, self.state]
         if self.kind == "nat" and self.dice.random() < 0.75:
             makers = [self.address, self.state]

@@ -20,7 +20,7 @@ use crate::sources::probes::Losses;
 const SETTLING: Duration = Duration::from_secs(1);
 /// Each time reads every rule. So the agent rests for this long for each rule and each port, and for ten times as
 /// long as it has worked.
-const REST_PER_ITEM: Duration = Duration::from_millis(20);
+const REST_PER_ITEM: Duration = Duration::from_millis(80);
 const LONGEST_REST: Duration = Duration::from_secs(10 * 60);
 /// Nothing announces a change to an ipset, to IPVS or to a container's own rules.
 const RESTS_BETWEEN_ROUTINES: u32 = 30;

@@ -23,8 +23,10 @@ pub struct NatRules {
     pub spared: Arc<[String]>,
     /// Those in use: `nf_tables`, `iptables-legacy`.
     pub backends: Vec<&'static str>,
-    /// Some rule may have gone and come back since the last read.
+    /// Any rule, whoever's it is, since the last read.
     pub may_have_changed: bool,
+    /// A rule on the way to a forward may have gone and come back since then.
+    pub may_have_been_away: bool,
 }
 
 /// What is kept of a table.
@@ -92,5 +94,6 @@ pub fn merge(tables: &[&Summary]) -> NatRules {
         spared: tables.iter().flat_map(|table| table.spared.iter().cloned()).collect(),
         backends: in_use.map(Backend::name).collect(),
         may_have_changed: true,
+        may_have_been_away: true,
     }
 }

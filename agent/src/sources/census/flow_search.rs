@@ -26,9 +26,9 @@ pub struct FlowSearch {
 }
 
 impl FlowSearch {
-    pub fn note_rules(&mut self, may_have_changed: bool, spared: Arc<[String]>) {
+    pub fn note_rules(&mut self, may_have_been_away: bool, spared: Arc<[String]>) {
         self.spared = spared;
-        self.rules_have_changed |= may_have_changed;
+        self.rules_have_changed |= may_have_been_away;
     }
 
     /// `None` if no search is due.

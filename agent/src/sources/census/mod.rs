@@ -186,7 +186,7 @@ impl Census {
             ..Health::new(source::NAT, rules.failure.map_or(Ok(detail), Err))
         });
         self.cache.foreign_rules.take_if(|_| rules.may_have_changed);
-        self.flow_search.note_rules(rules.may_have_changed, rules.spared);
+        self.flow_search.note_rules(rules.may_have_been_away, rules.spared);
 
         let Some(read) = (!view::has_left_the_host()).then(cilium::host_ports).flatten() else { return };
         snapshot.complete.lacks_cilium = read.is_err();

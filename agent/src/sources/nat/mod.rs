@@ -26,6 +26,8 @@ pub struct NatReader {
     /// What nf_tables held at `generation`.
     nftables: Vec<Summary>,
     generation: Option<u32>,
+    /// Of those tables. A rule that is written again has a new handle, and kube-proxy's are not among them.
+    handles: Option<Vec<u64>>,
     /// A commit changes the generation an instant before the rules, so only a second read is kept.
     settled: bool,
     /// For each family, what the last read found of its legacy table.
@@ -55,6 +57,8 @@ impl NatReader {
         let in_use = Family::ALL.map(|family| legacy::is_in_use(family, IPTABLES_TABLE).unwrap_or(true));
         let legacy = (in_use, legacy_changes);
         let is_countable = legacy_changes.is_some() || in_use == [false; 2];
+        let handles = self.handles.clone();
+        let forwards = self.last.as_ref().map(|(_, rules)| rules.forwards.clone());
         let refreshed = retrying(|| self.refresh());
         let known = self.last.take().filter(|(then, rules)| {
             matches!(refreshed, Ok(false))
@@ -65,7 +69,13 @@ impl NatReader {
         });
         let may_have_changed = known.is_none();
         let last = known.unwrap_or_else(|| (legacy, self.add_legacy(refreshed.err())));
-        NatRules { may_have_changed, ..self.last.insert(last).1.clone() }
+        let has_stayed = !anew
+            && in_use == [false; 2]
+            && handles.is_some()
+            && handles == self.handles
+            && forwards.as_ref() == Some(&last.1.forwards);
+        let may_have_been_away = may_have_changed && !has_stayed;
+        NatRules { may_have_changed, may_have_been_away, ..self.last.insert(last).1.clone() }
     }
 
     fn add_legacy(&mut self, nftables_error: Option<io::Error>) -> NatRules {
@@ -102,7 +112,9 @@ impl NatReader {
     fn refresh(&mut self) -> io::Result<bool> {
         let Some(mut kernel) = Nftables::open()? else {
             let had_tables = self.generation.is_some();
-            self.forget_nftables();
+            if had_tables {
+                self.forget_nftables();
+            }
             return Ok(had_tables);
         };
         let unchanged = self.generation == Some(kernel.generation);
@@ -110,6 +122,7 @@ impl NatReader {
             return Ok(false);
         }
         let tables = kernel.consistently(nftables::tables)?;
+        self.handles = handles(&tables);
         self.nftables = tables.iter().map(Summary::of).collect::<io::Result<_>>()?;
         (self.generation, self.settled) = (Some(kernel.generation), unchanged);
         Ok(true)
@@ -118,6 +131,16 @@ impl NatReader {
     fn forget_nftables(&mut self) {
         *self = Self { legacy: self.legacy, ..Self::default() };
     }
+}
+
+/// `None` if a map publishes ports, since its elements have no handles.
+fn handles(tables: &[Table]) -> Option<Vec<u64>> {
+    let mut handles = Vec::new();
+    for table in tables {
+        handles.push(table.serial);
+        handles.extend(table.chains.values().flatten().map(|entry| entry.handle));
+    }
+    tables.iter().all(|table| table.maps.is_empty()).then_some(handles)
 }
 
 /// The rules as they are now.
