@@ -9,7 +9,9 @@ use crate::model::{Breakage, LossKind, Path, PathCause, Port, PortPaths, Time};
 fn unintended(path: &Path) -> Option<PathCause> {
     use PathCause::{ConntrackFull, NoForwarding, NoRoute, QueueFull, WrongAddress};
     let is_in_container = path.reaches.as_ref().is_some_and(|it| it.owner.is_some());
-    let cause = path.cause.filter(|_| path.outcome.is_failure())?;
+    // Many engines publish no port on loopback, and mean that.
+    let is_on_loopback = path.cause == Some(NoRoute) && path.to.is_loopback();
+    let cause = path.cause.filter(|_| path.outcome.is_failure() && !is_on_loopback)?;
     (matches!(cause, NoForwarding | NoRoute | ConntrackFull | QueueFull)
         || (cause == WrongAddress && is_in_container))
         .then_some(cause)
@@ -38,7 +40,12 @@ impl Ledger {
         );
         let fault = |(port, own): (&Port, &PortPaths)| {
             let (run, _) = self.runs.live(&own.owner.as_ref().filter(|_| !own.is_paused)?.id)?;
-            let last_loss = |cause: PathCause| self.losses.last(*port, |kind| fits(cause, kind));
+            // Where the kernel gives no reason, a rule in anyone's way may be what has lost them.
+            let is_filtered = own.paths.iter().any(|path| path.cause == Some(PathCause::Filtered));
+            let last_loss = |cause: PathCause| {
+                self.losses
+                    .last(*port, |kind| fits(cause, kind) && !(is_filtered && kind == LossKind::Untold))
+            };
             let is_losing = |cause: &PathCause| {
                 last_loss(*cause).is_some_and(|last| now < last + self.policy.forward_grace)
             };
