@@ -196,8 +196,8 @@ fn is_new_attempt(tuple: &Tuple, sequence: u32) -> bool {
     // SAFETY: a tuple is 40 bytes without padding, aligned as the array is.
     let key = unsafe { &*(&raw const *tuple).cast::<[u32; 10]>() };
     // SAFETY: the helper takes nothing and cannot fail.
-    let stamp =
-        if tuple.protocol == TCP { sequence } else { (unsafe { bpf_ktime_get_boot_ns() } >> 30) as u32 };
+    let seconds = || (unsafe { bpf_ktime_get_boot_ns() } >> 30) as u32;
+    let stamp = if tuple.protocol == TCP { sequence } else { seconds() };
     let Some(known) = ATTEMPTS.get_ptr_mut(key) else {
         return ATTEMPTS.insert(key, stamp, 0).is_ok();
     };
