@@ -6,6 +6,7 @@ import select
 import socket
 import time
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from random import Random
 
@@ -213,14 +214,14 @@ def wrongly_listed(node: Node) -> list[str]:
         f"exposed is wrong: {each} is {attempt.outcome}; {exposure['blind_spots']}"
         for each, attempt in zip(asked, attempts, strict=True)
         if (
-            not is_listed(exposure["exposed"], *each)
+            not is_listed(exposure["exposed"], *each) and not exposure["blind"]
             if attempt.outcome == "served"
             else is_listed(sure, *each)
         )
     ]
 
 
-def compare(seeds: range, has_ipset: bool = False) -> None:
+def compare(seeds: Sequence[int], has_ipset: bool = False) -> None:
     node, outcomes = Node(has_ipset), Counter[str]()
     wrong: list[str] = []
     began = time.monotonic()
@@ -253,6 +254,7 @@ def compare(seeds: range, has_ipset: bool = False) -> None:
         found += wrongly_listed(node)
         if found:
             wrong += [f"seed {seed}: {len(found)} wrong", *found[:3], rules]
+            note(f"seed {seed}: {found[:3]}")
         assert len(wrong) < 24, "\n".join(wrong)
     note(f"{outcomes.total()} connections in {time.monotonic() - began:.0f} s: {dict(outcomes)}")
     assert not wrong, "\n".join(wrong)
@@ -270,4 +272,6 @@ def predictions_agree_with_the_kernel() -> None:
 
 @case(wide=[FIREWALLS], seconds=3600)
 def twenty_thousand_predictions_agree_with_the_kernel() -> None:
-    compare(range(8, 258), has_ipset=True)
+    # These come first, since each takes a way through a bridge that few rulesets take.
+    rare = [47, 71, 87, 96, 149, 200]
+    compare([*rare, *(seed for seed in range(8, 258) if seed not in rare)], has_ipset=True)

@@ -170,7 +170,7 @@ impl<'a> Walk<'a, '_> {
         for branch in self.hook(Place::new(stack, Stage::Ingress, Some(link), None), branch) {
             match bridge {
                 Some(bridge) => self.switch(stack, bridge, link, address, branch),
-                None => self.receive(stack, link, None, branch),
+                None => self.receive(stack, link, branch),
             }
         }
     }
@@ -184,46 +184,32 @@ impl<'a> Walk<'a, '_> {
         branch: Branch<'a>,
     ) {
         let first = of_bridge(stack, Stage::Prerouting, Some(port), None);
-        if self.node.stack(stack).link_with(address).is_some() {
-            let places = [
-                first,
-                Place { stage: Stage::Input, ..first },
-                Place::new(stack, Stage::Ingress, Some(bridge), None),
-            ];
-            for branch in self.hooks(&places, branch) {
-                self.receive(stack, bridge, Some(port), branch);
-            }
-        } else if bridge.filtered.contains(&branch.state.packet.family()) {
-            let before = branch.state.packet.flow.destination.ip();
-            for mut branch in
-                self.hooks(&[first, Place::new(stack, Stage::Prerouting, Some(bridge), None)], branch)
-            {
-                match () {
-                    _ if branch.state.packet.flow.destination.ip() == before => {
-                        self.forward_frame(stack, bridge, port, address, branch)
+        let is_for_here = self.node.stack(stack).link_with(address).is_some();
+        let way_up =
+            [Place { stage: Stage::Input, ..first }, Place::new(stack, Stage::Ingress, Some(bridge), None)];
+        for branch in self.hook(first, branch) {
+            if bridge.filtered.contains(&branch.state.packet.family()) {
+                // br_netfilter runs IP's prerouting hook before the bridge decides where the frame goes.
+                let before = branch.state.packet.flow.destination.ip();
+                for mut branch in self.hook(Place::new(stack, Stage::Prerouting, Some(bridge), None), branch)
+                {
+                    let is_redirected = branch.state.packet.flow.destination.ip() != before;
+                    if is_redirected && self.stays_on(stack, bridge, &mut branch) {
+                        self.forward_frame(stack, bridge, port, next_hop(&branch), branch);
+                    } else if is_redirected || is_for_here {
+                        self.hooks(&way_up, branch)
+                            .into_iter()
+                            .for_each(|it| self.route_in(stack, bridge, it));
+                    } else {
+                        self.forward_frame(stack, bridge, port, address, branch);
                     }
-                    _ if self.stays_on(stack, bridge, &mut branch) => {
-                        self.bridge_through_ip(stack, bridge, port, branch)
-                    }
-                    _ => self.route_in(stack, bridge, branch),
                 }
-            }
-        } else {
-            for branch in self.hook(first, branch) {
+            } else if is_for_here {
+                self.hooks(&way_up, branch).into_iter().for_each(|it| self.receive(stack, bridge, it));
+            } else {
                 self.forward_frame(stack, bridge, port, address, branch);
             }
         }
-    }
-
-    /// A frame that NAT has aimed at another address of its own bridge.
-    pub(super) fn bridge_through_ip(
-        &mut self,
-        stack: StackId,
-        bridge: &'a Link,
-        port: &'a Link,
-        branch: Branch<'a>,
-    ) {
-        self.forward_frame(stack, bridge, port, next_hop(&branch), branch);
     }
 
     fn forward_frame(

@@ -147,34 +147,22 @@ impl<'a> Walk<'a, '_> {
         }
     }
 
-    /// A packet that has come in on `link`. If that is a bridge, `port` is where.
-    pub(super) fn receive(
-        &mut self,
-        stack: StackId,
-        link: &'a Link,
-        port: Option<&'a Link>,
-        branch: Branch<'a>,
-    ) {
-        let before = branch.state.packet.flow.destination.ip();
-        for mut branch in self.hook(Place::new(stack, Stage::Prerouting, Some(link), None), branch) {
-            let is_redirected = branch.state.packet.flow.destination.ip() != before;
+    /// A packet that has come in on `link`.
+    pub(super) fn receive(&mut self, stack: StackId, link: &'a Link, branch: Branch<'a>) {
+        for branch in self.hook(Place::new(stack, Stage::Prerouting, Some(link), None), branch) {
             if link.kind == LinkKind::Loopback {
                 // It keeps the route that it was sent with.
                 self.input(stack, link, branch);
-            } else if let Some(port) =
-                port.filter(|_| is_redirected && self.stays_on(stack, link, &mut branch))
-            {
-                self.bridge_through_ip(stack, link, port, branch);
             } else {
                 self.route_in(stack, link, branch);
             }
         }
     }
 
-    /// Whether br_netfilter keeps a frame on its bridge after DNAT. That needs no forwarding.
+    /// Whether br_netfilter keeps a frame on its bridge after DNAT. Only IPv4 needs forwarding for that.
     pub(super) fn stays_on(&self, stack: StackId, bridge: &Link, branch: &mut Branch<'a>) -> bool {
         let packet = branch.state.packet;
-        let route = bridge.filtered.contains(&packet.family()).then(|| {
+        let route = (packet.family() == Family::V6 || bridge.forwards_ipv4).then(|| {
             self.route(
                 stack,
                 packet.flow.destination.ip(),
@@ -292,8 +280,11 @@ impl<'a> Walk<'a, '_> {
             }
             _ => return self.lost(branch, obstacle),
         };
-        // Only a closed port's reset is left for conntrack to recognise.
-        let is_attached = leg != Leg::Reset || matches!(obstacle, Obstacle::Filtered(_));
+        // What a closed port answers is left for conntrack to recognise.
+        let is_attached = !matches!(obstacle, Obstacle::NoListener { .. } | Obstacle::Untranslated { .. });
+        // The reset for a bridged frame goes straight back, so no NAT is undone.
+        let is_sent_back =
+            place.stage == Stage::Ingress || place.is_of_bridge || (place.is_bridged && leg == Leg::Reset);
         branch.refusal = Some(obstacle);
         branch.start_packet(packet.flow.reversed(), leg);
         if let Tracking::Of { connection, is_reply, .. } = packet.tracking
@@ -302,7 +293,7 @@ impl<'a> Walk<'a, '_> {
             branch.state.packet.tracking =
                 Tracking::Of { connection, is_reply: !is_reply, state: bits::STATE_RELATED };
         }
-        match place.came_in.filter(|_| place.stage == Stage::Ingress || place.is_of_bridge) {
+        match place.came_in.filter(|_| is_sent_back) {
             Some(link) => self.transmit(place.stack, link, branch),
             None => self.send(place.stack, branch),
         }
