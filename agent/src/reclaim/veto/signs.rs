@@ -192,8 +192,13 @@ impl Node {
         self.targets.get(&address)?.iter().find_map(|target| match target {
             Target::Sandbox(network) => match self.survey.running_in(*network).next() {
                 Some(tenant) => {
+                    // The owner's lease may be a stale one, of a network that has been renamed.
+                    let is_leased_to_another = self.survey.running_in(*network).any(|it| {
+                        Some(&it.owner.id) != owner
+                            && leases.iter().any(|holder| holder.ends_with(&*it.owner.id))
+                    });
                     let is_another = if owner.is_some() {
-                        !may_be_owners(&tenant.owner.id)
+                        is_leased_to_another || !may_be_owners(&tenant.owner.id)
                     } else {
                         self.is_younger_stranger(tenant, proxy)
                     };
