@@ -5,7 +5,7 @@ import signal
 import socket
 from collections.abc import Callable
 
-from rig import bridged, net
+from rig import bridged, clients, net
 from rig.agent import Agent, Cli
 from rig.bridged import Bridged
 from rig.catalog import BARE, SYSTEMD, case
@@ -85,6 +85,7 @@ def reclaim_in_a_deploy_script() -> None:
 def a_docker_containers_day() -> None:
     """It is watched as it starts, waited for, listed and looked into, and a second one cannot start."""
     docker, agent = Docker(), Agent(grace=10, forward_grace=60)
+    clients.plug_in_outside()
     watch = agent.watch("--container", "shop")
     script = f"until [ -e /go ]; do sleep 1; done; {web_server('shop')}"
     shop = docker.start("shop", script, "-p", "8095:80")
