@@ -68,18 +68,18 @@ pub fn port_facts(patterns: &[PortPattern]) -> io::Result<PortFacts> {
         UdpSocket::bind((*address, 0)).is_err_and(|it| it.kind() == io::ErrorKind::AddrNotAvailable)
     };
     let missing_addresses = patterns.iter().filter_map(|it| it.one_address()).filter(lacks).collect();
-    let ephemeral = ephemeral_ports();
+    let range = setting("ip_local_port_range");
     Ok(PortFacts {
-        connections: describe(&entries)?,
+        connections: describe(&entries, &range)?,
         dual_stack,
         first_unprivileged_port,
-        ephemeral,
+        ephemeral: ephemeral_ports(&range),
         missing_addresses,
     })
 }
 
-fn ephemeral_ports() -> EphemeralPorts {
-    let [first, last] = setting("ip_local_port_range")[..] else { return EphemeralPorts::default() };
+fn ephemeral_ports(range: &[u16]) -> EphemeralPorts {
+    let [first, last] = *range else { return EphemeralPorts::default() };
     let reserved = host::read_text("/proc/sys/net/ipv4/ip_local_reserved_ports").unwrap_or_default();
     EphemeralPorts { first, last, reserved: reserved.split(',').flat_map(str::parse).collect() }
 }
@@ -118,8 +118,7 @@ fn is_reusable(entry: &Entry) -> Option<bool> {
     }
 }
 
-fn describe(entries: &[Entry]) -> io::Result<Vec<Connection>> {
-    let ephemeral = setting("ip_local_port_range");
+fn describe(entries: &[Entry], ephemeral: &[u16]) -> io::Result<Vec<Connection>> {
     let mut connections: Vec<Connection> = entries
         .iter()
         .map(|entry| Connection {
@@ -130,7 +129,7 @@ fn describe(entries: &[Entry]) -> io::Result<Vec<Connection>> {
             seconds_left: (entry.state == TIME_WAIT || entry.inode == 0)
                 .then_some(entry.timer_millis.div_ceil(1000)),
             holders: Vec::new(),
-            accepted: was_accepted(entry, &ephemeral),
+            accepted: was_accepted(entry, ephemeral),
             reusable: is_reusable(entry),
         })
         .collect();
