@@ -47,7 +47,7 @@ def check_krew_manifest(dist: Path) -> None:
         archive = dist / platform["uri"].rpartition("/")[2]
         assert archive.name.endswith("-{os}-{arch}.tar.gz".format(**platform["selector"]["matchLabels"]))
         assert hashlib.sha256(archive.read_bytes()).hexdigest() == platform["sha256"]
-        assert {platform["bin"], "LICENSE-MIT"} <= contents(archive).keys()
+        assert {platform["bin"], "LICENSE", "LICENSE-MIT"} <= contents(archive).keys()
 
 
 def check_tarballs(dist: Path) -> None:

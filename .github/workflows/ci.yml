@@ -31,5 +31,8 @@ jobs:
           # The upgrade test builds the first release.
           fetch-depth: 0
           persist-credentials: false
+      - name: Make room for the wide run
+        if: contains(matrix.command, '--wide')
+        run: sudo rm -rf /usr/local/lib/android /usr/local/.ghcup /usr/share/dotnet /usr/share/swift /opt/hostedtoolcache
       - run: rustup default 1.95.0 && rustup component add clippy rustfmt
       - run: ${{ matrix.command }}

@@ -17,6 +17,8 @@ pub struct Diagnosis {
 pub struct Check {
     pub name: String,
     pub ok: bool,
+    /// It fails because the kernel allows no more, and so pages nobody.
+    pub unsupported: bool,
     pub detail: String,
     pub fix: Option<String>,
 }

@@ -21,6 +21,9 @@ pub struct Question {
     /// In seconds since 1970, so that it cannot be put again later.
     #[serde(default)]
     pub asked: u64,
+    /// The node's, if the question may come to another agent first.
+    #[serde(default)]
+    pub address: Option<std::net::IpAddr>,
 }
 
 pub fn seconds_now() -> u64 {
@@ -33,6 +36,12 @@ pub struct Printed {
     pub status: i32,
     pub out: String,
     pub err: String,
+}
+
+pub fn random_secret() -> Option<String> {
+    let mut bytes = [0; SHORTEST_SECRET];
+    SystemRandom::new().fill(&mut bytes).ok()?;
+    Some(bytes.map(|byte| format!("{byte:02x}")).concat())
 }
 
 pub struct Key(LessSafeKey);

@@ -15,4 +15,7 @@ if __name__ == "__main__":
     for link in dashboard.links or []:
         # The SDK's default hides a link in a menu.
         link.placement = None  # type: ignore[assignment]
+    for variable in dashboard.templating.list_val or []:
+        # The SDK writes these for every variable, but only an interval has them.
+        variable.auto = variable.auto_count = variable.auto_min = None
     print(json.dumps(dashboard, cls=JSONEncoder, indent=2, sort_keys=True))

@@ -4,7 +4,8 @@ from grafana_foundation_sdk.builders import dashboard, timeseries
 from grafana_foundation_sdk.models.common import VisibilityMode
 
 import shared
-from panels import ON, board, graph, setting, steps, timeline
+import verdict
+from panels import ON, board, graph, setting, timeline
 
 
 def rate(metric: str, by: str, only: str = "") -> str:
@@ -39,55 +40,32 @@ def release_times(title: str, claims: str, flag: str) -> timeseries.Panel:
 
 def build() -> dashboard.Dashboard:
     node = board("portleak / Node", "portleak-node", "One node's ports, and its agent's health.", one_node=True)
-    shared.add_verdict(node)
+    verdict.add_to(node)
+    up = f"min by (source) (portleak_source_up{{{ON}}})"
     return (
-        node.with_row(dashboard.Row("Ports"))
-        .with_panel(
-            steps(
-                "Ports by state",
-                "Releasing means that the owner is dead and the grace period has not run out.",
-                {"{{state}}": f"sum by (state) (portleak_ports{{{ON}}})"},
-            )
-        )
+        node.with_row(dashboard.Row("What has happened?"))
+        .with_panel(shared.when_it_began())
         .with_panel(shared.turned_away())
-        .with_panel(shared.failed_binds())
         .with_panel(shared.failed_binds_by_port())
         .with_panel(shared.automatic_reclaim())
+        .with_row(dashboard.Row("Is the grace long enough?"))
         .with_panel(release_times("Time to release a socket", "socket", "--grace"))
         .with_panel(release_times("Time to release a forward or flow", "forward|conntrack", "--forward-grace"))
-        .with_row(dashboard.Row("What the agent sees"))
-        .with_panel(
-            graph(
-                "Kernel events",
-                "Events that passed the probes' filters and reached the agent.",
-                "ops",
-                {"{{event}}": rate("portleak_events_total", "event")},
-            )
-        )
-        .with_panel(
-            graph(
-                "Lost events",
-                "Events that the agent was too slow for. The next census makes up for them, late.",
-                "ops",
-                {"{{event}}": rate("portleak_events_lost_total", "event")},
-            ).axis_soft_max(1)
-        )
+        .with_row(dashboard.Row("Is the agent well?"))
         .with_panel(
             timeline(
                 "Sources",
                 "Each probe, table and engine. An engine that is not installed has no row.",
                 "{{source}}",
-                f"min by (source) (portleak_source_up{{{ON}}})",
+                f"2 * max by (source) (portleak_source_unsupported{{{ON}}}) or {up}",
             )
         )
-        .with_row(dashboard.Row("What the agent costs"))
         .with_panel(
             graph(
                 "CPU",
                 "Share of one core. The probes' time is charged to the processes that trigger them.",
                 "percentunit",
                 {"agent": rate("process_cpu_seconds_total", "instance")},
-                span=8,
             )
         )
         .with_panel(
@@ -96,16 +74,6 @@ def build() -> dashboard.Dashboard:
                 "Resident memory of the agent's process.",
                 "bytes",
                 {"agent": f"max(process_resident_memory_bytes{{{ON}}})"},
-                span=8,
-            )
-        )
-        .with_panel(
-            graph(
-                "Census time",
-                "How long the latest look at the node took.",
-                "s",
-                {"census": f"max(portleak_census_duration_seconds{{{ON}}})"},
-                span=8,
             )
         )
     )

@@ -10,9 +10,9 @@ from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 DATASOURCE = options.DataSourceRef(type_val="prometheus", uid="${datasource}")
 # Every selector holds this. Sums go by `instance`, the node, so that a new agent pod continues the line.
 ON = 'job=~"$job", instance=~"$instance"'
-NODE_LINK = (
-    "/d/portleak-node?${datasource:queryparam}&${job:queryparam}&${__url_time_range}&var-instance=${__value.raw}"
-)
+VIEW = "${datasource:queryparam}&${job:queryparam}"
+NODE_LINK = f"/d/portleak-node?{VIEW}&${{__url_time_range}}&var-instance=${{__value.raw}}"
+COLOURED = model.DynamicConfigValue(id_val="custom.cellOptions", value={"type": "color-text"})
 
 
 def board(title: str, uid: str, description: str, *, one_node: bool) -> dashboard.Dashboard:
@@ -31,7 +31,9 @@ def board(title: str, uid: str, description: str, *, one_node: bool) -> dashboar
     if not one_node:
         everything = model.VariableOption(selected=True, text="All", value="$__all")
         nodes.multi(True).include_all(True).all_value(".+").current(everything)
-    others = dashboard.DashboardLink("portleak").type(model.DashboardLinkType.DASHBOARDS).tags(["portleak"])
+    # Not with all variables: the fleet would then show one node, and the node's would be asked for "All".
+    name, other = ("All nodes", "fleet") if one_node else ("One node", "node")
+    link = dashboard.DashboardLink(name).type(model.DashboardLinkType.LINK).url(f"/d/portleak-{other}?{VIEW}")
     return (
         dashboard.Dashboard(title)
         .uid(uid)
@@ -40,7 +42,7 @@ def board(title: str, uid: str, description: str, *, one_node: bool) -> dashboar
         .time("now-6h", "now")
         .refresh("30s")
         .tooltip(model.DashboardCursorSync.CROSSHAIR)
-        .link(others.keep_time(True))
+        .link(link.keep_time(True))
         .with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
         .with_variable(variable("job", "Job", "label_values(portleak_build_info, job)"))
         .with_variable(nodes)
@@ -56,11 +58,11 @@ def colours(base: str, from_one: str) -> dashboard.ThresholdsConfig:
     return dashboard.ThresholdsConfig().mode(model.ThresholdsMode.ABSOLUTE).steps(steps)
 
 
-def words(zero: tuple[str, str], one: tuple[str, str]) -> list[model.ValueMapping]:
-    """Shows 0 and 1 each as a word in a colour."""
+def words(meanings: dict[str, tuple[str, str]]) -> list[model.ValueMapping]:
+    """Shows each of these values as a text in a colour."""
     results = {
-        str(value): model.ValueMappingResult(text=text, color=colour, index=value)
-        for value, (text, colour) in enumerate([zero, one])
+        value: model.ValueMappingResult(text=text, color=colour, index=index)
+        for index, (value, (text, colour)) in enumerate(meanings.items())
     }
     return [model.ValueMap(options=results)]
 
@@ -89,7 +91,7 @@ def count(title: str, description: str, expr: str, colour: str) -> stat.Panel:
     )
 
 
-def graph(title: str, description: str, unit: str, lines: dict[str, str], span: int = 12) -> timeseries.Panel:
+def graph(title: str, description: str, unit: str, lines: dict[str, str]) -> timeseries.Panel:
     """`lines` maps a legend to its query."""
     legend = (
         common.VizLegendOptions()
@@ -101,7 +103,7 @@ def graph(title: str, description: str, unit: str, lines: dict[str, str], span: 
     panel = timeseries.Panel().title(title).description(description).datasource(DATASOURCE)
     for index, (name, expr) in enumerate(lines.items()):
         panel.with_target(query(index, expr).legend_format(name).range())
-    return panel.unit(unit).min(0).fill_opacity(10).legend(legend).tooltip(tooltip).span(span).height(8)
+    return panel.unit(unit).min(0).fill_opacity(10).legend(legend).tooltip(tooltip).span(12).height(8)
 
 
 def steps(title: str, description: str, lines: dict[str, str]) -> timeseries.Panel:
@@ -118,7 +120,7 @@ def timeline(title: str, description: str, legend: str, expr: str) -> statetimel
         .datasource(DATASOURCE)
         .with_target(query(0, expr).legend_format(legend).range())
         .unit("none")
-        .mappings(words(("down", "red"), ("up", "green")))
+        .mappings(words({"0": ("down", "red"), "1": ("up", "green"), "2": ("not on this kernel", "blue")}))
         .merge_values(True)
         .show_value(options.VisibilityMode.NEVER)
         .span(24)
@@ -126,27 +128,33 @@ def timeline(title: str, description: str, legend: str, expr: str) -> statetimel
     )
 
 
-def listing(title: str, description: str, exprs: list[str], columns: dict[str, str], empty: str) -> table.Panel:
-    """A table with a row for each label set. `columns` maps a field to its heading, in order."""
-    panel = table.Panel().title(title).description(description).datasource(DATASOURCE)
-    for index, expr in enumerate(exprs):
-        panel.with_target(query(index, expr).instant().format(PromQueryFormat.TABLE))
+def listing(
+    title: str, description: str, expr: str, columns: dict[str, str], hidden: list[str], empty: str
+) -> table.Panel:
+    """A table with a row for each series. `columns` maps a field to its heading, in order."""
     layout = {
-        "excludeByName": {name: True for name in ["Time", "Value"] if name not in columns},
+        "excludeByName": dict.fromkeys(["Time", *hidden], True),
         "indexByName": {name: index for index, name in enumerate(columns)},
         "renameByName": columns,
     }
-    link = [{"title": "Open this node", "url": NODE_LINK}]
     return (
-        panel.with_transformation(model.DataTransformerConfig(id_val="merge", options={}))
-        .with_transformation(model.DataTransformerConfig(id_val="organize", options=layout))
-        .override_by_name("Node", [setting("links", link)])
+        table.Panel()
+        .title(title)
+        .description(description)
+        .datasource(DATASOURCE)
+        .with_target(query(0, expr).instant().format(PromQueryFormat.TABLE))
+        .with_transformation(step("organize", layout))
+        .override_by_name("Node", [setting("links", [{"title": "Open this node", "url": NODE_LINK}])])
+        .override_by_name("Type this", [setting("custom.minWidth", 480)])
         .override_by_field_type("string", [setting("noValue", "-")])
         .unit("none")
         .no_value(empty)
-        .span(12)
-        .height(8)
+        .span(24)
     )
+
+
+def step(name: str, settings: object) -> model.DataTransformerConfig:
+    return model.DataTransformerConfig(id_val=name, options=settings)
 
 
 def setting(name: str, value: object) -> model.DynamicConfigValue:

@@ -17,7 +17,7 @@ x-service: &service
 services:
   portleak:
     <<: *service
-    image: localhost/portleak:0.2.0
+    image: localhost/portleak:0.3.0
     pull_policy: never
     pid: host
     read_only: true

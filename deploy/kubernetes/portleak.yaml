@@ -15,7 +15,7 @@ metadata:
   labels:
     app.kubernetes.io/name: portleak
     app.kubernetes.io/instance: "portleak"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 automountServiceAccountToken: false
 
 ---
@@ -28,12 +28,30 @@ metadata:
   labels:
     app.kubernetes.io/name: portleak
     app.kubernetes.io/instance: "portleak"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [list]}
-  - {apiGroups: [""], resources: [pods/proxy], verbs: [get]}
+  - {apiGroups: [""], resources: [services/proxy], resourceNames: ["portleak-reader:metrics"], verbs: [get]}
   - {apiGroups: [""], resources: [secrets], resourceNames: ["portleak-read-key"], verbs: [get]}
 
+---
+# A reader's one way to the agents. The right to pods/proxy would open every port of every node.
+apiVersion: v1
+kind: Service
+metadata:
+  name: portleak-reader
+  namespace: "portleak"
+  labels:
+    app.kubernetes.io/name: portleak
+    app.kubernetes.io/instance: "portleak"
+    app.kubernetes.io/version: "0.3.0"
+spec:
+  clusterIP: None
+  selector:
+    app.kubernetes.io/name: portleak
+    app.kubernetes.io/instance: "portleak"
+  ports:
+    - {name: metrics, port: 19642, targetPort: metrics}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -43,7 +61,7 @@ metadata:
   labels:
     app.kubernetes.io/name: portleak
     app.kubernetes.io/instance: "portleak"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 spec:
   selector:
     matchLabels:
@@ -60,7 +78,7 @@ spec:
       labels:
         app.kubernetes.io/instance: portleak
         app.kubernetes.io/name: portleak
-        app.kubernetes.io/version: 0.2.0
+        app.kubernetes.io/version: 0.3.0
     spec:
       # The ports to watch are those of the node's network namespace.
       hostNetwork: true
@@ -86,9 +104,17 @@ spec:
                 values:
                 - amd64
                 - arm64
+              - key: eks.amazonaws.com/compute-type
+                operator: NotIn
+                values:
+                - fargate
+              - key: type
+                operator: NotIn
+                values:
+                - virtual-kubelet
       containers:
         - name: portleak
-          image: "localhost/portleak:0.2.0"
+          image: "localhost/portleak:0.3.0"
           imagePullPolicy: IfNotPresent
           args: [run]
           env:

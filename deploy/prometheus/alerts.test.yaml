@@ -135,11 +135,13 @@ tests:
               summary: Nothing is watching for leaked ports on any node.
               description: "Prometheus has no target with job=\"portleak\". Next: check its scrape configuration, or the PodMonitor's labels."
 
-  - name: a source that stays down is reported, an engine's restart is not
+  - name: a source that stays down is reported, an engine's restart and a kernel's limit are not
     input_series:
       - {series: 'portleak_build_info{job="portleak", instance="n1", namespace="portleak", pod="portleak-a"}', values: 1x15}
       - {series: 'portleak_source_up{job="portleak", instance="n1", source="nat"}', values: 0x15}
       - {series: 'portleak_source_up{job="portleak", instance="n1", source="cri"}', values: 0x5 1x9}
+      - {series: 'portleak_source_up{job="portleak", instance="n1", source="probe_exit"}', values: 0x15}
+      - {series: 'portleak_source_unsupported{job="portleak", instance="n1", source="probe_exit"}', values: 1x15}
     alert_rule_test:
       - {alertname: PortleakSourceDown, eval_time: 9m, exp_alerts: []}
       - alertname: PortleakSourceDown

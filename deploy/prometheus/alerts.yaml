@@ -166,10 +166,11 @@ groups:
             Prometheus has no target with job="{{ $labels.job }}". Next: check its scrape configuration, or the PodMonitor's labels.
             {{- end -}}
 
-      # Failed binds take fexit, which some kernels lack for good. Any other cause takes more probes down.
+      # A node that does all that its kernel allows pages nobody. Failed binds alone are not worth a page.
       - alert: PortleakSourceDown
         expr: |
           min by (job, instance, source) (portleak_source_up{job="portleak", source!="probe_failed_binds"}) == 0
+          unless on (job, instance, source) portleak_source_unsupported{job="portleak"}
         for: 10m
         labels:
           severity: warning

@@ -1,20 +1,28 @@
 //! Finds each node's agent, and asks them side by side.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, IsTerminal};
+use std::net::IpAddr;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::mpsc;
+use std::sync::{OnceLock, mpsc};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use base64::Engine;
-use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use portleak_contract::sealed::{Key, Printed, QUESTION, Question, ROUTE, seconds_now};
-use serde::Deserialize;
 
 use crate::args::Options;
 use crate::kubectl::Kubectl;
 use crate::output::remark;
 use crate::pod::{List, Metadata, Pod};
+use crate::read_key;
+
+/// Fargate and virtual-kubelet run no DaemonSet, and have no host ports. The chart leaves out the same nodes.
+const REAL_NODES: &str =
+    "kubernetes.io/os=linux,eks.amazonaws.com/compute-type!=fargate,type!=virtual-kubelet";
+/// kubelet looks at a mounted Secret every 60 to 90 seconds.
+const TIME_FOR_A_KEY: Duration = Duration::from_secs(120);
 
 pub struct Agents<'a> {
     kubectl: &'a Kubectl,
@@ -22,6 +30,8 @@ pub struct Agents<'a> {
     pods: BTreeMap<String, Option<Pod>>,
     keys: BTreeMap<String, Key>,
     parallel: usize,
+    /// Asked once an agent could not be reached that way.
+    may_name_pods: OnceLock<bool>,
 }
 
 impl<'a> Agents<'a> {
@@ -50,12 +60,33 @@ impl<'a> Agents<'a> {
             }
         }
         let mut keys = BTreeMap::new();
-        for secret in pods.values().flatten().filter_map(Pod::read_key_secret) {
-            if !keys.contains_key(secret) {
-                keys.insert(secret.to_owned(), read_key(kubectl, &options.agent_namespace, secret)?);
-            }
+        let mut is_new = false;
+        for secret in BTreeSet::from_iter(pods.values().flatten().filter_map(Pod::read_key_secret)) {
+            let found = read_key::read(kubectl, &options.agent_namespace, secret)?;
+            is_new |= found.is_none();
+            let key = found.map_or_else(|| read_key::make(kubectl, &options.agent_namespace, secret), Ok)?;
+            keys.insert(secret.to_owned(), key);
         }
-        Ok(Self { kubectl, pods, keys, parallel: options.parallel.get().into() })
+        let parallel = options.parallel.get().into();
+        let agents = Self { kubectl, pods, keys, parallel, may_name_pods: OnceLock::new() };
+        if is_new {
+            agents.wait_for_new_key();
+        }
+        Ok(agents)
+    }
+
+    fn wait_for_new_key(&self) {
+        remark(
+            "There was no read key, so one has been made. It takes up to two minutes to reach the agents.",
+        );
+        let deadline = Instant::now() + TIME_FOR_A_KEY;
+        let mut waiting = self.nodes();
+        waiting.retain(|node| self.pod_on(node).is_ok());
+        while !waiting.is_empty() && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_secs(5));
+            let answers = self.ask_all(&waiting, &["ports".to_owned(), "1".to_owned()]);
+            waiting.retain(|node| answers.get(*node).is_some_and(Result::is_err));
+        }
     }
 
     pub fn nodes(&self) -> Vec<&str> {
@@ -74,20 +105,35 @@ impl<'a> Agents<'a> {
         let (key, port) =
             (pod.read_key_secret().and_then(|secret| self.keys.get(secret)).zip(pod.metrics_port()))
                 .context("its agent takes no questions; upgrade the chart, with plugin.enabled")?;
-        let question =
-            Question { node: node.to_owned(), arguments: arguments.to_vec(), asked: seconds_now() };
-        let sealed = key.seal(QUESTION, &question).context("the question cannot be sealed")?;
-        let Metadata { name, namespace, .. } = &pod.metadata;
-        let path = format!(
-            "/api/v1/namespaces/{namespace}/pods/{name}:{port}/proxy{ROUTE}{}",
-            BASE64_URL_SAFE_NO_PAD.encode(&sealed)
-        );
-        let answer = self.kubectl.read(&["get", "--raw", &path]);
-        // kubectl's message may have the whole path, which would make each node's reason another.
-        let answer = answer.map_err(|error| {
-            anyhow!(error.to_string().replace(&BASE64_URL_SAFE_NO_PAD.encode(&sealed), ""))
-        })?;
-        key.open(&sealed, answer).context("what has answered is no agent with the read key")
+        let Metadata { name, namespace, generate_name, .. } = &pod.metadata;
+        let ask_through = |object: String, address: Option<IpAddr>| {
+            let question = Question {
+                node: node.to_owned(),
+                arguments: arguments.to_vec(),
+                asked: seconds_now(),
+                address,
+            };
+            let sealed = key.seal(QUESTION, &question).context("the question cannot be sealed")?;
+            let encoded = BASE64_URL_SAFE_NO_PAD.encode(&sealed);
+            let answer =
+                self.kubectl.raw(&format!("/api/v1/namespaces/{namespace}/{object}/proxy{ROUTE}{encoded}"));
+            // kubectl's message may have the whole path, which would make each node's reason another.
+            let answer = answer.map_err(|error| anyhow!(error.to_string().replace(&encoded, "")))?;
+            key.open(&sealed, answer).context("what has answered is no agent with the read key")
+        };
+        if self.may_name_pods.get() != Some(&false) {
+            let answer = ask_through(format!("pods/{name}:{port}"), None);
+            if answer.is_ok() || self.may_name_pods(namespace) {
+                return answer;
+            }
+        }
+        // A reader has only the Service. It leads to any agent, which passes the question on.
+        ask_through(format!("services/{generate_name}reader:metrics"), pod.status.host_ip)
+    }
+
+    fn may_name_pods(&self, namespace: &str) -> bool {
+        let question = ["auth", "can-i", "get", "pods", "--subresource=proxy", "--namespace", namespace];
+        *self.may_name_pods.get_or_init(|| self.kubectl.read(&question).is_ok())
     }
 
     /// For what changes something.
@@ -140,10 +186,8 @@ fn in_parallel<T: Send>(nodes: &[&str], most: usize, work: impl Fn(&str) -> T + 
 }
 
 fn nodes(kubectl: &Kubectl, options: &Options, agents: &[Pod]) -> Result<Vec<String>> {
-    let labels = options
-        .selector
-        .iter()
-        .fold("--selector=kubernetes.io/os=linux".to_owned(), |all, more| format!("{all},{more}"));
+    let labels =
+        options.selector.iter().fold(format!("--selector={REAL_NODES}"), |all, more| format!("{all},{more}"));
     match kubectl.read(&["get", "nodes", &labels, "--output=jsonpath={.items[*].metadata.name}"]) {
         Ok(names) => {
             let names: Vec<String> =
@@ -159,23 +203,6 @@ fn nodes(kubectl: &Kubectl, options: &Options, agents: &[Pod]) -> Result<Vec<Str
         }
         Err(error) => Err(error),
     }
-}
-
-fn read_key(kubectl: &Kubectl, namespace: &str, name: &str) -> Result<Key> {
-    #[derive(Deserialize)]
-    struct Secret {
-        #[serde(default)]
-        data: BTreeMap<String, String>,
-    }
-    let make = format!(
-        "kubectl -n {namespace} create secret generic {name} --from-literal=key=$(openssl rand -hex 32)"
-    );
-    let secret: Secret = (kubectl.get(&["secret", "--namespace", namespace, name]))
-        .map_err(|error| anyhow!("cannot get the read key: {error}; have yourself added to the chart's plugin.readers, or if there is none yet: {make}"))?;
-    let key = secret.data.get("key").and_then(|encoded| Key::new(&BASE64_STANDARD.decode(encoded).ok()?));
-    key.with_context(|| {
-        format!("the Secret {name} has no `key` of 32 characters or more; delete it, and then: {make}")
-    })
 }
 
 #[cfg(test)]

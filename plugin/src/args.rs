@@ -1,6 +1,7 @@
 //! The command line.
 
 use std::num::NonZero;
+use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
@@ -46,9 +47,10 @@ pub struct Options {
     /// How many nodes are asked at once
     #[arg(long, global = true, value_name = "N", default_value = "16", hide_short_help = true)]
     pub parallel: NonZero<u8>,
-    /// As for kubectl. A node that takes longer is blind
+    /// For each call of kubectl; 0 for no limit. A node that takes longer is blind
     #[arg(long, global = true, value_name = "TIME", default_value = "30s", hide_short_help = true)]
-    pub request_timeout: String,
+    #[arg(value_parser = time_limit)]
+    pub request_timeout: Duration,
     /// As for kubectl
     #[arg(long, global = true, value_name = "NAME", hide_short_help = true)]
     pub context: Option<String>,
@@ -58,6 +60,11 @@ pub struct Options {
     /// As for kubectl
     #[arg(long = "as", global = true, value_name = "USER", hide_short_help = true)]
     pub user: Option<String>,
+}
+
+/// As for kubectl, a bare number is seconds.
+fn time_limit(text: &str) -> Result<Duration, humantime::DurationError> {
+    text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text))
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]

@@ -98,7 +98,7 @@ fn resolve_pod(request: &mut Request, kubectl: &Kubectl, options: &Options) -> R
 }
 
 pub fn run(Cli { command, options }: Cli) -> Result<ExitCode> {
-    let (kubectl, mut request) = (Kubectl::new(&options), request(&command, &options));
+    let (kubectl, mut request) = (Kubectl::new(&options)?, request(&command, &options));
     let nodes =
         resolve_pod(&mut request, &kubectl, &options)?.map_or(options.node.clone(), |node| vec![node]);
     let agents = Agents::find(&kubectl, &options, nodes)?;

@@ -8,6 +8,7 @@ mod commands;
 mod kubectl;
 mod output;
 mod pod;
+mod read_key;
 
 use std::process::ExitCode;
 

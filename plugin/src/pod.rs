@@ -20,6 +20,9 @@ pub struct Metadata {
     pub name: String,
     #[serde(default)]
     pub namespace: String,
+    /// A DaemonSet's name, and a hyphen.
+    #[serde(default)]
+    pub generate_name: String,
     pub deletion_timestamp: Option<String>,
 }
 
@@ -38,6 +41,8 @@ pub struct Spec {
 pub struct Status {
     #[serde(default)]
     pub phase: String,
+    #[serde(rename = "hostIP")]
+    pub host_ip: Option<std::net::IpAddr>,
 }
 
 #[derive(Deserialize)]

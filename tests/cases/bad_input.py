@@ -45,6 +45,7 @@ def no_btf() -> None:
     (warning,) = [line for line in agent.log.splitlines() if "BTF" in line]
     assert "CONFIG_DEBUG_INFO_BTF" in warning
     assert "probe_bind" in agent.metrics().sources_down()
+    assert not agent.metrics().series("portleak_source_unsupported"), "only a mount hides it"
     leak(agent, 8000)
 
 

@@ -6,7 +6,7 @@ from rig import bridged
 from rig.agent import Agent, Cli
 from rig.bridged import Bridged
 from rig.catalog import BARE, OTHER_KERNELS, case
-from rig.cilium import NODE_PORT, LoadBalancer, Map
+from rig.cilium import HOST_PORT, LOOPBACK, NODE_PORT, LoadBalancer, Map
 from rig.judge import reclaim_refuses
 from rig.system import eventually
 
@@ -27,6 +27,9 @@ def a_host_port_outlives_its_pod() -> None:
     agent.knows(8501, alive.id)
     assert {claim["protocol"] for claim in agent.claims(8501)} == {"tcp", "udp"}
     assert not agent.claims(30000)
+    four.add(range(8502, 8503), alive.address, HOST_PORT | LOOPBACK)
+    (local,) = eventually(lambda: agent.claims(8502))
+    assert local["address"] == "127.0.0.1" and "service 8502 " in local["rule"], local
 
     gone.remove()
     assert agent.webhook.wait_for("firing", 8500)["leak"]["owner"]["id"] == gone.id

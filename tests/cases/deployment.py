@@ -52,6 +52,10 @@ def systemd_unit() -> None:
     # systemd's own measure of exposure, from 0 to 100. A unit without a sandbox has 96.
     note(run("systemd-analyze", "security", "--threshold=35", "portleak").out.splitlines()[-1])
 
+    status = Path(f"/proc/{unit_property('MainPID')}/status").read_text()
+    # DAC_OVERRIDE, DAC_READ_SEARCH, KILL, NET_ADMIN, SYS_PTRACE, PERFMON and BPF.
+    assert f"CapBnd:\t{sum(1 << bit for bit in (1, 2, 5, 12, 19, 38, 39)):016x}" in status
+
     web = docker.publish("web", 8080)
     eventually(lambda: "web" in run("portleak", "ports").out)
     eventually(lambda: not Metrics(net.get(HTTP_PORT, "/metrics")[1]).sources_down())

@@ -1,9 +1,7 @@
 """The chart and the plugin on a real node, with the default graces, and Prometheus watching."""
 
-import json
 import signal
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 from rig import net
@@ -11,7 +9,7 @@ from rig.agent import Agent
 from rig.catalog import Guest, case
 from rig.kubernetes import api, monitoring, node, pods
 from rig.kubernetes.api import kubectl, patiently
-from rig.kubernetes.deployment import CHART, DAEMON_SET, PODS, Chart, Deployment, Manifest
+from rig.kubernetes.deployment import DAEMON_SET, PODS, Chart, Deployment, Manifest
 from rig.kubernetes.engines import CNI_CONFIG, Containerd, engine
 from rig.kubernetes.pods import Pod
 from rig.system import Json, defer, run, send_signal, throughout
@@ -365,35 +363,3 @@ def without_qos_cgroups_a_teardown_raises_nothing() -> None:
     chart.sees_everything()
     assert "kubepods" not in Path(f"/proc/{chart.pid()}/cgroup").read_text()
     tear_everything_down(chart)
-
-
-def panel_queries() -> Iterator[str]:
-    """As Grafana would send them."""
-    for file in Path(CHART).glob("files/*.json"):
-        for panel in json.loads(file.read_text())["panels"]:
-            for target in panel.get("targets", []):
-                query = target["expr"].replace("$job", "portleak").replace("$instance", node.NAME)
-                yield query.replace("$__rate_interval", "1m")
-
-
-@on_newest
-def every_panel_has_data_for_what_it_shows() -> None:
-    chart = installed("autoReclaim.mode=dry-run")
-    leaky = Pod("leaky", 8301, host_network=True)
-    broken = Pod("broken", 8302)
-    tidy = [Pod("tidy", 8303), Pod("tidy-host", 8304, host_network=True)]
-    for pod in (leaky, broken, *tidy):
-        chart.knows(pod)
-    node.take_listener(leaky.port)
-    node.drop_jump(broken.port)
-    for pod in (leaky, *tidy):
-        pod.delete()
-    monitoring.page("PortLeaked", leaky.port)
-    assert net.is_taken(leaky.port)
-    monitoring.page("PublishedPortUnreachable", broken.port)
-    hang_containerd_until_it_shows()
-
-    # The quantile of an empty histogram is NaN, which draws nothing.
-    queries = set(panel_queries())
-    empty = [query for query in queries if monitoring.values_since(chart.since, query) <= {"NaN"}]
-    assert queries and not empty, empty

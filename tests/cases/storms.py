@@ -21,7 +21,7 @@ def many_listeners(ports: range, host: str = "0.0.0.0") -> list[socket.socket]:
     return [net.listener(port, host) for port in ports]
 
 
-@case(BARE)
+@case(BARE, wide=[BARE])
 def the_ring_buffer_overflows_during_a_leak() -> None:
     """The agent is stopped while failed binds fill the ring, so it misses the container's whole life."""
     agent = Agent("--interval", "1h")
@@ -75,7 +75,7 @@ def two_thousand_containers_come_and_go() -> None:
     containers_come_and_go(2000)
 
 
-@case(BARE)
+@case(BARE, wide=[BARE])
 def five_thousand_ports_leak_at_once() -> None:
     agent, count = Agent(), 5000
     before = agent.resident_kib()
@@ -117,7 +117,7 @@ def more_sockets_than_the_agent_holds() -> None:
     agent.memory_returns_to(before)
 
 
-@case(BARE)
+@case(BARE, wide=[BARE])
 def the_kernel_maps_overflow_during_a_leak() -> None:
     """bpftool fills the tables of pids, which would otherwise take more processes than the guest can hold."""
     agent = Agent()

@@ -23,6 +23,7 @@ class Guest:
         "firewalld",
         "firewalls",
         "compose",
+        "lockdown",
         "dist",
         "kubernetes",
         "kubernetes-1.17",

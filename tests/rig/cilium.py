@@ -8,7 +8,7 @@ from pathlib import Path
 from rig.system import defer, run, sh
 
 DIRECTORY = Path("/sys/fs/bpf/tc/globals")
-NODE_PORT, HOST_PORT = 1 << 1, 1 << 3
+NODE_PORT, HOST_PORT, LOOPBACK = 1 << 1, 1 << 3, 1 << 11
 
 
 class Map:
@@ -48,13 +48,14 @@ class LoadBalancer:
     def add(
         self, ports: range, address: str, flags: int = HOST_PORT, protocol: int = socket.IPPROTO_TCP
     ) -> None:
-        """Each port leads to port 80 of `address`. The first port doubles as the backend's id."""
+        """Each port leads to port 80 of `address`. A port is its service's id, and the first the backend's."""
         backend = ipaddress.ip_address(address).packed + struct.pack("!HB", 80, protocol)
         self.backends.put({struct.pack("=I", ports[0]): backend.ljust(self._backend_bytes, b"\0")})
         entries = {}
         for port in ports:
-            entries[self._key(port, 1, protocol)] = struct.pack("=IHHBxxx", ports[0], 0, port, flags)
-            entries[self._key(port, 0, protocol)] = struct.pack("=IHHBxxx", 0, 1, port, flags)
+            end = struct.pack("!HBBxx", port, flags & 0xFF, flags >> 8)
+            entries[self._key(port, 1, protocol)] = struct.pack("=IH", ports[0], 0) + end
+            entries[self._key(port, 0, protocol)] = struct.pack("=IH", 0, 1) + end
         self.services.put(entries)
 
     def remove(self, port: int, protocol: int = socket.IPPROTO_TCP) -> None:

@@ -42,11 +42,11 @@ pub fn program(program: &str, package: &str) -> Result<PathBuf> {
     shell::find(program).with_context(|| format!("{package} is installed, but there is no {program}"))
 }
 
-/// The Debian mirror that this machine uses, or PORTLEAK_DEBIAN_MIRROR. `None` leaves the choice to mmdebstrap.
-/// It is the main archive alone, because an old release's security archive lists packages that are gone.
-pub fn debian_mirror() -> Result<Option<String>> {
+/// PORTLEAK_DEBIAN_MIRROR, or the Debian mirror that this machine uses, or on Ubuntu Debian's own.
+/// Given none, mmdebstrap adds the security archive, and an old release's lists packages that are gone.
+pub fn debian_mirror() -> Result<String> {
     if let Ok(mirror) = env::var("PORTLEAK_DEBIAN_MIRROR") {
-        return Ok(Some(mirror));
+        return Ok(mirror);
     }
     let configured = || {
         let query = ["indextargets", "--format", "$(REPO_URI)", "Label: Debian"];
@@ -55,7 +55,7 @@ pub fn debian_mirror() -> Result<Option<String>> {
     if configured().is_none() && shell::find("apt-get").is_some() {
         update_apt_index()?;
     }
-    Ok(configured())
+    Ok(configured().unwrap_or("http://deb.debian.org/debian".to_owned()))
 }
 
 fn update_apt_index() -> Result<()> {
@@ -141,7 +141,7 @@ pub fn unpacked(name: &str, suite: &str, packages: &[&str]) -> Result<PathBuf> {
                 .args(["--quiet", "--variant=extract", r#"--aptopt=Acquire::Check-Valid-Until "false""#])
                 .args([&format!("--include={packages}"), suite])
                 .arg(&archive)
-                .args(debian_mirror()?)
+                .arg(debian_mirror()?)
                 .run_as_step(&format!("Fetching {packages} from Debian"))?;
             shell::command("tar").current_dir(directory).arg("-xf").arg(&archive).arg("./usr").read()?;
             Ok(fs::remove_file(archive)?)

@@ -18,7 +18,7 @@ use crate::serve::control;
 use crate::settings::Settings;
 use crate::sources::host::{self, HOST};
 use crate::sources::systemd::{UNIT, Unit};
-use crate::sources::{cgroup, nat, stacks};
+use crate::sources::{cgroup, nat, probes, stacks};
 
 const OLDEST_KERNEL: (u32, u32) = (5, 10);
 const NEARLY_FULL_PERCENT: u64 = 90;
@@ -35,10 +35,16 @@ fn check(health: Health) -> Check {
         Problem::new(cause, "report it, with the output of portleak scan")
     });
     let Some(mut problem) = health.failure.or(unreadable) else {
-        return Check { name, ok: true, detail: health.detail, fix: None };
+        return Check { name, ok: true, unsupported: false, detail: health.detail, fix: None };
     };
     let fix = problem.fix.take().unwrap_or("run with --log-level debug, and see docs/limits.md".to_owned());
-    Check { name, ok: false, detail: problem.to_string(), fix: Some(fix) }
+    Check {
+        name,
+        ok: false,
+        unsupported: problem.is_kernels_limit,
+        detail: problem.to_string(),
+        fix: Some(fix),
+    }
 }
 
 pub fn run(settings: &Settings, format: Format) -> Result<Exit> {
@@ -127,10 +133,7 @@ fn btf() -> Result<String, Problem> {
     const PATH: &str = "/sys/kernel/btf/vmlinux";
     match host::metadata(PATH) {
         Ok(file) if file.len() > 0 => Ok(PATH.to_owned()),
-        _ => Err(Problem::new(
-            format!("there is no {PATH}, so the agent can only poll"),
-            "use a kernel built with CONFIG_DEBUG_INFO_BTF",
-        )),
+        _ => Err(Problem { effect: Some("the agent can only poll".to_owned()), ..probes::no_btf() }),
     }
 }
 

@@ -87,8 +87,10 @@ async fn serve(settings: Settings) -> Result<()> {
     let kernel = Kernel::new(observer, attached.probes)?;
     let (page_sender, mut pages) = mpsc::channel(64);
     let (command_sender, mut commands) = mpsc::channel(64);
-    let remote =
-        |key_file| Arc::new(Remote::new(settings.node_name.clone(), key_file, settings.state_dir.clone()));
+    let port = http_listener.local_addr()?.port();
+    let remote = |key_file| {
+        Arc::new(Remote::new(settings.node_name.clone(), port, key_file, settings.state_dir.clone()))
+    };
     let remote = settings.read_key_file.clone().map(remote);
     let mut agent = start::agent(&settings, directory, kernel, attached.health, command_sender.clone())?;
     let news = NetworkNews::start().context("cannot listen for changes to the network")?;

@@ -12,11 +12,18 @@ pub struct Problem {
     /// What is lost by it, where that is not the whole source.
     pub effect: Option<String>,
     pub fix: Option<String>,
+    /// Only another kernel, or another boot, would end it.
+    #[serde(default)]
+    pub is_kernels_limit: bool,
 }
 
 impl Problem {
     pub fn new(cause: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { cause: cause.into(), effect: None, fix: Some(fix.into()) }
+        Self { fix: Some(fix.into()), ..Self::without_fix(cause) }
+    }
+
+    pub fn kernels_limit(cause: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { is_kernels_limit: true, ..Self::new(cause, fix) }
     }
 
     pub fn without_fix(cause: impl Into<String>) -> Self {

@@ -108,6 +108,8 @@ pub struct Socket {
     pub uid: Option<u32>,
     /// No process holds it, and nothing shows whether it is the kernel's or in flight.
     pub may_be_kernels: bool,
+    /// No process in sight holds it, and there are others that may.
+    pub may_be_held_out_of_sight: bool,
     /// Only for a socket of the kernel's.
     pub tunnel: Option<Arc<Tunnel>>,
 }

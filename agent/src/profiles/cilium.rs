@@ -1,6 +1,6 @@
 //! Cilium without kube-proxy. A host port is a service in its BPF maps, with no socket and no rule.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use super::profile::Fix;
 use crate::model::Protocol;
@@ -10,6 +10,8 @@ pub const MAP_DIRECTORY: &str = "/sys/fs/bpf/tc/globals";
 /// A backend's id, the number of slots, the service's own id, its flags, and four more bytes.
 pub const SERVICE_BYTES: usize = 12;
 const HOST_PORT: u8 = 1 << 3;
+/// In the second byte of flags. Such a port's key has the unspecified address.
+const LOOPBACK: u8 = 1 << 3;
 
 /// The maps of one address family.
 pub struct Layout {
@@ -61,12 +63,17 @@ impl Layout {
     /// `None` for every other entry.
     pub fn host_port(&self, key: &[u8], value: &[u8]) -> Option<Frontend> {
         let [_, _, 0, 0, protocol, 0, ..] = *key.get(self.address_bytes..)? else { return None };
-        let number = |at: usize| value.get(at..)?.first_chunk().copied().map(u16::from_ne_bytes);
+        let two_bytes = |at: usize| value.get(at..)?.first_chunk().copied();
         (value.get(8)? & HOST_PORT != 0).then_some(())?;
+        let mut host = self.endpoint(key)?;
+        if value.get(9)? & LOOPBACK != 0 && host.ip().is_unspecified() {
+            host.set_ip(if host.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
+        }
         // Until Cilium 1.17 a key had no protocol, and took both.
         let protocols =
             Protocol::ALL.into_iter().filter(|it| protocol == 0 || it.number() == protocol).collect();
-        Some(Frontend { host: self.endpoint(key)?, protocols, backends: number(4)?, id: number(6)? })
+        let backends = u16::from_ne_bytes(two_bytes(4)?);
+        Some(Frontend { host, protocols, backends, id: u16::from_be_bytes(two_bytes(6)?) })
     }
 
     pub fn key_of_slot(&self, frontend_key: &[u8], slot: u16) -> Vec<u8> {

@@ -118,19 +118,35 @@ impl Reporter<'_> {
     pub(super) fn doubt(self, doubt: &Doubt) -> String {
         match doubt {
             Doubt::ProcessesUnseen => "not every process is visible",
-            Doubt::CgroupRemoved => "it was made in a cgroup that has been removed, which may have been a container's",
-            Doubt::MayBeTunnel => "no process holds it, and only the BPF iterator can tell a tunnel's socket from one in flight",
+            Doubt::CgroupRemoved => {
+                "it was made in a cgroup that has been removed, which may have been a container's"
+            }
+            Doubt::MayBeTunnel => {
+                "no process holds it, and only the BPF iterator can tell a tunnel's socket from one in flight"
+            }
+            Doubt::HeldOutOfSight => {
+                "no process in this PID namespace holds it, and those outside share its network"
+            }
             Doubt::ProxyUnreadable(holder) => return format!("cannot tell which container {holder} is for"),
-            Doubt::MayBePublishedBy(key) => return format!("its engine has not said whether {} publishes this port", self.label(Some(*key))),
+            Doubt::MayBePublishedBy(key) => {
+                return format!(
+                    "its engine has not said whether {} publishes this port",
+                    self.label(Some(*key))
+                );
+            }
             Doubt::AddressMayBeHidden => "a sandbox or a virtual machine on that bridge may have the address",
-            Doubt::AddressIsOffHost => "the route to that address leaves this host, so another machine may have it",
+            Doubt::AddressIsOffHost => {
+                "the route to that address leaves this host, so another machine may have it"
+            }
             Doubt::NamespacesUnreadable => "the namespaces that have no process cannot be read",
             Doubt::NamespaceClosed => {
-                "a network namespace with no process has the address, and cannot be entered to see whether it \
-                 passes traffic on"
+                "a network namespace with no process in sight has the address, and portleak cannot see \
+                 whether it is in use"
             }
             Doubt::ExitToldOnce => "its engine has said only once that the container has exited",
-            Doubt::SandboxEngineSilent => "CRI-O does not answer, and only it knows whether the pod is still there",
+            Doubt::SandboxEngineSilent => {
+                "CRI-O does not answer, and only it knows whether the pod is still there"
+            }
             Doubt::TooManyLeaks => "portleak keeps no more leaks than it has, so free some of those first",
             Doubt::InWords(words) => words,
         }

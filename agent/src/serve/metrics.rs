@@ -280,6 +280,15 @@ impl Scrape<'_> {
         let sources = || self.gauges.sources.iter().map(|health| (label("source", &health.source), health));
         let up = sources().map(|(labels, health)| (labels, Value::Count(health.failure.is_none().into())));
         out.add(Gauge, "portleak_source_up", "1 if the source works.", up);
+        let unsupported =
+            sources().filter(|(_, it)| it.failure.as_ref().is_some_and(|it| it.is_kernels_limit));
+        let help = "1 for each source that is down because the kernel allows no more.";
+        out.add(
+            Gauge,
+            "portleak_source_unsupported",
+            help,
+            unsupported.map(|(labels, _)| (labels, count(1))),
+        );
         let readers = sources().filter(|(_, health)| !health.source.starts_with("probe_"));
         let unreadable = readers.map(|(labels, health)| (labels, count(health.unreadable.len())));
         let help = "Rules, cgroups or files that the source met and could not read.";

@@ -176,8 +176,11 @@ fn explain(verb: &str, error: &io::Error) -> anyhow::Error {
         Some(libc::EINVAL | libc::EPROTONOSUPPORT) => Some("load the nf_conntrack_netlink module"),
         _ => None,
     };
-    Problem { cause: format!("cannot {verb} conntrack: {error}"), effect: None, fix: fix.map(str::to_owned) }
-        .into()
+    Problem {
+        fix: fix.map(str::to_owned),
+        ..Problem::without_fix(format!("cannot {verb} conntrack: {error}"))
+    }
+    .into()
 }
 
 /// The kernel filters by protocol and port from 5.8 on and by status from 5.15 on, and ignores

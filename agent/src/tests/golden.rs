@@ -8,8 +8,8 @@ use super::nodes::troubled_node;
 use crate::daemon::answers::reporter;
 use crate::ledger::Ledger;
 use crate::model::{
-    EventCounts, Followed, Kind, Leak, LossKind, Observation, Protocol, Role, Status, Stop, Tally, Time,
-    TurnedAway, Usage,
+    EventCounts, Followed, Health, Kind, Leak, LossKind, Observation, Problem, Protocol, Role, Status, Stop,
+    Tally, Time, TurnedAway, Usage,
 };
 use crate::notify::alerts::announcer::Announcer;
 use crate::serve::counters::Counters;
@@ -36,8 +36,11 @@ fn metrics_are_as_in_the_golden_file() {
     node.tell(Observation::Followed(Box::new(Followed { bypassed, ..Followed::default() })));
     node.changes.iter().for_each(|change| counters.count(change));
     counters.count_event(&node.refused_bind(tcp(80), None));
+    let mut gauges = reporter(&node.ledger).gauges();
+    let unsupported = Health::new("probe_drops", Err(Problem::kernels_limit("too old", "upgrade")));
+    gauges.sources.push(&unsupported);
     let scrape = Scrape {
-        gauges: reporter(&node.ledger).gauges(),
+        gauges,
         counters: &counters,
         events: EventCounts { seen: [40, 30, 20, 10], lost: [0, 0, 0, 1] },
         webhooks: Tally { delivered: 5, failed: 2, dropped: 0 },

@@ -198,6 +198,7 @@ impl Node {
             holders,
             uid: Some(0),
             may_be_kernels: false,
+            may_be_held_out_of_sight: false,
             tunnel: None,
         });
     }

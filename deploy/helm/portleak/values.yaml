@@ -70,8 +70,8 @@ events:
 # Lets `kubectl portleak` ask the agents. Only someone who has the read key gets an answer.
 plugin:
   enabled: true
-  # A Secret of your own, whose `key` has 32 random characters or more. Without one, Helm makes it.
-  # Name one if you render the chart with `helm template`, which would make a new key each time.
+  # A Secret of your own, whose `key` has 32 random characters or more. Without one, Helm makes it, or under
+  # Argo CD and `helm template` the plugin does, the first time that an administrator runs it.
   existingSecret: ""
   # Who may ask, beside the cluster's administrators: [{kind: Group, name: on-call}]
   readers: []
@@ -130,6 +130,7 @@ architectures: [amd64, arm64]
 tolerations:
   - operator: Exists
 affinity: {}
+# With one of the system's classes comes the ResourceQuota that GKE asks for.
 priorityClassName: ""
 # Lets a webhook URL name a Service. With "Default", webhooks do not depend on cluster DNS.
 dnsPolicy: ClusterFirstWithHostNet

@@ -40,7 +40,8 @@ def ask(verb: str, path: str, body: Json, token: str) -> tuple[int, Json]:
         target = path if path.startswith("/") else f"/api/v1/{path}"
         connection.request(verb, target, body and json.dumps(body), headers)
         response = connection.getresponse()
-        return response.status, json.load(response)
+        is_json = response.getheader("Content-Type") == "application/json"
+        return response.status, json.load(response) if is_json else response.read()
     finally:
         connection.close()
 
@@ -67,5 +68,5 @@ def kubectl(arguments: str, status: int | None = 0) -> Result:
     return run("/job/bin/kubectl", *arguments.split(), status=status, env=CLIENT_ENV, seconds=600)
 
 
-def helm(arguments: str) -> None:
-    run("/job/bin/helm", "--namespace=portleak", *arguments.split(), env=CLIENT_ENV, seconds=600)
+def helm(arguments: str) -> str:
+    return run("/job/bin/helm", "--namespace=portleak", *arguments.split(), env=CLIENT_ENV, seconds=600).out

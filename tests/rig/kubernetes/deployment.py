@@ -108,12 +108,15 @@ class Chart(Deployment):
 
 
 class Manifest(Deployment):
+    def __init__(self, file: str = "/job/deploy/kubernetes/portleak.yaml"):
+        self._file = file
+        super().__init__()
+
     def _install(self) -> None:
-        api.kubectl("apply --validate=strict -f /job/deploy/kubernetes/portleak.yaml")
+        api.kubectl(f"apply --validate=strict -f {self._file}")
         # Not its namespace, which no controller here would finish deleting.
-        defer(
-            api.kubectl, "-n portleak delete daemonset,role,serviceaccount -l app.kubernetes.io/name=portleak"
-        )
+        kinds = "daemonset,resourcequota,role,service,serviceaccount"
+        defer(api.kubectl, f"-n portleak delete {kinds} -l app.kubernetes.io/name=portleak")
 
 
 def _end_the_workloads() -> None:

@@ -28,11 +28,6 @@ def now() -> float:
     return float(_ask("query", query="time()")[0])
 
 
-def values_since(start: float, query: str) -> set[str]:
-    series = _ask("query_range", query=query, start=start, end=now(), step=5)
-    return {value for one in series for _, value in one["values"]}
-
-
 @functools.cache
 def receiver() -> Receiver:
     with beyond_the_case():

@@ -29,7 +29,12 @@ const SWITCHES: &[(&str, &str, bool)] = &[
     ("", "automountServiceAccountToken: false", true),
     ("", "monitoring.coreos.com", false),
     ("", "kind: ConfigMap", false),
-    ("plugin.enabled=false", "kind: Secret", false),
+    ("", "kind: Secret", false),
+    ("", "resources: [pods/proxy]", false),
+    ("", "ResourceQuota", false),
+    ("priorityClassName=system-node-critical", "kind: ResourceQuota", true),
+    ("architectures=null", "- fargate", true),
+    ("enabled=true", "kind: DaemonSet", true),
     ("plugin.enabled=false", "READ_KEY", false),
     ("", "kind: ClusterRole", false),
     ("", "SYS_ADMIN", false),
@@ -85,11 +90,8 @@ const FIELDS: [(&str, u32); 6] = [
     ("ValidatingAdmissionPolicy", 30),
 ];
 
-/// A key in a published file would be no secret.
-const OWN_READ_KEY: &str = "plugin.existingSecret=portleak-read-key";
-
 pub fn plain_manifest() -> Result<String> {
-    let rendered = template("1.30.0", OWN_READ_KEY)?.read()?;
+    let rendered = template("1.30.0", "")?.read()?;
     // Helm does not manage what `kubectl apply` installs.
     let helms_own = ["# Source:", "helm.sh/chart:", "app.kubernetes.io/managed-by:"];
     let kept = rendered.trim_end().lines().filter(|line| !helms_own.iter().any(|mark| line.contains(mark)));
@@ -112,6 +114,8 @@ pub fn check() -> Result<()> {
         let lint = ["lint", "--strict", "--kube-version=1.30.0", DIRECTORY, "--set", values];
         shell::command(programs::helm()?).args(lint).read()?;
     }
+    let render = || template("1.30.0", everything)?.read();
+    ensure!(render()? == render()?, "two renderings differ, so Argo CD would never find the release in sync");
     for &(values, text, wanted) in SWITCHES {
         let found = template("1.30.0", values)?.read()?.contains(text);
         ensure!(

@@ -50,6 +50,7 @@ pub fn check(promtool: &Path) -> Result<()> {
     python_tool("ruff")?.arg("check").read()?;
     python_tool("ruff")?.args(["format", "--diff"]).read()?;
     python_tool("mypy")?.arg(".").read()?;
+    super::grafana::check_schema()?;
 
     for (title, panel) in panels()? {
         for field in ["/title", "/description", "/fieldConfig/defaults/unit"] {
@@ -63,7 +64,8 @@ pub fn check(promtool: &Path) -> Result<()> {
         let Query { panel, expression } = &query;
         let count = |text: &str| expression.matches(text).count();
         ensure!(count(SELECTOR) == count("{").max(1), "{panel} has a selector without job and instance");
-        ensure!(count("[$__rate_interval]") == count("["), "{panel} has a fixed range");
+        // The first row is about now, and says that it looks back 5 minutes.
+        ensure!(count("[$__rate_interval]") + count("[5m]") == count("["), "{panel} has a fixed range");
         super::metrics::check_names(expression).with_context(|| panel.clone())?;
         rules.push(json!({"record": format!("query{}", rules.len()), "expr": query.filled_in()}));
     }

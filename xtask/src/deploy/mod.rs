@@ -4,6 +4,7 @@ mod alerts;
 pub mod chart;
 pub mod compose;
 mod dashboards;
+pub mod grafana;
 mod metrics;
 pub mod programs;
 

@@ -9,6 +9,9 @@ use crate::files::{self, DATA, PROGRAM};
 use crate::plugin::{NAME, System};
 use crate::{VERSION, licences};
 
+const LICENCE: &str =
+    "kubectl-portleak is under the terms of LICENSE-MIT or of LICENSE-APACHE, as you choose.\n";
+
 pub fn write(release: &Release, plugins: &[(System, PathBuf)], download_url: &str) -> Result<()> {
     if plugins.is_empty() {
         return Ok(());
@@ -20,6 +23,8 @@ pub fn write(release: &Release, plugins: &[(System, PathBuf)], download_url: &st
         let file = program.file_name().context("a program needs a name")?;
         files::copy(program, &scratch.path().join(file), PROGRAM)?;
         licences::write_to(scratch.path())?;
+        // krew's index looks for this very name.
+        files::write(&scratch.path().join("LICENSE"), LICENCE, DATA)?;
         let name = format!("{NAME}-{VERSION}-{os}-{arch}");
         let sha256 = files::sha256(&files::read(&release.write_tarball(&name, scratch.path())?)?);
         manifest += &format!(

@@ -136,6 +136,7 @@ impl Cluster {
             }
             Release::Dockershim => "--insecure-port=0 --enable-admission-plugins=PodSecurityPolicy",
         };
+        fs::copy(paths::repo("tests/kubernetes/admission.yaml"), self.work.join("admission.yaml"))?;
         // Privileged containers are not allowed. The node's ExternalIP is loopback, where QEMU forwards
         // kubelet's port; its InternalIP means nothing outside the guest, and is never dialled.
         let flags = format!(
@@ -143,7 +144,7 @@ impl Cluster {
              --advertise-address=127.0.0.1 --endpoint-reconciler-type=none --cert-dir=certificates
              --token-auth-file=tokens.csv --authorization-mode=RBAC --allow-privileged=false
              --service-account-key-file=accounts.key --service-cluster-ip-range=10.96.0.0/24
-             --kubelet-preferred-address-types=ExternalIP {of_release}"
+             --admission-control-config-file=admission.yaml --kubelet-preferred-address-types=ExternalIP {of_release}"
         );
         // So that its proxy to the agent's pod goes through QEMU's forwarded port, and not to the InternalIP.
         let proxy = format!("http://127.0.0.1:{agent}");
@@ -164,13 +165,11 @@ impl Cluster {
         };
         let of_release = match self.release {
             Release::Newest => "endpointslice,root-ca-cert-publisher",
-            Release::Dockershim => {
-                "endpoint,serviceaccount-token --service-account-private-key-file=accounts.key"
-            }
+            Release::Dockershim => "serviceaccount-token --service-account-private-key-file=accounts.key",
         };
         let flags = format!(
             "{client} --node-monitor-grace-period=10m --root-ca-file=certificates/apiserver.crt
-             --controllers=daemonset,garbagecollector,nodelifecycle,serviceaccount,{of_release}"
+             --controllers=daemonset,endpoint,garbagecollector,nodelifecycle,resourcequota,serviceaccount,{of_release}"
         );
         self.serve(&self.programs.join("kube-controller-manager"), &flags, &[])?;
         self.serve(&self.programs.join("kube-scheduler"), client, &[])

@@ -21,6 +21,8 @@ pub enum Extra {
     /// ufw, fail2ban, ipset and ipvsadm
     Firewalls,
     Compose,
+    /// No program, but a kernel that is locked down
+    Lockdown,
     /// What `cargo xtask dist` wrote. On amd64 also the first release, rpm, a registry and skopeo
     Dist,
     /// The guest is the node of a cluster
@@ -46,7 +48,7 @@ impl Extra {
             job.add("packages.tar", directory.join("files.tar")).map(drop)
         };
         match self {
-            Self::None | Self::Dockershim => Ok(()),
+            Self::None | Self::Lockdown | Self::Dockershim => Ok(()),
             // For kube-proxy's IPVS mode. A cluster brings the rest.
             Self::Kubernetes => debian("ipset"),
             Self::Nomad => {

@@ -90,6 +90,6 @@ pub(super) fn build_as_root(name: &str, script: &str, arguments: &[&str], title:
         let file = directory.join("build.sh");
         fs::write(&file, script)?;
         let mirror = tools::debian_mirror()?;
-        shell::as_root("bash")?.arg(file).arg(directory).args(arguments).args(mirror).run_as_step(title)
+        shell::as_root("bash")?.arg(file).arg(directory).args(arguments).arg(mirror).run_as_step(title)
     })
 }

@@ -4,6 +4,7 @@ mod artefacts;
 mod catalog;
 mod install;
 mod pool;
+mod room;
 mod schedule;
 mod unit;
 
@@ -25,7 +26,7 @@ type Suite = fn(&Binary) -> Tally;
 
 /// Tests that are neither unit tests nor cases. All but the first take too long for CI.
 /// A name also picks those that begin with it.
-const SUITES: [(&str, Work, Suite); 7] = [
+const SUITES: [(&str, Work, Suite); 8] = [
     ("schema", Building, |_| Tally::attempt("schema", unit::goldens_fit_the_released_schema)),
     ("install", Building, |_| install::run()),
     ("plugin-builds", Building, |_| {
@@ -33,6 +34,7 @@ const SUITES: [(&str, Work, Suite); 7] = [
     }),
     ("dist-files", Building, |_| Tally::attempt("dist-files", artefacts::are_well_formed)),
     ("dist-reproducible", Building, |_| Tally::attempt("dist-reproducible", artefacts::are_reproducible)),
+    ("dashboards", InGuest, |binary| Tally::attempt("dashboards", || deploy::grafana::test(binary))),
     ("compose-usual", InGuest, |binary| Tally::attempt("compose-usual", || deploy::compose::test(binary))),
     ("compose-old-docker", InGuest, |binary| {
         Tally::attempt("compose-old-docker", || deploy::compose::test_old_docker(binary))
@@ -42,11 +44,11 @@ const SUITES: [(&str, Work, Suite); 7] = [
 #[derive(clap::Args)]
 pub struct Args {
     /// Run only these: a case (docker-proxy-orphaned), a topic (docker-leaks), `guests`, `unit`, `schema`,
-    /// `alarmist`, `alarmist/CASE`, `install`, `plugin-builds`, `dist` or `compose`.
+    /// `alarmist`, `alarmist/CASE`, `install`, `plugin-builds`, `dist`, `dashboards` or `compose`.
     /// Any other name picks unit tests.
     names: Vec<String>,
     /// Run what CI leaves out: other kernels, engines and architectures, the slow cases, the alarmist, the
-    /// released files, Kubernetes and Compose
+    /// released files, the dashboards, Kubernetes and Compose. It tests the static binary
     #[arg(long)]
     wide: bool,
     /// Run the cases for this architecture. Any other case can be tried there by its name
@@ -105,7 +107,7 @@ pub fn run(args: Args) -> Result<()> {
     let names = match (&args.names[..], args.arch, args.wide) {
         ([], Some(_), _) => vec!["guests"],
         ([], None, false) => vec!["unit", "schema", "guests"],
-        ([], None, true) => vec!["guests", "alarmist", "dist", "install", "compose"],
+        ([], None, true) => vec!["guests", "alarmist", "dist", "install", "dashboards", "compose"],
         (names, ..) => names.iter().map(String::as_str).collect(),
     };
     let (mut catalog, mut wide) = (catalog::read()?, args.wide);
@@ -136,6 +138,9 @@ pub fn run(args: Args) -> Result<()> {
         return Ok(());
     }
 
+    if args.wide && args.names.is_empty() {
+        room::check_for_the_wide_run()?;
+    }
     let mut tally = Tally::default();
     for filter in unit_filters {
         tally += unit::run(filter)?;

@@ -12,7 +12,7 @@ use anyhow::{Result, bail};
 use super::catalog::{Case, Host};
 use super::{Tally, verdict};
 use crate::arch::Arch;
-use crate::guest::{Cluster, Guest, Job, Running};
+use crate::guest::{Cluster, Extra, Guest, Job, Running};
 use crate::paths;
 
 const TIME_TO_BOOT: Duration = Duration::from_secs(300);
@@ -108,7 +108,10 @@ impl Worker<'_> {
         }
         host.extra.add_to(&job, host.arch)?;
         let Host { arch, kernel, cgroups, bare, .. } = host;
-        let kernel_args = host.docker.kernel_args();
+        let kernel_args = match host.extra {
+            Extra::Lockdown => "lockdown=confidentiality",
+            _ => host.docker.kernel_args(),
+        };
         let cluster =
             host.extra.kubernetes().map(|release| Cluster::start(release, &job, agent)).transpose()?;
         let qemu_args = cluster.as_ref().map(Cluster::qemu_args).transpose()?.unwrap_or_default();

@@ -89,7 +89,7 @@ fn prepare(cases: &[Case], args: &Args) -> Result<Binaries> {
     let programs = cross::agents(&static_builds, "release")?;
     let mut agents = BTreeMap::from_iter(static_builds.into_iter().zip(programs));
     if all.contains(&at_hand) {
-        agents.insert(at_hand, args.binary.path()?);
+        agents.insert(at_hand, if args.wide { args.binary.as_released()? } else { args.binary.path()? });
     }
     let alarmist = cases.iter().any(Case::has_alarmist).then(|| args.alarmist.path()).transpose()?;
     Ok(Binaries { agents, alarmist })

@@ -12,7 +12,8 @@ type Holders<'a> = [(&'a Arc<Process>, Relation)];
 
 /// The first rule that fits decides. A socket belongs:
 ///
-/// 1. To nobody, if it is the kernel's own or serves portleak's metrics.
+/// 1. To nobody, if it is the kernel's own or serves portleak's metrics. To someone unknown, if a process
+///    outside this PID namespace may hold it.
 /// 2. To the live container whose process holds it.
 /// 3. To nobody, if systemd holds it and no survivor does: this is socket activation, or a unit has stored
 ///    it.
@@ -32,6 +33,7 @@ pub fn attribute(index: &AttributionIndex, claim: &Claim, socket: &Socket) -> At
         .collect();
     let maker = maker(index, claim, socket);
     of_kernel_or_observer(claim, socket)
+        .or_else(|| socket.may_be_held_out_of_sight.then(|| Attribution::unknown(Doubt::HeldOutOfSight)))
         .or_else(|| held_by_live_container(claim, &holders))
         .or_else(|| kept_by_service_manager(&holders, maker.is_some()))
         .or_else(|| held_by_proxy(index, claim, socket))

@@ -74,6 +74,7 @@ pub enum Doubt {
     ProcessesUnseen,
     CgroupRemoved,
     MayBeTunnel,
+    HeldOutOfSight,
     ProxyUnreadable(Arc<Process>),
     MayBePublishedBy(RunKey),
     AddressMayBeHidden,

@@ -177,30 +177,15 @@ impl Node {
         if let Some(id) = owner.filter(|id| self.runs(id) && self.has_address(id, address)) {
             return Some(Reply::Container(self.name(id)));
         }
-        let leases = self.leases.get(&address).map_or(&[][..], Vec::as_slice);
-        let has_lease = owner.is_some_and(|id| leases.iter().any(|holder| holder.ends_with(&**id)));
-        // An allocation's id is none of its containers'. With no lease, any of them may be its own.
-        let unleased = owner.filter(|id| leases.is_empty() && nomad::is_allocation(id));
-        let may_be_owners = |tenant: &ContainerId| {
-            let is_named_for = |id: &ContainerId| self.name(tenant).label().contains(&**id);
-            has_lease
-                || unleased.is_some_and(|id| self.survey.has_program(nomad::PROGRAM) || is_named_for(id))
-        };
         let reply = self.replies.get(&address).cloned();
         // The kernel of a dead container's network still sends resets and neighbour replies.
         let served = reply.clone().filter(|reply| matches!(reply, Reply::Connection | Reply::Flows));
         self.targets.get(&address)?.iter().find_map(|target| match target {
             Target::Sandbox(network) => match self.survey.running_in(*network).next() {
                 Some(tenant) => {
-                    // The owner's lease may be a stale one, of a network that has been renamed.
-                    let is_leased_to_another = self.survey.running_in(*network).any(|it| {
-                        Some(&it.owner.id) != owner
-                            && leases.iter().any(|holder| holder.ends_with(&*it.owner.id))
-                    });
-                    let is_another = if owner.is_some() {
-                        is_leased_to_another || !may_be_owners(&tenant.owner.id)
-                    } else {
-                        self.is_younger_stranger(tenant, proxy)
+                    let is_another = match owner {
+                        Some(id) => !self.may_be_owners(*network, tenant, id, address),
+                        None => self.is_younger_stranger(tenant, proxy),
                     };
                     (!is_another).then(|| Reply::Container(self.name(&tenant.owner.id)))
                 }
@@ -210,13 +195,36 @@ impl Node {
                 (Purpose::OneContainer, _) => None,
                 (Purpose::Forwarding, None) => Some(Reply::OnHost),
                 (_, Some(id)) if nomad::is_allocation(id) && !self.survey.is_unattended(id) => {
-                    (has_lease || leases.is_empty()).then_some(Reply::Allocation)
+                    (self.has_lease(id, address) || self.is_unleased(address)).then_some(Reply::Allocation)
                 }
                 _ => None,
             }),
             Target::OnHost => reply.clone().or(Some(Reply::OnHost)),
             _ => reply.clone(),
         })
+    }
+
+    /// A Nomad allocation's id is none of its containers', so only the address's lease ties them together.
+    fn may_be_owners(&self, network: u64, tenant: &Sighting, owner: &ContainerId, address: IpAddr) -> bool {
+        let is_another_holder =
+            |it: &Sighting| it.owner.id != *owner && self.has_lease(&it.owner.id, address);
+        // The owner's lease may be a stale one, of a network that has been renamed.
+        if self.survey.running_in(network).any(is_another_holder) {
+            return false;
+        }
+        if self.is_unleased(address) && nomad::is_allocation(owner) {
+            return self.survey.has_program(nomad::PROGRAM)
+                || self.name(&tenant.owner.id).label().contains(&**owner);
+        }
+        self.has_lease(owner, address)
+    }
+
+    fn has_lease(&self, id: &str, address: IpAddr) -> bool {
+        self.leases.get(&address).into_iter().flatten().any(|holder| holder.ends_with(id))
+    }
+
+    fn is_unleased(&self, address: IpAddr) -> bool {
+        self.leases.get(&address).is_none_or(Vec::is_empty)
     }
 
     /// Nobody saw the proxy's container, but this one came later, and its engine lists it without the port.

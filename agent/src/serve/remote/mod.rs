@@ -1,9 +1,11 @@
 //! Answers `kubectl portleak`. Its questions and their answers are sealed with the read key.
 
+mod relay;
 mod replays;
 
 use std::fs::OpenOptions;
 use std::io::Read;
+use std::net::SocketAddr;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -11,7 +13,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use hyper::StatusCode;
-use portleak_contract::sealed::{Key, QUESTION, Question, seconds_now};
+use portleak_contract::sealed::{Key, Printed, QUESTION, Question, seconds_now};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use self::replays::Replays;
@@ -22,6 +24,8 @@ const MAX_ACCEPTED: usize = 32;
 const MAX_KEY_BYTES: u64 = 1 << 20;
 pub struct Remote {
     node: String,
+    /// Every agent of a cluster has the same one.
+    port: u16,
     /// It is read for each question, so a new key needs no restart.
     key_file: PathBuf,
     runner: Runner,
@@ -36,6 +40,8 @@ pub struct Accepted {
     key: Key,
     sealed: Vec<u8>,
     arguments: Vec<String>,
+    /// The agent that it is for, if that is another one.
+    other: Option<SocketAddr>,
     _seat: OwnedSemaphorePermit,
 }
 
@@ -51,10 +57,11 @@ fn read_key(path: &Path) -> Option<Key> {
 }
 
 impl Remote {
-    pub fn new(node: String, key_file: PathBuf, state_dir: PathBuf) -> Self {
+    pub fn new(node: String, port: u16, key_file: PathBuf, state_dir: PathBuf) -> Self {
         Self {
             runner: Runner::new(node.clone(), state_dir),
             node,
+            port,
             key_file,
             accepted: Arc::new(Semaphore::new(MAX_ACCEPTED)),
             key_reader: Arc::new(Semaphore::new(1)),
@@ -78,15 +85,16 @@ impl Remote {
             key.ok_or((StatusCode::FORBIDDEN, "the agent has no read key of 32 characters or more yet"))?;
         let sealed = BASE64_URL_SAFE_NO_PAD.decode(encoded).unwrap_or_default();
         match key.open(QUESTION, sealed.clone()) {
-            Some(Question { node, .. }) if node != self.node => {
+            Some(Question { node, address: None, .. }) if node != self.node => {
                 Err((StatusCode::FORBIDDEN, "the question is for another node"))
             }
-            Some(Question { arguments, asked, .. }) if only_reads(&arguments) => {
+            Some(Question { node, arguments, asked, address }) if only_reads(&arguments) => {
                 let mut replays = self.replays.lock().unwrap_or_else(PoisonError::into_inner);
                 replays.admit(encoded, asked, seconds_now()).map_err(|why| (StatusCode::FORBIDDEN, why))?;
                 let busy = (StatusCode::SERVICE_UNAVAILABLE, "too many questions wait; ask again");
                 let seat = self.accepted.clone().try_acquire_owned().map_err(|_| busy)?;
-                Ok(Accepted { key, sealed, arguments, _seat: seat })
+                let other = address.filter(|_| node != self.node).map(|it| SocketAddr::new(it, self.port));
+                Ok(Accepted { key, sealed, arguments, other, _seat: seat })
             }
             Some(_) => Err((StatusCode::FORBIDDEN, "the agent does not run that command for a reader")),
             None => Err((
@@ -98,8 +106,15 @@ impl Remote {
 
     pub async fn answer(
         &self,
-        Accepted { key, sealed, arguments, _seat }: Accepted,
+        Accepted { key, sealed, arguments, other, _seat }: Accepted,
     ) -> Result<Vec<u8>, Refusal> {
+        if let Some(other) = other {
+            // One that comes back here is refused as a replay, so none goes round in circles.
+            let answer = relay::ask(other, &BASE64_URL_SAFE_NO_PAD.encode(&sealed)).await?;
+            let is_an_agents = key.open::<Printed>(&sealed, answer.clone()).is_some();
+            let stranger = (StatusCode::BAD_GATEWAY, "what has answered is no agent with the read key");
+            return if is_an_agents { Ok(answer) } else { Err(stranger) };
+        }
         let printed = self.runner.answer(&arguments).await;
         key.seal(&sealed, &printed).ok_or((StatusCode::INTERNAL_SERVER_ERROR, "the answer cannot be sealed"))
     }
@@ -116,12 +131,12 @@ mod tests {
     fn remote(secret: &str) -> (Remote, tempfile::NamedTempFile) {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, secret).unwrap();
-        (Remote::new("worker-3".into(), file.path().into(), PathBuf::new()), file)
+        (Remote::new("worker-3".into(), 0, file.path().into(), PathBuf::new()), file)
     }
 
     fn question(secret: &str, node: &str, command: &str, asked: u64) -> String {
         let arguments = command.split(' ').map(Into::into).collect();
-        let question = Question { node: node.into(), arguments, asked };
+        let question = Question { node: node.into(), arguments, asked, address: None };
         BASE64_URL_SAFE_NO_PAD.encode(Key::new(secret.as_bytes()).unwrap().seal(QUESTION, &question).unwrap())
     }
 
@@ -151,11 +166,44 @@ mod tests {
     }
 
     #[test]
+    fn a_question_is_passed_on_and_only_an_agents_answer_comes_back() {
+        use std::io::Write;
+
+        let key = Key::new(SECRET.as_bytes()).unwrap();
+        let printed = Printed { status: 0, out: "No leaks".into(), err: String::new() };
+        for (status, is_sealed) in [(200, true), (200, false), (403, false), (500, false)] {
+            let other = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+            let (mut remote, _file) = remote(SECRET);
+            remote.port = other.local_addr().unwrap().port();
+            let question = Question {
+                node: "worker-4".into(),
+                arguments: vec!["scan".into()],
+                asked: seconds_now(),
+                address: Some([127, 0, 0, 1].into()),
+            };
+            let sealed = key.seal(QUESTION, &question).unwrap();
+            let body = if is_sealed { key.seal(&sealed, &printed).unwrap() } else { b"private".to_vec() };
+            let head = format!("HTTP/1.1 {status} \r\ncontent-length: {}\r\n\r\n", body.len());
+            let reply = [head.as_bytes(), &body].concat();
+            let server = std::thread::spawn(move || {
+                let (mut asker, _) = other.accept().unwrap();
+                assert_ne!(asker.read(&mut [0; 4096]).unwrap(), 0);
+                asker.write_all(&reply).unwrap();
+            });
+            let encoded = BASE64_URL_SAFE_NO_PAD.encode(&sealed);
+            let answer = runtime().block_on(async { remote.answer(remote.accept(&encoded).await?).await });
+            server.join().unwrap();
+            assert_eq!(answer.ok(), is_sealed.then_some(body), "{status}");
+            assert!(put(&remote, &encoded).unwrap_err().contains("put before"));
+        }
+    }
+
+    #[test]
     fn a_key_file_that_would_block_is_no_key() {
         let directory = tempfile::tempdir().unwrap();
         let pipe = directory.path().join("key");
         rustix::fs::mkfifoat(rustix::fs::CWD, &pipe, rustix::fs::Mode::RUSR).unwrap();
-        let remote = Remote::new("worker-3".into(), pipe, PathBuf::new());
+        let remote = Remote::new("worker-3".into(), 0, pipe, PathBuf::new());
         assert!(put(&remote, "").unwrap_err().contains("no read key"));
     }
 

@@ -221,11 +221,22 @@ fn has_thread_on_host_network(proc: &mut Proc, task: &Task) -> bool {
 
 /// Daemons also listen for metrics, debugging and their own helpers.
 fn choose<'a>(comm: &str, paths: &[&'a str]) -> Option<&'a str> {
-    let is_api = |path: &&str| match comm {
-        "containerd" => paths.contains(&format!("{path}.ttrpc").as_str()),
-        _ => !["/libnetwork/", "/swarm/", "/nri/", "metrics", "debug"].iter().any(|part| path.contains(part)),
+    let is_for_helpers = |path: &str| {
+        ["/libnetwork/", "/swarm/", "/nri", "metrics", "debug"].iter().any(|part| path.contains(part))
     };
-    paths.iter().copied().filter(is_api).min_by_key(|path| path.len())
+    let others = paths.iter().copied().filter(|path| !is_for_helpers(path));
+    if comm != "containerd" {
+        return others.min_by_key(|path| path.len());
+    }
+    // Its API has a twin for shims, which may be anywhere and may be opened first.
+    let file_has = |path: &str, word: &str| path.rsplit('/').next().is_some_and(|file| file.contains(word));
+    let beside_its_twin =
+        paths.iter().copied().find(|path| paths.contains(&format!("{path}.ttrpc").as_str()));
+    let has_both = others.clone().count() > 1;
+    let likeliest = others
+        .filter(|path| has_both && !file_has(path, "ttrpc"))
+        .min_by_key(|path| (!file_has(path, "containerd") && !file_has(path, "grpc"), path.len()));
+    beside_its_twin.or(likeliest)
 }
 
 /// Whether connecting to a socket would have systemd start its service.
@@ -271,6 +282,11 @@ mod tests {
         ] {
             assert_eq!(choose("containerd", &["/run/nri.sock", &format!("{api}.ttrpc"), api]), Some(api));
         }
+        let (moved, usual_twin) = ("/opt/run/api.sock", "/run/containerd/containerd.sock.ttrpc");
+        assert_eq!(choose("containerd", &["/run/nri/nri.sock", usual_twin, moved]), Some(moved));
+        let (usual, moved_twin) = ("/run/containerd/containerd.sock", "/run/shims.sock");
+        assert_eq!(choose("containerd", &[moved_twin, usual, "/run/debug.sock"]), Some(usual));
+        assert_eq!(choose("containerd", &["/run/nri/nri.sock", moved_twin]), None);
         let docker = [
             "/var/run/docker/metrics.sock",
             "/var/run/docker/libnetwork/1.sock",

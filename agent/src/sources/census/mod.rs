@@ -315,6 +315,7 @@ fn describe_sockets(
     mut origins: Origins,
     tunnels: &Tunnels,
 ) -> Arc<[Socket]> {
+    let is_partial = view::is_partial();
     let describe = |(inode, mut found): (u64, sockets::Found)| {
         found.pids.sort_unstable();
         found.pids.dedup();
@@ -327,6 +328,7 @@ fn describe_sockets(
             holders: found.pids.iter().filter_map(|pid| describer.holder(*pid)).collect(),
             uid: found.uid,
             may_be_kernels: found.may_be_kernels(),
+            may_be_held_out_of_sight: is_partial && found.pids.is_empty(),
             tunnel: tunnels.of(inode),
         }
     };

@@ -148,7 +148,8 @@ impl Population {
         let complain =
             |path| format!("the cgroup {path} looks like a container's, but its id cannot be read");
         let how_many = text::count(self.containers.by_id.len(), "container");
-        let detail = format!("{how_many} in {} processes, cgroup {layout}", self.tasks.by_pid.len());
+        let part = if view::is_partial() { "; only those of this PID namespace are in sight" } else { "" };
+        let detail = format!("{how_many} in {} processes, cgroup {layout}{part}", self.tasks.by_pid.len());
         Health {
             unreadable: self.unreadable_cgroups.iter().take(MAX_UNREADABLE).map(complain).collect(),
             ..Health::new(source::PROCESSES, self.failure.clone().map_or(Ok(detail), Err))

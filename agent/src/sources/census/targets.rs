@@ -11,7 +11,8 @@ use rustix::fs::OFlags;
 use super::containers::Containers;
 use super::empty_networks::EmptyNetworks;
 use super::tasks::{Tasks, has_exited};
-use crate::model::{Forward, Network, Role, RuleOwner, Serves, Snapshot, Target};
+use super::view;
+use crate::model::{Forward, Network, Purpose, Role, RuleOwner, Serves, Snapshot, Target};
 use crate::profiles;
 use crate::sources::host::proc::{Proc, is_gone};
 use crate::sources::host::{self, HOST};
@@ -26,8 +27,21 @@ pub fn find(proc: &mut Proc, tasks: &Tasks, snapshot: &Snapshot) -> BTreeMap<IpA
         Role::Proxy(proxy) if let Serves::Target(target) = proxy.serves => Some(target.ip()),
         _ => None,
     });
+    let of_proxies = BTreeSet::from_iter(of_proxies);
     let of_rules = snapshot.forwards.iter().map(|forward| forward.mapping.target.ip());
-    locate_all(proc, tasks, &snapshot.networks, &snapshot.forwards, of_rules.chain(of_proxies).collect())
+    let wanted = of_rules.chain(of_proxies.iter().copied()).collect();
+    let mut targets = locate_all(proc, tasks, &snapshot.networks, &snapshot.forwards, wanted);
+    if !targets.is_empty() && view::is_partial() {
+        // A rule may be that of an engine out of sight, whose containers' networks only look empty.
+        for (_, target) in targets.iter_mut().filter(|(address, _)| !of_proxies.contains(address)) {
+            if let Target::Empty(network) = target
+                && network.purpose != Purpose::Forwarding
+            {
+                network.purpose = Purpose::Unknown;
+            }
+        }
+    }
+    targets
 }
 
 /// Leaves out the addresses that one of `networks` shows.

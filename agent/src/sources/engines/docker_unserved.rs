@@ -170,11 +170,15 @@ impl HostConfig {
 
 /// Docker has no field for which port it was, only the error's own words.
 fn failure(error: &str, wanted: &[Published]) -> Option<(Published, Fate)> {
-    let is_named = |port: &&Published| {
-        let number = port.host.port().to_string();
-        error.split(':').skip(1).any(|part| part.split(|c: char| !c.is_ascii_digit()).next() == Some(&number))
+    // The host's port comes first. Docker 28 goes on with the container's address and port.
+    let number_in = |part: &str| {
+        let (digits, rest) = part.split_at(part.find(|c: char| !c.is_ascii_digit()).unwrap_or(part.len()));
+        digits.parse::<u16>().ok().filter(|_| !rest.starts_with('.'))
     };
-    let mut named = wanted.iter().filter(is_named);
+    let without_ipv6: String = error.split(['[', ']']).step_by(2).collect();
+    let mut numbers = without_ipv6.split(':').skip(1).filter_map(number_in);
+    let number = numbers.find(|number| wanted.iter().any(|port| port.host.port() == *number))?;
+    let mut named = wanted.iter().filter(|port| port.host.port() == number);
     let says = |words: &str| error.contains(words);
     let has_its_address = |port: &&Published| says(&port.host.to_string());
     let other_protocol = |port: &&Published| if port.protocol == Protocol::Tcp { "udp" } else { "tcp" };
@@ -197,6 +201,25 @@ fn failure(error: &str, wanted: &[Published]) -> Option<(Published, Fate)> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn of_two_bindings_the_refused_one_is_blamed() {
+        let bindings = serde_json::json!({"PortBindings": {
+            "53/tcp": [{"HostPort": "53"}], "53/udp": [{"HostPort": "53"}],
+            "80/tcp": [{"HostPort": "8080"}], "9000/tcp": [{"HostPort": "80"}], "9001/tcp": [{"HostPort": "172"}]}});
+        let wanted = Vec::from_iter(serde_json::from_value::<HostConfig>(bindings).unwrap().published());
+        for (binding, expected) in [
+            ("for 0.0.0.0:53:172.17.0.2:53/udp", "53/udp"),
+            ("for 0.0.0.0:53:172.17.0.2:53/tcp", "53/tcp"),
+            ("0.0.0.0:53/udp", "53/udp"),
+            ("for 0.0.0.0:8080:172.17.0.2:80/tcp", "8080/tcp"),
+            ("for 0.0.0.0:80:172.17.0.2:9000/tcp", "80/tcp"),
+            ("[2001:db8::80]:8080/tcp", "8080/tcp"),
+        ] {
+            let error = format!("failed to bind host port {binding}: address already in use");
+            assert_eq!(failure(&error, &wanted).unwrap().0.port().to_string(), expected, "{binding}");
+        }
+    }
 
     #[test]
     fn the_refused_port_is_one_that_the_container_asked_for() {

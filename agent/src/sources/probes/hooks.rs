@@ -127,13 +127,13 @@ impl Object {
         });
         let failed_binds = allowed(Hook::Bind).and(match &fallbacks.bind {
             None => Ok("fexit gives each bind's result".to_owned()),
-            Some(why) => Err(Problem::new(
+            Some(why) => Err(Problem { is_kernels_limit: bind.is_ok() && !disabled.contains(&Hook::Fentry), ..Problem::new(
                 format!("failed binds are not seen, because fentry and fexit cannot be used: {}", why.cause),
                 format!(
                     "{} (they need the kernel's BPF JIT, and Linux 6.3 on s390x, 6.4 on arm64 and 6.13 on ppc64le)",
                     why.fix.as_deref().unwrap_or("use a kernel that has them")
                 ),
-            )),
+            ) }),
         });
         let drops = allowed(Hook::Drops).and_then(|()| self.on_drops(disabled).map_err(explain));
         let outcomes = [bind, failed_binds, listen, release, exit, cgroup, drops];
@@ -141,7 +141,8 @@ impl Object {
     }
 
     fn on_drops(&mut self, disabled: &BTreeSet<Hook>) -> Result<String> {
-        ensure!(self.can_read_packets, "the kernel's BTF does not show how it lays out a packet");
+        let layout = "the kernel's BTF does not show how it lays out a packet";
+        ensure!(self.can_read_packets, Problem::kernels_limit(layout, "use a newer kernel"));
         self.on_tracepoint("on_drop", "kfree_skb")?;
         let sees_queues =
             !disabled.contains(&Hook::Fentry) && self.on_entry("tcp_conn_request").map_err(explain).is_ok();
@@ -206,7 +207,10 @@ impl Object {
             .filter(|path| HOST.has(&format!("{path}/cgroup.controllers")))
             .find_map(|path| HOST.open(path, OFlags::DIRECTORY).ok())
             .ok_or_else(|| {
-                Problem::new("there is neither fexit nor cgroup v2 to see binds with", "use a newer kernel")
+                Problem::kernels_limit(
+                    "there is neither fexit nor cgroup v2 to see binds with",
+                    "use a newer kernel",
+                )
             })?;
         for name in ["on_post_bind4", "on_post_bind6"] {
             let hook: &mut CgroupSock = program(&mut self.programs, name)?;

@@ -21,6 +21,7 @@ pub use decode::{Fingerprint, Listed, trail};
 pub use hooks::Hook;
 pub use iterators::Iterators;
 pub use losses::{Losses, OWN_TIME_TO_LIVE};
+pub use object::no_btf;
 
 pub use self::counters::Changes;
 use self::counters::Counters;

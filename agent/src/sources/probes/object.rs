@@ -13,7 +13,8 @@ use super::abi::Settings;
 use super::btf::{FUNCTION, Types};
 use super::offsets;
 use crate::model::Problem;
-use crate::sources::{cgroup, host};
+use crate::sources::cgroup;
+use crate::sources::host::{self, HOST};
 
 const KERNEL_TYPES: &str = "/sys/kernel/btf/vmlinux";
 #[cfg(target_endian = "little")]
@@ -47,6 +48,10 @@ pub struct Object {
 impl Object {
     /// `targets` are the functions and tracepoints that will be attached to.
     pub fn load(sizes: &Sizes, state_hook_events: u32, targets: &[(u8, String)]) -> Result<Self> {
+        if is_locked_down() {
+            let cause = "the kernel's lockdown=confidentiality forbids probes to read its memory";
+            return Err(Problem::kernels_limit(cause, "boot with lockdown=integrity").into());
+        }
         // Before Linux 5.11 maps count against this limit. Later it does not matter if this fails.
         let _ = setrlimit(Resource::Memlock, Rlimit { current: None, maximum: None });
         // A new loader parses the kernel's BTF into 15 MiB, which is dropped here. glibc returns that to the
@@ -57,17 +62,14 @@ impl Object {
         let mut drop_reasons = BTreeMap::new();
         let (settings, skeleton, mptcp_has_own_path) = {
             let bytes = host::read(KERNEL_TYPES).map_err(|error| match error.kind() {
-                ErrorKind::NotFound => Problem::new(
-                    format!("the kernel has no BTF at {KERNEL_TYPES}"),
-                    "use Linux 5.10 or later built with CONFIG_DEBUG_INFO_BTF, with /sys mounted",
-                ),
+                ErrorKind::NotFound => no_btf(),
                 _ => Problem::new(
                     format!("cannot read the kernel's BTF at {KERNEL_TYPES}: {error}"),
                     "run as root",
                 ),
             })?;
             let unusable = |error| {
-                Problem::new(
+                Problem::kernels_limit(
                     format!("the kernel's BTF cannot be used: {error}"),
                     "portleak needs Linux 5.10 or later",
                 )
@@ -75,9 +77,11 @@ impl Object {
             let types = Types::parse(&bytes).map_err(unusable)?;
             // Its two members are pointers. The programs would misread every pointer of 32 bits.
             if types.offset("list_head", "prev").map_err(unusable)? != 8 {
-                return Err(
-                    Problem::new("the probes cannot read a 32-bit kernel", "use a 64-bit kernel").into()
-                );
+                return Err(Problem::kernels_limit(
+                    "the probes cannot read a 32-bit kernel",
+                    "use a 64-bit kernel",
+                )
+                .into());
             }
             let counts_drops = sizes.dialled > 1;
             if counts_drops {
@@ -134,6 +138,28 @@ impl Object {
     }
 }
 
+pub fn no_btf() -> Problem {
+    let problem = Problem::new(
+        format!("the kernel has no BTF at {KERNEL_TYPES}"),
+        "use Linux 5.10 or later built with CONFIG_DEBUG_INFO_BTF, with /sys mounted",
+    );
+    // Otherwise a mount hides it, or is missing.
+    Problem {
+        is_kernels_limit: host::exists("/sys/kernel/mm") && !host::exists("/sys/kernel/btf"),
+        ..problem
+    }
+}
+
+/// The verifier would only say that a program is invalid. Not every host mounts securityfs.
+fn is_locked_down() -> bool {
+    match HOST.read("/sys/kernel/security/lockdown", 4096) {
+        Ok(modes) => String::from_utf8_lossy(&modes).contains("[confidentiality]"),
+        Err(_) => {
+            host::read_text("/proc/cmdline").is_ok_and(|line| line.contains("lockdown=confidentiality"))
+        }
+    }
+}
+
 pub fn program<'a, P>(programs: &'a mut Ebpf, name: &str) -> Result<&'a mut P>
 where
     &'a mut P: TryFrom<&'a mut Program, Error = aya::programs::ProgramError>,
@@ -167,7 +193,7 @@ pub fn explain(error: anyhow::Error) -> Problem {
         ),
         Some(cause) if cause.raw_os_error() == Some(libc::EPERM) => Problem::new(
             "the kernel does not permit eBPF here",
-            "run as root, or with CAP_BPF and CAP_PERFMON; under a runtime that lacks those names, with CAP_SYS_ADMIN",
+            "it takes root with CAP_BPF and CAP_PERFMON, or with CAP_SYS_ADMIN under a runtime that lacks those names",
         ),
         Some(cause) => Problem::new(
             format!("the kernel refuses the program: {cause}"),

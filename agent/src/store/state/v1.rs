@@ -81,7 +81,7 @@ record! {
         protocol: Protocol = protocol, address: SocketAddr = address, inode: u64 = inode,
         listening: bool = listening, origin: Origin = origin,
         holders: Vec<Shared<Process, m::Process>> = holders;
-        unsaved uid, may_be_kernels, tunnel
+        unsaved uid, may_be_kernels, may_be_held_out_of_sight, tunnel
     }
     // Every look reads a holder's surroundings anew, before anything is judged by them.
     Process = m::Process {

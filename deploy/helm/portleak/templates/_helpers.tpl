@@ -74,19 +74,24 @@ helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
 {{- printf "[%s]" (uniq $capabilities | join ", ") }}
 {{- end }}
 
-{{/* The user's affinity, with the architectures required in each of its terms. */}}
+{{/* The user's affinity, with what an agent needs required in each of its terms. */}}
 {{- define "portleak.affinity" -}}
 {{- $affinity := deepCopy (.Values.affinity | default dict) }}
+{{- /* These run no DaemonSet, so the rollout would never end. */}}
+{{- $needed := list
+  (dict "key" "eks.amazonaws.com/compute-type" "operator" "NotIn" "values" (list "fargate"))
+  (dict "key" "type" "operator" "NotIn" "values" (list "virtual-kubelet"))
+}}
 {{- with .Values.architectures }}
-{{- $needed := dict "key" "kubernetes.io/arch" "operator" "In" "values" . }}
+{{- $needed = prepend $needed (dict "key" "kubernetes.io/arch" "operator" "In" "values" .) }}
+{{- end }}
 {{- $ofNodes := $affinity.nodeAffinity | default dict }}
 {{- $terms := ($ofNodes.requiredDuringSchedulingIgnoredDuringExecution | default dict).nodeSelectorTerms | default (list (dict)) }}
 {{- range $terms }}
-{{- $_ := set . "matchExpressions" (append (.matchExpressions | default list) $needed) }}
+{{- $_ := set . "matchExpressions" (concat (.matchExpressions | default list) $needed) }}
 {{- end }}
 {{- $_ := set $ofNodes "requiredDuringSchedulingIgnoredDuringExecution" (dict "nodeSelectorTerms" $terms) }}
 {{- $_ := set $affinity "nodeAffinity" $ofNodes }}
-{{- end }}
 {{- toYaml $affinity }}
 {{- end }}
 
