@@ -28,7 +28,9 @@ def rendered_for_argo_cd_on_gke_beside_fargate() -> None:
     virtual = {"eks.amazonaws.com/compute-type": "fargate", "type": "virtual-kubelet"}
     for label, name in virtual.items():
         spec = {"taints": [{"key": label, "value": name, "effect": "NoSchedule"}]}
-        api.call("POST", "nodes", {"metadata": {"name": name, "labels": {**LINUX, label: name}}, "spec": spec})
+        api.call(
+            "POST", "nodes", {"metadata": {"name": name, "labels": {**LINUX, label: name}}, "spec": spec}
+        )
         defer(api.call, "DELETE", f"nodes/{name}")
     rendered = scratch() / "rendered.yaml"
     values = "--kube-version=1.34.0 --set=priorityClassName=system-node-critical"

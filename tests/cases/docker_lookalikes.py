@@ -53,6 +53,7 @@ def tear_down_at_once(agent: Agent, count: int) -> None:
     agent.knows(ports[-1], workers[-1].id)
     assert all(net.held_by(port, "docker-proxy") for port in ports)
     alarmist.spares(agent, ports[-1], lambda: all(net.answer(port) == f"worker{port}" for port in ports))
+    assert all(net.dnat_rules(port) for port in ports)
     docker.remove(*workers)
     assert not any(map(net.holders, ports))
     agent.stays_quiet(seconds=3)

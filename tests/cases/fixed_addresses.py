@@ -48,6 +48,8 @@ def ok_vm_has_containers_address() -> None:
     defer(run, "conntrack", "-D", "-p", "udp", "--dport", 8524, status=None)
     eventually(lambda: echoes("172.30.24.1", 8524))
     agent.stays_quiet(agent.grace + 2)
+    paths = agent.json("why", "172.30.24.1:8524/udp", "--from", "host")["paths"]
+    assert [path["outcome"] for path in paths] == ["unknown"], paths
     docker("restart", "-t", 0, "vm")
     is_no_leak(agent, 8524, lambda: echoes("172.30.24.1", 8524) and net.held_by(8524, "docker-proxy"), "udp")
 

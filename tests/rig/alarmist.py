@@ -57,7 +57,8 @@ class Alarmist(Agent):
     def reclaims_in_vain(self, port: int, is_claimed: bool, works: Callable[[], object]) -> None:
         if is_claimed:
             eventually(lambda: self.calls_leaked(port))
-            eventually(lambda: self.attempts(port))
+            # It tries one port after another, each with a full look.
+            eventually(lambda: self.attempts(port), 300)
         assert works(), f"the alarmist's automatic reclaim did harm: {self.attempts(port)}"
         report = self.json("reclaim", "--all", "--yes", status=None)
         refusals = [

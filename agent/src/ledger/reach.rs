@@ -72,7 +72,8 @@ impl Ledger {
             for path in &mut own.paths {
                 let Some(old) = earlier.paths.iter().find(|old| is_same_client(old, path)) else { continue };
                 match (is_reached(old), is_reached(path)) {
-                    (Some(_), None) => *path = old.clone(),
+                    // The history goes on from what was last known. A cause that can page has to be seen anew.
+                    (Some(was), None) if was || old.cause == Some(PathCause::Filtered) => *path = old.clone(),
                     (Some(was), Some(is)) if was != is => {
                         let change = change(old, path, &followed.commits, followed.started);
                         if told.iter().all(|it| (it.path.cause, &it.rule) != (path.cause, &change.rule)) {

@@ -1,5 +1,5 @@
 use super::node::*;
-use crate::model::{Port, Reach};
+use crate::model::{Followed, LossKind, Observation, Port, PortPaths, Protocol, Reach, TurnedAway};
 
 fn served(port: Port) -> (Node, Container) {
     let mut node = Node::new();
@@ -110,4 +110,27 @@ fn a_port_that_only_a_forwarder_served_is_lost_with_it() {
     node.pass(FORWARD_GRACE + 2);
     assert_eq!(node.broken(), ["80 lost_forward feed"]);
     assert!(node.scan().broken[0].remedy.commands[0].starts_with("docker restart "));
+}
+
+#[test]
+fn an_obstacle_that_can_no_longer_be_seen_breaks_no_port() {
+    let (mut node, _) = served(tcp(80));
+    let follow = |node: &mut Node, outcome: &str, cause: Option<&str>| {
+        let path = serde_json::json!({"protocol": "tcp", "port": 80, "from": "outside", "to": "192.0.2.1",
+            "outcome": outcome, "cause": cause, "steps": [], "notes": [], "behind": [], "backends": []});
+        let paths = vec![serde_json::from_value(path).unwrap()];
+        let own = PortPaths { owner: node.owner_of(tcp(80)).cloned(), paths, is_paused: false };
+        let followed = Followed { started: node.now, ports: [(tcp(80), own)].into(), ..Followed::default() };
+        node.tell(Observation::Followed(Box::new(followed)));
+    };
+    for _ in 0..=FORWARD_GRACE + 1 {
+        follow(&mut node, "dropped", Some("no_route"));
+        let lost = TurnedAway { protocol: Protocol::Tcp, port: 80, reason: "neigh_failed".into(), count: 1 };
+        node.tell(Observation::TurnedAway(vec![(lost, LossKind::Other)]));
+        node.pass(1);
+    }
+    assert_eq!(node.broken(), ["80 unreachable vault"]);
+    follow(&mut node, "unknown", None);
+    node.pass(1);
+    assert_eq!(node.broken(), NONE);
 }

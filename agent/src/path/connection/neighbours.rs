@@ -19,6 +19,11 @@ pub enum Neighbour<'a> {
     Unclear,
 }
 
+/// A container that has handed its address to a virtual machine keeps a link-local one.
+fn is_its_own(address: IpAddr) -> bool {
+    is_routable(address) && !matches!(address, IpAddr::V4(address) if address.is_link_local())
+}
+
 pub fn neighbour<'a>(node: &'a dyn Node, id: StackId, link: &'a Link, address: IpAddr) -> Neighbour<'a> {
     let behind = |veth: &'a Link| match node.addresses_behind(id, veth) {
         _ if veth.kind == LinkKind::Dummy || !veth.is_running => Neighbour::Nobody,
@@ -26,7 +31,7 @@ pub fn neighbour<'a>(node: &'a dyn Node, id: StackId, link: &'a Link, address: I
         _ if veth.kind != LinkKind::Veth => Neighbour::OtherMachine,
         Some(addresses) if addresses.contains(&address) => Neighbour::Behind(veth),
         // A sandbox with a stack of its own shows no address, and neither does a bare switch.
-        Some(addresses) if addresses.iter().copied().any(is_routable) => Neighbour::Nobody,
+        Some(addresses) if addresses.iter().copied().any(is_its_own) => Neighbour::Nobody,
         _ => Neighbour::Unclear,
     };
     if link.kind != LinkKind::Bridge {
