@@ -157,16 +157,21 @@ pub fn visible_pid(task: Address) -> u32 {
     }
     let pid = task.follow(at!(task_leader)).follow(at!(task_pid));
     let deepest: u32 = pid.read(at!(pid_level));
+    // With a branch for each level, the verifier would check all that follows once for each, and give up.
+    let mut number = 0;
     for level in 1..PID_NAMESPACE_DEPTH {
-        if level > deepest {
-            break;
-        }
         let upid = at!(pid_numbers) + level * UPID_BYTES;
-        if pid.follow(upid + 8).read::<u32>(at!(pid_namespace_inode)) == pidns {
-            return pid.read(upid);
-        }
+        let inode: u32 = pid.follow(upid + 8).read(at!(pid_namespace_inode));
+        number |= pid.read::<u32>(upid) & ones_if_less(inode ^ pidns, 1) & ones_if_less(level - 1, deepest);
     }
-    0
+    number
+}
+
+#[inline(always)]
+fn ones_if_less(a: u32, b: u32) -> u32 {
+    let difference = u64::from(a).wrapping_sub(b.into());
+    // SAFETY: the pointer comes from a reference. The read keeps the compiler from making this a branch.
+    (unsafe { (&raw const difference).read_volatile() } >> 32) as u32
 }
 
 #[inline(always)]

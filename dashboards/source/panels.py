@@ -146,7 +146,8 @@ def listing(
         .with_transformation(step("organize", layout))
         .override_by_name("Node", [setting("links", [{"title": "Open this node", "url": NODE_LINK}])])
         .override_by_name("Type this", [setting("custom.minWidth", 480)])
-        .override_by_field_type("string", [setting("noValue", "-")])
+        # Without this unit Grafana reads an id such as 29e015604305 as a number.
+        .override_by_field_type("string", [setting("unit", "string"), setting("noValue", "-")])
         .unit("none")
         .no_value(empty)
         .span(24)

@@ -29,7 +29,7 @@ def a_host_port_outlives_its_pod() -> None:
     assert not agent.claims(30000)
     four.add(range(8502, 8503), alive.address, HOST_PORT | LOOPBACK)
     (local,) = eventually(lambda: agent.claims(8502))
-    assert local["address"] == "127.0.0.1" and "service 8502 " in local["rule"], local
+    assert local["address"] == "127.0.0.1", local
 
     gone.remove()
     assert agent.webhook.wait_for("firing", 8500)["leak"]["owner"]["id"] == gone.id

@@ -8,7 +8,7 @@ from pathlib import Path
 from rig import bridged, net
 from rig.agent import HTTP_PORT, Agent, Cli
 from rig.bridged import Bridged
-from rig.catalog import SYSTEMD, Guest, case
+from rig.catalog import BARE, OTHER_KERNELS, SYSTEMD, Guest, case, with_probes_elsewhere
 from rig.containerd import Task
 from rig.engines import Engine, web_server
 from rig.judge import reclaim_refuses
@@ -17,6 +17,18 @@ from rig.processes import Process
 from rig.shaped import Leaky, leak
 from rig.system import Background, defer, eventually, has_exited, run, scratch, send_signal, sh, succeeds
 from rig.unit import start_unit
+from rig.webhook import Receiver
+
+
+def own_pid_namespace(program: str) -> int:
+    """Starts a program under an init of its own, and returns that init's pid."""
+    namespaces = ("unshare", "--pid", "--kill-child", "--mount-proc")
+    parent = Background(*namespaces, "bash", "-c", f"{program} & while :; do sleep 1000; done")
+    init = int(eventually(Path(f"/proc/{parent.pid}/task/{parent.pid}/children").read_text))
+    eventually(Path(f"/proc/{init}/task/{init}/children").read_text)
+    defer(eventually, lambda: has_exited(init))
+    defer(parent.kill)
+    return init
 
 
 class Distribution:
@@ -29,11 +41,7 @@ class Distribution:
         defer(sh, "rm -rf /var/lib/distribution; ip link del docker0; nft flush ruleset")
         dockerd = f"dockerd --config-file {home}/daemon.json --data-root /var/lib/distribution"
         dockerd += f" --exec-root {home}/docker --pidfile {home}/docker.pid -H unix://{home}/docker.sock"
-        namespaces = ("unshare", "--pid", "--kill-child", "--mount-proc")
-        parent = Background(*namespaces, "bash", "-c", f"{dockerd} & while :; do sleep 1000; done")
-        self.init = int(eventually(Path(f"/proc/{parent.pid}/task/{parent.pid}/children").read_text))
-        defer(eventually, lambda: has_exited(self.init))
-        defer(parent.kill)
+        self.init = own_pid_namespace(dockerd)
         command = ("docker", "-H", f"unix://{home}/docker.sock")
         eventually(lambda: succeeds(*command, "version"), 180)
         self.docker = Engine(*command, has_no_images=True)
@@ -95,10 +103,28 @@ def a_node_with_a_pid_namespace_of_its_own() -> None:
     assert agent.webhook.history() == [("firing", 8080), ("resolved", 8080)]
 
 
+@case(BARE, wide=(*OTHER_KERNELS, *with_probes_elsewhere(BARE)))
+def the_probes_give_the_pids_of_the_agents_namespace() -> None:
+    daemon = scratch() / "containerd"
+    daemon.symlink_to("/usr/bin/sleep")
+    CliInside.init = own_pid_namespace(f"{daemon} 1d")
+    agent = AgentInside()
+    assert agent.metrics().sources_down() <= {"probe_failed_binds"}
+    # One level further down, as a container's process is.
+    inside = ("nsenter", "--target", CliInside.init, "--pid", "unshare", "--pid", "--kill-child")
+    Background(*inside, "busybox", "httpd", "-f", "-p", 8000)
+    (server,) = eventually(lambda: net.holders(8000))
+    pids = re.findall(r"NSpid:(.*)", Path(f"/proc/{server}/status").read_text())[0].split()
+    (claim,) = eventually(lambda: agent.claims(8000))
+    assert len(pids) == 3 and claim["holders"][0]["pid"] == int(pids[1])
+
+
 @case(Guest(init="bare", extra="lockdown"))
 def under_lockdown_the_agent_polls_and_pages_nobody() -> None:
+    webhook = Receiver()
+
     def check(port: int) -> None:
-        agent = Agent("--interval", "1s")
+        agent = Agent("--interval", "1s", webhook=webhook)
         metrics = agent.metrics()
         unsupported = {labels["source"] for labels, _ in metrics.series("portleak_source_unsupported")}
         assert {"probe_bind", "probe_drops", "iterator"} <= unsupported == metrics.sources_down()
@@ -153,3 +179,4 @@ def containerd_with_its_two_sockets_apart() -> None:
     eventually(lambda: succeeds("ctr", "--address", home / "api.sock", "version"))
     task = Task("web", web_server("web", 8080), "--net-host", address=f"{home}/api.sock")
     agent.knows(8080, task.container.id, "web")
+    assert f"{home}/api.sock" in agent.text("doctor", status=None).out

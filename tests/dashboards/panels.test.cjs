@@ -84,6 +84,12 @@ test("each port in trouble has a row: where, whose, whom it hurts and what to ty
   assert.match(column(fields, "Node").config.links[0].url, /^\/d\/portleak-node\?.*var-instance=/);
 });
 
+test("an id that looks like a number stays as it is", async () => {
+  const panel = panelsOf("fleet").find((it) => it.title === "Ports in trouble");
+  const answers = JSON.parse(JSON.stringify(views.fleet).replaceAll(ids.old, "29e015604305"));
+  assert.ok(column(await show(panel, answers), "Container").texts.includes("29e015604305"));
+});
+
 test("a node that can only poll is told apart from one that is blind", async () => {
   const fields = await open("fleet", "Nodes to look at");
   assert.deepEqual(

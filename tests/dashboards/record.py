@@ -95,8 +95,9 @@ def make_trouble() -> dict[str, str]:
     run("sysctl", "-qw", "net.ipv4.ip_forward=1")
     flags = ("--auto-reclaim", "dry-run", "--auto-reclaim-delay", "0s", "--disable-hooks", "listen")
     agent = Agent(*flags, grace=5, forward_grace=5)
-    flags = ("--listen", f"127.0.0.1:{Polling.http_port}", "--ignore-port", "8001-8010")
-    polling = Polling(*flags, "--interval", "3s", launcher=("unshare", "-m", "sh", "-c", AS_WITHOUT_BTF, "-"))
+    own = (f"--listen=127.0.0.1:{Polling.http_port}", "--ignore-port=8001-8010", "--allow-exposed=8003")
+    launcher = ("unshare", "-m", "sh", "-c", AS_WITHOUT_BTF, "-")
+    polling = Polling(*own, "--interval", "3s", launcher=launcher, webhook=agent.webhook)
     start_prometheus()
     end_tidily(agent)
 

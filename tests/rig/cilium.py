@@ -48,7 +48,7 @@ class LoadBalancer:
     def add(
         self, ports: range, address: str, flags: int = HOST_PORT, protocol: int = socket.IPPROTO_TCP
     ) -> None:
-        """Each port leads to port 80 of `address`. A port is its service's id, and the first the backend's."""
+        """Each port leads to port 80 of `address`. The ports double as the ids."""
         backend = ipaddress.ip_address(address).packed + struct.pack("!HB", 80, protocol)
         self.backends.put({struct.pack("=I", ports[0]): backend.ljust(self._backend_bytes, b"\0")})
         entries = {}

@@ -93,3 +93,15 @@ pub fn restart(node: &str) -> Fix {
         Some("Cilium's proxies on this node, and the start of pods here, until it is back".to_owned()),
     )
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_services_id_is_in_network_order() {
+        let key = [0, 0, 0, 0, 0, 80, 0, 0, 6, 0, 0, 0];
+        let value = [0, 0, 0, 0, 0, 0, 0, 1, HOST_PORT, 0, 0, 0];
+        assert_eq!(LAYOUTS[0].host_port(&key, &value).unwrap().id, 1);
+    }
+}
