@@ -80,6 +80,7 @@ async function show(panel, answers) {
 }
 
 const COLOURS = ["red", "orange", "green", "blue", "gray", "text"];
-const nameOf = (colour) => COLOURS.find((name) => theme.visualization.getColorByName(name) === colour);
+const hex = (colour) => colour && grafana.colorManipulator.asHexString(colour).toLowerCase();
+const nameOf = (colour) => COLOURS.find((name) => hex(theme.visualization.getColorByName(name)) === hex(colour));
 
 module.exports = { show, grafana, theme };
