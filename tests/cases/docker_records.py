@@ -173,8 +173,9 @@ def docker_has_not_noticed_the_death() -> None:
     agent.knows(PORT, portal.id, "portal")
     init = docker.init_pid(portal)
     shim = int(run("ps", "-o", "ppid=", init).out)
-    send_signal(signal.SIGSTOP, shim)
-    defer(lambda: None if has_exited(shim) else send_signal(signal.SIGCONT, shim))
+    # Frozen, because for a shim that is only stopped the advice is to let it go on.
+    freezer = Path(run("findmnt", "-n", "-t", "cgroup2", "-o", "TARGET").out.strip(), "hung")
+    sh(f"mkdir -p {freezer}; echo {shim} > {freezer}/cgroup.procs; echo 1 > {freezer}/cgroup.freeze")
     send_signal(signal.SIGKILL, init)
     agent.webhook.wait_for("firing", PORT)
 
@@ -182,7 +183,7 @@ def docker_has_not_noticed_the_death() -> None:
     assert "is free" not in said and f"docker rm -f {portal.id[:12]}" in " ".join(said.split())
     assert not net.holders(PORT) and is_refused(docker)
     assert agent.only_leak()["kind"] == "engine_reservation"
-    send_signal(signal.SIGCONT, shim)
+    (freezer / "cgroup.freeze").write_text("0")
     eventually(agent.finds_nothing)
     assert not is_refused(docker)
 

@@ -7,7 +7,7 @@ use crate::settings::Settings;
 
 pub fn vet(settings: &Settings, leaks: &mut [Leak]) {
     let mut leaks = Vec::from_iter(leaks.iter_mut().filter(|leak| leak.remedy.reclaimable));
-    let veto = Veto { engines: settings.engines.clone(), is_automatic: false, will_act: false };
+    let veto = Veto::by_hand(&settings.engines, false);
     let intents = |leak: &&mut Leak| leak.claims.iter().flat_map(|claim| intents(leak, claim)).collect();
     let signs = veto.check(&Vec::from_iter(leaks.iter().map(intents)));
     for (leak, sign) in leaks.iter_mut().zip(signs) {

@@ -78,7 +78,7 @@ fn reclaim(settings: &Settings, args: &Reclaim, subject: &Subject) -> Result<Rec
     // With --yes it goes on to the rest.
     plans.truncate(MAX_PLANS);
     let will_act = args.yes && settings.may_reclaim;
-    let veto = Veto { engines: settings.engines.clone(), is_automatic: false, will_act };
+    let veto = Veto::by_hand(&settings.engines, will_act);
     // What is to be carried out meets the veto before each of its steps.
     let signs = if will_act { Vec::new() } else { reclaiming::vet(&veto, &mut plans) };
     if args.yes && !settings.may_reclaim {

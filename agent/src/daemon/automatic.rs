@@ -129,8 +129,7 @@ impl AutoReclaimer {
         let Answer::Plans { node, plans } = answers::answer(ledger, &query, Time::ANY) else { return None };
         let plan = plans.first()?.clone();
         let stop = self.stop().filter(|_| plan.refusal.is_none());
-        let veto =
-            Veto { engines: self.means.engines.clone(), is_automatic: true, will_act: mode == Mode::On };
+        let veto = Veto::automatic(&self.means.engines, mode == Mode::On);
         let act = match (&plan.refusal, stop, mode) {
             (Some(refusal), ..) => Act::without_steps(AutoOutcome::Refused, refusal.reason.clone()),
             (_, Some(stop), _) => {

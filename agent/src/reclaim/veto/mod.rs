@@ -5,6 +5,7 @@
 
 mod signs;
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
@@ -20,16 +21,25 @@ use crate::sources::knock::knock;
 const PATIENCE_FOR_ADVICE: Duration = Duration::from_secs(2);
 const MAX_IDS_ASKED: usize = 64;
 
-#[derive(Clone)]
 pub struct Veto {
     /// Those that the settings name. The others are found.
-    pub engines: Vec<(Api, String)>,
+    engines: Vec<(Api, String)>,
     pub is_automatic: bool,
     /// False for advice, plans and dry runs, which send no packet.
-    pub will_act: bool,
+    will_act: bool,
+    /// The most engines that have answered one check. A hung one would otherwise hold up every step.
+    answering: Cell<Option<usize>>,
 }
 
 impl Veto {
+    pub fn by_hand(engines: &[(Api, String)], will_act: bool) -> Self {
+        Self { engines: engines.to_vec(), is_automatic: false, will_act, answering: Cell::new(None) }
+    }
+
+    pub fn automatic(engines: &[(Api, String)], will_act: bool) -> Self {
+        Self { is_automatic: true, ..Self::by_hand(engines, will_act) }
+    }
+
     /// For each group of steps, the first sign of life. A reading that fails stops them all.
     pub fn check(&self, groups: &[Vec<Intent>]) -> Vec<Option<Sign>> {
         let intents = Vec::from_iter(groups.iter().flatten());
@@ -60,11 +70,14 @@ impl Veto {
         let patience = if self.will_act { engines::TIMEOUT } else { PATIENCE_FOR_ADVICE };
         let asked = runtime.block_on(async {
             let replies = if self.will_act { knock(&mappings).await? } else { BTreeMap::new() };
-            anyhow::Ok((replies, engines::ask_once(first.engines(), &self.engines, &wanted, patience).await))
+            let reports =
+                engines::ask_once(first.engines(), &self.engines, &wanted, patience, self.answering.get());
+            anyhow::Ok((replies, reports.await))
         });
         // A read of an engine's files may hang.
         runtime.shutdown_background();
         let (replies, reports) = asked?;
+        self.answering.set(self.answering.get().max(Some(reports.len())));
 
         let mut survey = Survey::take()?;
         let processes = survey.inspect(pids(intents))?;

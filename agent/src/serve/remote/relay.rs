@@ -12,12 +12,17 @@ use hyper::{Request, StatusCode};
 use hyper_util::rt::TokioIo;
 use portleak_contract::sealed::ROUTE;
 use tokio::net::TcpStream;
+use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
+use tokio::time::timeout;
 
 use super::Refusal;
 
 const TIME_TO_CONNECT: Duration = Duration::from_secs(5);
 const MAX_ANSWER_BYTES: usize = 16 << 20;
+const TIME_TO_READ: Duration = Duration::from_secs(10);
+/// Many may wait for an agent, but only so many answers are read into memory at once.
+static READERS: Semaphore = Semaphore::const_new(2);
 
 /// The other side may be no agent, so none of its words go into a refusal.
 pub async fn ask(agent: SocketAddr, question: &str) -> Result<Vec<u8>, Refusal> {
@@ -35,13 +40,15 @@ pub async fn ask(agent: SocketAddr, question: &str) -> Result<Vec<u8>, Refusal> 
 }
 
 async fn get(agent: SocketAddr, question: &str) -> Result<(StatusCode, Vec<u8>)> {
-    let stream = tokio::time::timeout(TIME_TO_CONNECT, TcpStream::connect(agent)).await??;
+    let stream = timeout(TIME_TO_CONNECT, TcpStream::connect(agent)).await??;
     let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
     // Dropping the set closes the connection, also when the asker's time runs out.
     let mut driver = JoinSet::new();
     driver.spawn(connection);
     let request = Request::get(format!("{ROUTE}{question}")).header("host", agent.to_string());
     let (head, body) = sender.send_request(request.body(Empty::<Bytes>::new())?).await?.into_parts();
-    let body = Limited::new(body, MAX_ANSWER_BYTES).collect().await.map_err(|error| anyhow!(error))?;
+    let _turn = READERS.acquire().await?;
+    let body = timeout(TIME_TO_READ, Limited::new(body, MAX_ANSWER_BYTES).collect()).await?;
+    let body = body.map_err(|error| anyhow!(error))?;
     Ok((head.status, body.to_bytes().into()))
 }

@@ -29,6 +29,7 @@ use crate::model::{
 use crate::profiles;
 
 pub const TIMEOUT: Duration = Duration::from_secs(5);
+const PATIENCE_WITH_THE_HUNG: Duration = Duration::from_millis(500);
 const TIME_TO_START: Duration = Duration::from_secs(120);
 const MAX_ENGINES: usize = 128;
 const MAX_CONTAINERS: usize = 16_384;
@@ -337,26 +338,30 @@ async fn list(mut endpoint: Endpoint, wanted: Wanted, known: &mut Known) -> Resu
 }
 
 /// What the engines say now, with nothing known from before. One that fails or is late is left out.
+///
+/// `answering` is how many did so a moment ago. The others are asked too, but hardly waited for.
 pub async fn ask_once(
     found: Vec<Endpoint>,
     named: &[(Api, String)],
     wanted: &Wanted,
     patience: Duration,
+    answering: Option<usize>,
 ) -> Vec<EngineReport> {
     let mut engines = Engines::new(named);
     let mut reports = Vec::new();
     engines.update(found, &Snapshot::default());
     engines.ask(wanted);
-    let gather = async {
-        while engines.are_expected() {
-            for observation in engines.answer().await {
-                if let Observation::Report(report) = observation {
-                    reports.push(report);
-                }
+    let began = tokio::time::Instant::now();
+    while engines.are_expected() {
+        let are_the_rest_hung = answering.is_some_and(|count| reports.len() >= count);
+        let deadline = began + if are_the_rest_hung { PATIENCE_WITH_THE_HUNG } else { patience };
+        let Ok(answers) = tokio::time::timeout_at(deadline, engines.answer()).await else { break };
+        for observation in answers {
+            if let Observation::Report(report) = observation {
+                reports.push(report);
             }
         }
-    };
-    let _ = tokio::time::timeout(patience, gather).await;
+    }
     reports
 }
 
