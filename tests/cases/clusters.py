@@ -11,11 +11,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from cases.kubernetes import installed, on_both, on_newest, plugin_says
+from rig import net
 from rig.agent import HTTP_PORT
 from rig.kubernetes import api, node
 from rig.kubernetes.api import kubectl, patiently
 from rig.kubernetes.deployment import CHART, DAEMON_SET, PODS, Manifest
-from rig.system import Background, Json, defer, run, scratch, send_signal
+from rig.system import Background, Json, defer, eventually, run, scratch, send_signal
 
 READERS = "plugin.readers[0].kind=User,plugin.readers[0].name=reader"
 LINUX = {"kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64"}
@@ -53,8 +54,10 @@ def second_agent(first: Json) -> Iterator[str]:
     run("ip", "address", "add", f"{address}/32", "dev", "lo")
     secret = api.get("namespaces/portleak/secrets/portleak-read-key")
     (home / "key").write_bytes(base64.b64decode(secret["data"]["key"]))
-    flags = ("--listen", f"{address}:{HTTP_PORT}", "--node-name", name, "--read-key-file", home / "key")
-    agent = Background("portleak", "run", *flags, "--state-dir", home / "state", "--history-dir", "off")
+    flags = ("--listen", f"{address}:{HTTP_PORT}", "--node-name", name, "--state-dir", home / "state")
+    settings = {"PORTLEAK_READ_KEY_FILE": f"{home}/key", "PORTLEAK_HISTORY_DIR": "off"}
+    agent = Background("portleak", "run", *flags, env=settings)
+    eventually(lambda: net.get(HTTP_PORT, "/readyz", address)[0] == 200)
     metadata = {"name": "portleak-second", "generateName": "portleak-"}
     labels = {"app.kubernetes.io/name": "portleak"}
     spec = {**first["spec"], "nodeName": name, "affinity": None}
