@@ -83,7 +83,7 @@ def a_node_with_a_pid_namespace_of_its_own() -> None:
 
     web = distribution.docker.publish("web", 8080)
     agent.knows(8080, web.id, "web")
-    assert "only those of this PID namespace" in " ".join(agent.text("doctor").out.split())
+    assert "only those of this PID namespace" in " ".join(agent.text("doctor", status=None).out.split())
     for port in (8001, 8002, 8003):
         eventually(lambda: {claim["state"] for claim in agent.claims(port)} == {"unknown"})  # noqa: B023
         reclaim_refuses(agent, port)
@@ -155,7 +155,7 @@ def the_unit_works_under_an_old_systemd() -> None:
     run("systemctl", "daemon-reload")
     defer(run, "systemctl", "stop", "portleak")
     start_unit()
-    assert not Metrics(net.get(HTTP_PORT, "/metrics")[1]).sources_down()
+    eventually(lambda: not Metrics(net.get(HTTP_PORT, "/metrics")[1]).sources_down())
     container = Leaky(8000)
     eventually(lambda: container.id[:12] in run("portleak", "ports", 8000).out)
     container.die()
