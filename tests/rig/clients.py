@@ -73,14 +73,14 @@ class Client:
     """One attempt, from a port of its own, that does not block."""
 
     def __init__(self, namespace: str, source: str | None, protocol: str, to: str, port: int):
-        self.port, self.is_tcp = next(_ports), protocol == "tcp"
+        self.is_tcp = protocol == "tcp"
         self.outcome = "dropped"
         kind = socket.SOCK_STREAM if self.is_tcp else socket.SOCK_DGRAM
         with inside(namespace):
             self.socket = socket.socket(socket.AF_INET6 if ":" in to else socket.AF_INET, kind)
         self.socket.setblocking(False)
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-        self.socket.bind((source or "", self.port))
+        self.port = next(port for port in _ports if self._binds(source or "", port))
         try:
             self.socket.connect((to, port))
             if not self.is_tcp:
@@ -89,6 +89,16 @@ class Client:
             pass
         except OSError:
             self.outcome = "refused"
+
+    def _binds(self, address: str, port: int) -> bool:
+        """The kernel gives the same ports to other connections, which linger in TIME_WAIT."""
+        try:
+            self.socket.bind((address, port))
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+            return False
+        return True
 
     def is_connected(self) -> bool:
         try:
