@@ -5,8 +5,9 @@
 
 mod signs;
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -27,13 +28,13 @@ pub struct Veto {
     pub is_automatic: bool,
     /// False for advice, plans and dry runs, which send no packet.
     will_act: bool,
-    /// The most engines that have answered one check. A hung one would otherwise hold up every step.
-    answering: Cell<Option<usize>>,
+    /// The engines that left the last check waiting. They would otherwise hold up every step.
+    hung: RefCell<BTreeSet<Arc<str>>>,
 }
 
 impl Veto {
     pub fn by_hand(engines: &[(Api, String)], will_act: bool) -> Self {
-        Self { engines: engines.to_vec(), is_automatic: false, will_act, answering: Cell::new(None) }
+        Self { engines: engines.to_vec(), is_automatic: false, will_act, hung: RefCell::default() }
     }
 
     pub fn automatic(engines: &[(Api, String)], will_act: bool) -> Self {
@@ -68,16 +69,16 @@ impl Veto {
         let ids = first.starts.keys().chain(owners).take(MAX_IDS_ASKED).cloned().collect();
         let wanted = Wanted { ids, unserved: false, all_starts: true };
         let patience = if self.will_act { engines::TIMEOUT } else { PATIENCE_FOR_ADVICE };
+        let mut hung = self.hung.take();
         let asked = runtime.block_on(async {
             let replies = if self.will_act { knock(&mappings).await? } else { BTreeMap::new() };
-            let reports =
-                engines::ask_once(first.engines(), &self.engines, &wanted, patience, self.answering.get());
+            let reports = engines::ask_once(first.engines(), &self.engines, &wanted, patience, &mut hung);
             anyhow::Ok((replies, reports.await))
         });
         // A read of an engine's files may hang.
         runtime.shutdown_background();
         let (replies, reports) = asked?;
-        self.answering.set(self.answering.get().max(Some(reports.len())));
+        self.hung.replace(hung);
 
         let mut survey = Survey::take()?;
         let processes = survey.inspect(pids(intents))?;

@@ -12,7 +12,7 @@ mod podman;
 mod sqlite;
 mod transport;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -174,7 +174,12 @@ impl Engines {
 
     /// Whether an engine that has not been failing still owes an answer.
     pub fn are_expected(&self) -> bool {
-        self.slots.values().any(|slot| slot.known.is_none() && !matches!(slot.status, Status::Fails(_)))
+        self.expected().next().is_some()
+    }
+
+    fn expected(&self) -> impl Iterator<Item = &Arc<str>> {
+        let owes = |slot: &Slot| slot.known.is_none() && !matches!(slot.status, Status::Fails(_));
+        self.slots.iter().filter(move |(_, slot)| owes(slot)).map(|(name, _)| name)
     }
 
     /// Waits for the next answer. Cancelling it loses nothing.
@@ -339,29 +344,36 @@ async fn list(mut endpoint: Endpoint, wanted: Wanted, known: &mut Known) -> Resu
 
 /// What the engines say now, with nothing known from before. One that fails or is late is left out.
 ///
-/// `answering` is how many did so a moment ago. The others are asked too, but hardly waited for.
+/// `hung` names those that were waited for in vain a moment ago. They are asked too, but hardly waited for.
 pub async fn ask_once(
     found: Vec<Endpoint>,
     named: &[(Api, String)],
     wanted: &Wanted,
     patience: Duration,
-    answering: Option<usize>,
+    hung: &mut BTreeSet<Arc<str>>,
 ) -> Vec<EngineReport> {
     let mut engines = Engines::new(named);
     let mut reports = Vec::new();
     engines.update(found, &Snapshot::default());
-    engines.ask(wanted);
     let began = tokio::time::Instant::now();
+    engines.ask(wanted);
     while engines.are_expected() {
-        let are_the_rest_hung = answering.is_some_and(|count| reports.len() >= count);
-        let deadline = began + if are_the_rest_hung { PATIENCE_WITH_THE_HUNG } else { patience };
-        let Ok(answers) = tokio::time::timeout_at(deadline, engines.answer()).await else { break };
+        let expected = BTreeSet::from_iter(engines.expected().cloned());
+        let deadline = began + if expected.is_subset(hung) { PATIENCE_WITH_THE_HUNG } else { patience };
+        let answers = tokio::time::timeout_at(deadline, engines.answer()).await;
+        if began.elapsed() >= patience {
+            hung.extend(expected);
+        }
+        let Ok(answers) = answers else { break };
         for observation in answers {
             if let Observation::Report(report) = observation {
                 reports.push(report);
             }
         }
     }
+    hung.retain(|name| {
+        engines.slots.get(name).is_some_and(|it| !matches!(it.status, Status::Answers { .. }))
+    });
     reports
 }
 
@@ -383,6 +395,10 @@ pub async fn start(found: Vec<Endpoint>, id: &str, port: Port) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use std::os::unix::net::UnixListener;
+    use std::slice;
+    use std::time::Instant;
+
     use super::*;
 
     #[tokio::test]
@@ -395,5 +411,28 @@ mod tests {
         let Some(Observation::Health(health)) = engines.answer().await.into_iter().next() else { panic!() };
         assert!(health.failure.unwrap().cause.contains("ended in a bug"));
         assert!(engines.slots.values().all(|slot| slot.known.is_some()));
+    }
+
+    #[tokio::test]
+    async fn only_the_engine_that_hung_is_not_waited_for_again() {
+        let directory = tempfile::tempdir().unwrap();
+        let silent = |name| {
+            let path = directory.path().join(name);
+            (UnixListener::bind(&path).unwrap(), (Api::Docker, path.to_str().unwrap().to_owned()))
+        };
+        let ((_first, old), (_second, new)) = (silent("old.sock"), silent("new.sock"));
+        let wanted = Wanted::default();
+        let mut hung = BTreeSet::new();
+        let patience = 2 * PATIENCE_WITH_THE_HUNG;
+
+        ask_once(Vec::new(), slice::from_ref(&old), &wanted, patience, &mut hung).await;
+        assert_eq!(hung.len(), 1);
+        let began = Instant::now();
+        ask_once(Vec::new(), slice::from_ref(&old), &wanted, TIMEOUT, &mut hung).await;
+        assert!(began.elapsed() < TIMEOUT);
+        let began = Instant::now();
+        ask_once(Vec::new(), &[old, new], &wanted, patience, &mut hung).await;
+        assert!(began.elapsed() >= patience);
+        assert_eq!(hung.len(), 2);
     }
 }
