@@ -8,6 +8,7 @@ pub const PROFILE: Profile = Profile {
     cgroup_prefixes: &["nerdctl-", "cri-containerd-", "containerd-"],
     container_parents: &["k8s.io"],
     own_cgroups: &["containerd", "k8s.io"],
+    run_directory: Some("/run/containerd"),
     daemons: &[
         Daemon { name: "containerd", part: Part::RunsContainers, apis: &[Api::Containerd, Api::Cri] },
         Daemon { name: "containerd*", part: Part::RunsContainers, apis: &[] },

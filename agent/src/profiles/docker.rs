@@ -21,6 +21,7 @@ pub const PROFILE: Profile = Profile {
     cgroup_prefixes: &["docker-"],
     container_parents: &["docker"],
     own_cgroups: &["docker"],
+    run_directory: Some("/run/docker"),
     daemons: &[
         Daemon { name: "dockerd*root*", part: Part::RunsContainers, apis: &[] },
         Daemon { name: "dockerd*", part: Part::RunsContainers, apis: &[Api::Docker] },

@@ -21,6 +21,7 @@ pub const PROFILE: Profile = Profile {
     pod_parents: &["libpod_parent"],
     own_cgroups: &["podman", "libpod_parent", "conmon", "libpod-conmon-*"],
     daemons: &[Daemon { name: "podman", part: Part::Command, apis: &[] }],
+    run_directory: Some("/run/libpod"),
     conmon_owner,
     port_holder,
     network_helpers: &["rootlessport*", "containers-root*", "slirp4netns*", "pasta*", "passt*"],

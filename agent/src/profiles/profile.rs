@@ -19,6 +19,8 @@ pub struct Profile {
     pub guest_cgroups: &'static [&'static str],
 
     pub daemons: &'static [Daemon],
+    /// It is there once the engine has run since the node booted.
+    pub run_directory: Option<&'static str>,
     /// Those of them that may hold a socket for each `KUBE-HP` rule.
     pub host_port_holders: &'static [&'static str],
     /// The engine beneath it, which it waits for.
@@ -63,6 +65,7 @@ impl Profile {
         own_cgroups: &[],
         guest_cgroups: &[],
         daemons: &[],
+        run_directory: None,
         host_port_holders: &[],
         works_through: None,
         cri_name: None,

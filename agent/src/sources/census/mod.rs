@@ -278,11 +278,11 @@ impl Census {
         }
         self.cache.is_crowded = sockets.is_crowded();
         sockets.find_kernels(proc, &self.cache.population.tasks, &mut self.cache.kernels_sockets);
-        let is_nested_node = self.cache.population.is_nested_node;
+        let Population { is_nested_node, is_partial, .. } = self.cache.population;
         let describer = Describer::new(proc, &mut self.cache.population);
         let mut origins = Origins::new(describer.containers, self.layout == "v2", is_nested_node);
         self.cache.tunnels.update(&sockets, &mut origins);
-        let described = describe_sockets(&mut sockets, describer, origins, &self.cache.tunnels);
+        let described = describe_sockets(&mut sockets, describer, origins, &self.cache.tunnels, is_partial);
         let is_sound = sockets.failure.is_none() && sockets.quota.is_none() && iterated.is_ok();
         self.cache.known_sockets = changes.filter(|_| is_sound).map(|changes| {
             KnownSockets::new(described.clone(), changes, &self.cache.population.tasks, began)
@@ -298,7 +298,7 @@ impl Census {
         snapshot.networks = population.networks.clone();
         snapshot.unattended_allocations = population.unattended_allocations.clone();
         snapshot.alive = tasks.live().map(|task| task.key()).collect();
-        snapshot.targets = targets::find(proc, tasks, snapshot);
+        snapshot.targets = targets::find(proc, tasks, snapshot, population.is_partial);
         snapshot.leases = targets::leases(snapshot, containers);
         if let Some(load) = &mut self.engine_load {
             snapshot.engine_load_percent = load.sample(proc, tasks, containers, snapshot.started.time);
@@ -314,8 +314,8 @@ fn describe_sockets(
     mut describer: Describer,
     mut origins: Origins,
     tunnels: &Tunnels,
+    is_partial: bool,
 ) -> Arc<[Socket]> {
-    let is_partial = view::is_partial();
     let describe = |(inode, mut found): (u64, sockets::Found)| {
         found.pids.sort_unstable();
         found.pids.dedup();

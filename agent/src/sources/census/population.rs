@@ -14,7 +14,6 @@ use super::supervisors::{self, Specs};
 use super::tasks::{Arguments, Difference, KernelThreads, Task, Tasks};
 use super::view;
 use crate::model::{Health, Init, Network, Problem, source, text};
-use crate::profiles;
 use crate::sources::host::proc::Proc;
 use crate::sources::probes::Fingerprint;
 
@@ -29,6 +28,7 @@ pub struct Population {
     pub daemons: Vec<Running>,
     pub unattended_allocations: BTreeSet<String>,
     pub is_nested_node: bool,
+    pub is_partial: bool,
     pub failure: Option<Problem>,
     /// Whether all but `tasks` still follows from `tasks`.
     pub is_current: bool,
@@ -87,20 +87,20 @@ impl Population {
 
     fn depends_on(&self, task: &Task) -> bool {
         let (containers, parent) = (&self.containers, self.tasks.parent(task));
-        if task.key().pid == 1 || is_of_an_engine(task) {
+        if task.key().pid == 1 || task.is_of_an_engine() {
             return true;
         } else if task.cgroup.container.is_some() {
             // A shim's other children are execs, but conmon's may be the init.
             return containers.merely_has(task, self.own_netns).is_none()
                 || parent.is_some_and(Task::is_conmon);
         } else if !task.is_alive {
-            return parent.is_some_and(is_of_an_engine);
+            return parent.is_some_and(Task::is_of_an_engine);
         }
         task.netns != self.own_netns
             || task.cgroup.is_unreadable
             || containers.by_cgroup.contains_key(&task.cgroup.path)
             || [task.key().pid, task.stat.parent].iter().any(|pid| containers.members.contains_key(pid))
-            || parent.is_some_and(is_of_an_engine)
+            || parent.is_some_and(Task::is_of_an_engine)
     }
 
     pub fn work_out(&mut self, proc: &mut Proc) {
@@ -133,6 +133,7 @@ impl Population {
         self.containers = containers;
         self.own_netns = own_netns;
         self.is_nested_node = view.is_nested_node;
+        self.is_partial = view.is_partial;
         self.is_current = is_settled && self.failure.is_none();
     }
 
@@ -148,21 +149,11 @@ impl Population {
         let complain =
             |path| format!("the cgroup {path} looks like a container's, but its id cannot be read");
         let how_many = text::count(self.containers.by_id.len(), "container");
-        let part = if view::is_partial() { "; only those of this PID namespace are in sight" } else { "" };
+        let part = if self.is_partial { "; only those of this PID namespace are in sight" } else { "" };
         let detail = format!("{how_many} in {} processes, cgroup {layout}{part}", self.tasks.by_pid.len());
         Health {
             unreadable: self.unreadable_cgroups.iter().take(MAX_UNREADABLE).map(complain).collect(),
             ..Health::new(source::PROCESSES, self.failure.clone().map_or(Ok(detail), Err))
         }
     }
-}
-
-fn is_of_an_engine(task: &Task) -> bool {
-    let comm = task.stat.comm.as_str();
-    let is_executor =
-        |profile: &&profiles::profile::Profile| profile.executor.as_ref().is_some_and(|it| it.name == comm);
-    task.is_shim()
-        || task.is_conmon()
-        || profiles::daemon(comm).is_some()
-        || profiles::ALL.iter().any(is_executor)
 }

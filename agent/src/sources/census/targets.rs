@@ -11,7 +11,6 @@ use rustix::fs::OFlags;
 use super::containers::Containers;
 use super::empty_networks::EmptyNetworks;
 use super::tasks::{Tasks, has_exited};
-use super::view;
 use crate::model::{Forward, Network, Purpose, Role, RuleOwner, Serves, Snapshot, Target};
 use crate::profiles;
 use crate::sources::host::proc::{Proc, is_gone};
@@ -21,7 +20,12 @@ use crate::sources::routing::{Link, LinkKind, NamespaceId, Route, Routing};
 const MAX_TARGETS: usize = 4096;
 const MAX_CNI_NETWORKS: usize = 64;
 
-pub fn find(proc: &mut Proc, tasks: &Tasks, snapshot: &Snapshot) -> BTreeMap<IpAddr, Target> {
+pub fn find(
+    proc: &mut Proc,
+    tasks: &Tasks,
+    snapshot: &Snapshot,
+    is_partial: bool,
+) -> BTreeMap<IpAddr, Target> {
     let holders = snapshot.sockets.iter().flat_map(|socket| &socket.holders);
     let of_proxies = holders.filter_map(|holder| match &holder.role {
         Role::Proxy(proxy) if let Serves::Target(target) = proxy.serves => Some(target.ip()),
@@ -31,7 +35,7 @@ pub fn find(proc: &mut Proc, tasks: &Tasks, snapshot: &Snapshot) -> BTreeMap<IpA
     let of_rules = snapshot.forwards.iter().map(|forward| forward.mapping.target.ip());
     let wanted = of_rules.chain(of_proxies.iter().copied()).collect();
     let mut targets = locate_all(proc, tasks, &snapshot.networks, &snapshot.forwards, wanted);
-    if !targets.is_empty() && view::is_partial() {
+    if is_partial {
         // A rule may be that of an engine out of sight, whose containers' networks only look empty.
         for (_, target) in targets.iter_mut().filter(|(address, _)| !of_proxies.contains(address)) {
             if let Target::Empty(network) = target

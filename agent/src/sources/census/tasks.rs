@@ -65,6 +65,16 @@ impl Task {
         self.stat.comm == "conmon"
     }
 
+    /// An engine's daemon or command, or the supervisor of a container.
+    pub fn is_of_an_engine(&self) -> bool {
+        let comm = self.stat.comm.as_str();
+        let mut executors = profiles::ALL.iter().filter_map(|profile| profile.executor.as_ref());
+        self.is_shim()
+            || self.is_conmon()
+            || profiles::daemon(comm).is_some()
+            || executors.any(|it| it.name == comm)
+    }
+
     /// An engine that is no daemon, such as `podman`.
     pub fn is_engine_command(&self) -> bool {
         self.is_on_host()

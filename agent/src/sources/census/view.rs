@@ -14,11 +14,12 @@ use crate::sources::host::proc::Proc;
 use crate::sources::host::{self, HOST};
 
 const INITIAL_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
-const ENGINE_DIRECTORIES: [&str; 3] = ["/run/docker", "/run/containerd", "/run/libpod"];
 
 pub struct View {
     /// The node is itself a container, as under kind, or has a PID namespace of its own.
     pub is_nested_node: bool,
+    /// As under WSL 2 and Talos: processes that are out of sight have ports on the same network.
+    pub is_partial: bool,
     pub failure: Option<Problem>,
 }
 
@@ -40,37 +41,30 @@ pub fn has_left_the_host() -> bool {
     HAS_LEFT_THE_HOST.load(Ordering::Relaxed)
 }
 
-/// As under WSL 2 and Talos: processes that are out of sight have ports on the same network.
-pub fn is_partial() -> bool {
-    let has_own_pids = host::metadata("/proc/self/ns/pid").is_ok_and(|it| it.ino() != INITIAL_PID_NAMESPACE);
-    // Only the initial network namespace has this setting.
-    has_own_pids && host::exists("/proc/sys/net/core/netdev_max_backlog")
-}
-
 /// Tells a node with a PID namespace of its own from a container that lacks the host's.
-fn looks_like_a_node(tasks: &Tasks) -> bool {
+fn looks_like_a_node(tasks: &Tasks, is_partial: bool) -> bool {
     // An engine that has stopped has not moved the agent.
     static HAS_SEEN_AN_ENGINE: AtomicBool = AtomicBool::new(false);
-    let is_of_an_engine = |task: &Task| {
-        let comm = task.stat.comm.as_str();
-        profiles::daemon(comm).is_some() || task.is_shim() || task.is_conmon() || comm == "docker-proxy"
-    };
-    if tasks.live().any(is_of_an_engine) {
+    let is_proxy = |task: &Task| profiles::lists(|profile| profile.proxies, &task.stat.comm);
+    if tasks.live().any(|task| task.is_of_an_engine() || is_proxy(task)) {
         HAS_SEEN_AN_ENGINE.store(true, Ordering::Relaxed);
     }
     // WSL calls its init `init(Ubuntu)`.
     let is_init = |task: &Task| matches!(task.stat.comm.split('(').next(), Some("systemd" | "init"));
-    let has_had_an_engine = || ENGINE_DIRECTORIES.iter().any(|directory| HOST.has(directory));
+    let has_had_an_engine =
+        || profiles::ALL.iter().filter_map(|it| it.run_directory).any(|directory| HOST.has(directory));
     HAS_SEEN_AN_ENGINE.load(Ordering::Relaxed)
-        || (tasks.get(1).is_some_and(is_init) && (!is_partial() || has_had_an_engine()))
+        || (tasks.get(1).is_some_and(is_init) && (!is_partial || has_had_an_engine()))
 }
 
 pub fn check(proc: &mut Proc, tasks: &Tasks, own_netns: Option<u64>) -> View {
     let is_nested_node = proc.namespace("self", "pid").is_ok_and(|inode| inode != INITIAL_PID_NAMESPACE);
+    // Only the initial network namespace has this setting.
+    let is_partial = is_nested_node && host::exists("/proc/sys/net/core/netdev_max_backlog");
     let init = tasks.get(1);
     let is_own_proc =
         proc.link(format_args!("self")).is_ok_and(|pid| pid == std::process::id().to_string().as_bytes());
-    let failure = if !is_own_proc || (is_nested_node && !looks_like_a_node(tasks)) {
+    let failure = if !is_own_proc || (is_nested_node && !looks_like_a_node(tasks, is_partial)) {
         Some(Problem::new(
             "the host's processes are out of sight",
             "use the host's PID namespace (hostPID, or --pid=host); under WSL, start the engine in this distribution",
@@ -84,5 +78,5 @@ pub fn check(proc: &mut Proc, tasks: &Tasks, own_netns: Option<u64>) -> View {
     } else {
         None
     };
-    View { is_nested_node, failure }
+    View { is_nested_node, is_partial, failure }
 }
