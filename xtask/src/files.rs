@@ -57,3 +57,9 @@ pub fn tar(directory: &Path, seconds: u64, tar: &Path) -> Result<()> {
 pub fn gzip(file: &Path) -> Result<()> {
     shell::command("gzip").args(["--best", "--no-name", "--force"]).arg(file).read().map(drop)
 }
+
+/// In bytes, with all that is below it.
+pub fn disk_usage(directory: &Path) -> Result<u64> {
+    let usage = shell::command("du").args(["-s", "--block-size=1"]).arg(directory).read()?;
+    Ok(usage.split_whitespace().next().context("du printed nothing")?.parse()?)
+}

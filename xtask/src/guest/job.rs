@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use tempfile::TempDir;
 
 use crate::shell::{self, Run};
-use crate::{paths, tools};
+use crate::{files, paths, tools};
 
 pub struct Job {
     directory: TempDir,
@@ -54,8 +54,7 @@ impl Job {
 
     /// Writes the job as an ext4 disk with room to spare.
     pub(super) fn write_disk(&self, disk: &Path) -> Result<()> {
-        let usage = shell::command("du").arg("-sm").arg(self.path()).read()?;
-        let mebibytes: u64 = usage.split_whitespace().next().context("du printed nothing")?.parse()?;
+        let mebibytes = files::disk_usage(self.path())?.div_ceil(1 << 20);
         shell::command(tools::program("mke2fs", "e2fsprogs")?)
             .args(["-q", "-t", "ext4", "-d"])
             .args([self.path(), disk])

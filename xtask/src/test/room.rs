@@ -1,17 +1,15 @@
 //! Whether the disk can take the wide run, which would otherwise find out after hours.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
-use crate::paths;
-use crate::shell::{self, Run};
+use crate::{files, paths};
 
 /// Each directory's share, with what is there already.
 pub fn check_for_the_wide_run() -> Result<()> {
     let needs = [(paths::target(""), 15 << 30), (paths::cache("")?, 15 << 30)];
     let mut by_disk = std::collections::BTreeMap::new();
     for (directory, bytes) in needs {
-        let usage = shell::command("du").args(["-s", "--block-size=1"]).arg(&directory).read()?;
-        let used: u64 = usage.split_whitespace().next().context("du printed nothing")?.parse()?;
+        let used = files::disk_usage(&directory)?;
         let wanted = by_disk.entry(rustix::fs::stat(&directory)?.st_dev).or_insert(0);
         *wanted += u64::saturating_sub(bytes, used);
         let disk = rustix::fs::statvfs(&directory)?;
