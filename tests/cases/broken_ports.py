@@ -191,7 +191,7 @@ def forwarder_dies(engine: Engine, port: int, *flags: str) -> None:
     broken = Broken(agent, "lost_forward", port, feed)
     (command,) = broken.is_found()["remedy"]["commands"]
     assert "is broken" in agent.text("ports", port).out
-    engine(*command.split()[1:])
+    sh(command)
     eventually(lambda: net.answer(port) == "feed")
     broken.recovers()
 
