@@ -174,7 +174,10 @@ def dockers_paths_are_followed(docker: Docker) -> None:
     outside, host = Asker(agent, 8510, "outside"), Asker(agent, 8510, "host", "127.0.0.1")
     assert outside.is_("served")["reaches"]["holders"][0]["comm"] == "httpd"
     assert "docker-proxy" in host.is_("served")["steps"][0]
-    Asker(agent, 8510, "outside", WAN6).is_("served")
+    # Docker 20.10.5 publishes nothing on IPv6.
+    has_ipv6 = "[::]:8510" in docker("port", "shop").out
+    over_ipv6 = ("served", None) if has_ipv6 else ("refused", "wrong_family")
+    Asker(agent, 8510, "outside", WAN6).is_(*over_ipv6)
     Asker(agent, 8510, "shop", namespace=f"/proc/{docker.init_pid(shop)}/ns/net").is_("served")
     Asker(agent, 8511, "host", "127.0.0.1").is_("refused", "wrong_port", ["-p 8511:80"])
     Asker(agent, 8512).is_("refused", "wrong_address")

@@ -11,7 +11,9 @@ from rig.agent import Agent
 from rig.processes import Action, Process, Puppet, rename
 from rig.system import defer
 
-CGROUPS = Path("/sys/fs/cgroup")
+SYSTEMDS_CGROUPS = Path("/sys/fs/cgroup/systemd")
+"""Only under cgroup v1 and hybrid."""
+CGROUPS = SYSTEMDS_CGROUPS if SYSTEMDS_CGROUPS.exists() else SYSTEMDS_CGROUPS.parent
 MS_BIND, MS_REC, MS_PRIVATE, MNT_DETACH = 1 << 12, 1 << 14, 1 << 18, 2
 
 
