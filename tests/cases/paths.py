@@ -176,7 +176,7 @@ def dockers_paths_are_followed(docker: Docker) -> None:
     assert "docker-proxy" in host.is_("served")["steps"][0]
     # Docker 20.10.5 publishes nothing on IPv6.
     has_ipv6 = "[::]:8510" in docker("port", "shop").out
-    over_ipv6 = ("served", None) if has_ipv6 else ("refused", "wrong_family")
+    over_ipv6 = ("served", None) if has_ipv6 else ("refused", "wrong_address")
     Asker(agent, 8510, "outside", WAN6).is_(*over_ipv6)
     Asker(agent, 8510, "shop", namespace=f"/proc/{docker.init_pid(shop)}/ns/net").is_("served")
     Asker(agent, 8511, "host", "127.0.0.1").is_("refused", "wrong_port", ["-p 8511:80"])
