@@ -137,7 +137,7 @@ fn note(skb: Typed, reason: u32, listener: Option<Typed>) -> Option<()> {
             tuple = original;
         }
     }
-    let port = host_port(skb, &tuple, network_of(skb, listener)?)?;
+    let port = host_port(skb, &tuple, network_of(skb.into(), listener)?)?;
     if is_new_attempt(&tuple, stamp) {
         let loss = Loss { reason, port, protocol: tuple.protocol.into() };
         match LOSSES.get_ptr_mut(loss) {
@@ -157,22 +157,22 @@ fn dialled(address: [u32; 4], port: u16, protocol: u8) -> Option<u32> {
     unsafe { DIALLED.get(Endpoint { address, port, protocol, is_ipv6: 0 }).copied() }
 }
 
-/// The verifier wants some pointers tested before they are used.
 #[inline(always)]
-fn follow(from: Typed, offset: u32) -> Option<Typed> {
-    Some(from.follow(offset)).filter(|to| !to.0.is_null())
+fn follow(from: Address, offset: u32) -> Option<Address> {
+    Some(from.follow(offset)).filter(|to| !to.is_null())
 }
 
-/// A packet has no device before it has left, and none once TCP has it.
+/// A packet has no device before it has left, and none once TCP has it. In a UDP socket's queue that member
+/// holds any number, so it is read as an `Address`.
 #[inline(always)]
-fn network_of(skb: Typed, listener: Option<Typed>) -> Option<u32> {
-    let of_socket = |socket: Typed| Some(follow(socket, at!(sock_net))?.read::<u32>(at!(net_inode)));
-    if let Some(listener) = listener {
-        return of_socket(listener);
-    }
-    follow(skb, setting!(packet.skb_device))
-        .and_then(|device| Some(follow(device, setting!(packet.device_net))?.read::<u32>(at!(net_inode))))
-        .or_else(|| of_socket(follow(skb, setting!(packet.skb_sock))?))
+fn network_of(skb: Address, listener: Option<Typed>) -> Option<u32> {
+    let network = match listener {
+        Some(listener) => Address::from(listener).follow(at!(sock_net)),
+        None => follow(skb, setting!(packet.skb_device))
+            .and_then(|device| follow(device, setting!(packet.device_net)))
+            .or_else(|| follow(follow(skb, setting!(packet.skb_sock))?, at!(sock_net)))?,
+    };
+    Some(network.read(at!(net_inode)))
 }
 
 #[inline(always)]

@@ -79,8 +79,9 @@ fn read_origin(record: &mut SocketRecord, sock: Address) {
     if at!(css_set_legacy) != 0
         && let Some(trail) = ORIGINS.get_ptr(record.inode)
     {
-        // SAFETY: the pointer is to a live map value.
-        record.origin = unsafe { *trail };
+        // SAFETY: the pointer is to a live value of another map than the record's. An assignment would
+        // become a call of `memmove`.
+        unsafe { trail.copy_to_nonoverlapping(&raw mut record.origin, 1) };
         return;
     }
     // Before Linux 5.15 the word holds net_cls data instead once one of its low bits is set.

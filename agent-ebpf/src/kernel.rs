@@ -35,7 +35,8 @@ macro_rules! at {
 }
 pub(crate) use {at, setting};
 
-/// A kernel address whose type the verifier knows, so that reading a member is a single load.
+/// A kernel address whose type the verifier knows, so that reading a member is a single load. It must be
+/// an object or null: some kernels do not survive such a load from an address in user space.
 #[derive(Clone, Copy)]
 pub struct Typed(pub *const u8);
 

@@ -3,6 +3,7 @@ for what nobody can have meant."""
 
 import contextlib
 import os
+import select
 import socket
 import threading
 from collections.abc import Iterator
@@ -89,6 +90,19 @@ def each_attempt_counts_once_for_the_port_that_was_dialled() -> None:
     assert "4 clients were turned away in the last 5 minutes" in agent.text("why", 8562).out
     for client in waiting:
         client.socket.close()
+
+
+@case(BARE, wide=(*OTHER_KERNELS, *with_probes_elsewhere(BARE)))
+def datagrams_dropped_from_a_queue_leave_the_kernel_alive() -> None:
+    """Where a packet names its device, a queued datagram holds a number that is no address."""
+    checks = Agent().json("doctor", status=None)["checks"]
+    assert [it["ok"] for it in checks if it["name"] == "probe_drops"] == [True], checks
+    for size in range(0, 8000, 40):
+        with socket.socket(type=socket.SOCK_DGRAM) as server, socket.socket(type=socket.SOCK_DGRAM) as client:
+            server.bind(("127.0.0.1", 0))
+            client.sendto(bytes(size), server.getsockname())
+            assert select.select([server], [], [], 10)[0]
+    assert "BUG:" not in run("dmesg").out
 
 
 def reach_events(agent: Agent, port: int) -> list[Json]:

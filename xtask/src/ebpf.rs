@@ -66,7 +66,8 @@ fn for_probes(subcommand: &str) -> Command {
     cargo
         .arg(paths::target("ebpf"))
         .env("RUSTC_BOOTSTRAP", "1")
-        .env("RUSTFLAGS", r#"--cfg bpf_target_arch="x86_64""#);
+        // Without the linker's flag, zeroing an array becomes a call of `memset`. No program may call a function.
+        .env("RUSTFLAGS", r#"--cfg bpf_target_arch="x86_64" -Clink-arg=--disable-expand-memcpy-in-order"#);
     cargo
 }
 

@@ -204,3 +204,29 @@ pub fn explain(error: anyhow::Error) -> Problem {
         }),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use object::{File, Object, ObjectSection, SectionKind};
+
+    /// Linux before 5.15.120 and 6.1.36, and all of 5.10, may lose the exception table of a program that
+    /// calls a function of its own. A read through a null pointer then panics the node.
+    #[test]
+    fn no_program_calls_a_function_of_its_own() {
+        const CALL: u8 = 0x85;
+        for bytes in
+            [aya::include_bytes_aligned!("probes.o"), aya::include_bytes_aligned!("probes-big-endian.o")]
+        {
+            let file = File::parse(bytes).unwrap();
+            let mut calls = 0;
+            for section in file.sections().filter(|it| it.kind() == SectionKind::Text) {
+                for instruction in section.data().unwrap().chunks(8).filter(|it| it[0] == CALL) {
+                    // A call of the kernel's helpers names no register.
+                    assert_eq!(instruction[1], 0, "in {:?}; inline the function", section.name());
+                    calls += 1;
+                }
+            }
+            assert!(calls > 0);
+        }
+    }
+}
