@@ -4,7 +4,7 @@ from cases.automatic import told
 from rig import net
 from rig.advice import follow, words
 from rig.agent import Agent, Cli
-from rig.catalog import OTHER_HOSTS, SYSTEMD, case
+from rig.catalog import OTHER_HOSTS, SYSTEMD, Guest, case
 from rig.engines import Container, Docker, web_server
 from rig.shaped import leak
 from rig.system import eventually
@@ -16,7 +16,8 @@ def fail_to_start(docker: Docker, name: str, port: int) -> Container:
     return container
 
 
-@case(SYSTEMD, wide=OTHER_HOSTS)
+# The leak is a shaped container's, which needs cgroup v2.
+@case(SYSTEMD, wide=(Guest("5.10", docker="20.10"), OTHER_HOSTS[2]))
 def reclaim_names_it_and_starts_it_only_when_asked() -> None:
     docker, agent = Docker(), Agent()
     leak(agent, 8601)

@@ -11,10 +11,7 @@ from rig.agent import Agent
 from rig.processes import Action, Process, Puppet, rename
 from rig.system import defer
 
-SYSTEMDS_CGROUPS = Path("/sys/fs/cgroup/systemd")
-"""Only under cgroup v1 and hybrid."""
-CGROUPS = SYSTEMDS_CGROUPS if SYSTEMDS_CGROUPS.exists() else SYSTEMDS_CGROUPS.parent
-HYBRID_ROOT = Path("/sys/fs/cgroup/unified")
+CGROUPS = Path("/sys/fs/cgroup")
 MS_BIND, MS_REC, MS_PRIVATE, MNT_DETACH = 1 << 12, 1 << 14, 1 << 18, 2
 
 
@@ -39,9 +36,6 @@ class Shaped:
 
     def _enter(self) -> None:
         (self.cgroup / "cgroup.procs").write_text("0")
-        if HYBRID_ROOT.exists():
-            # Or it would stay in the test runner's service there.
-            (HYBRID_ROOT / "cgroup.procs").write_text("0")
         if self._members:
             os.setns(os.pidfd_open(self._members[0].pid), _namespaces())
         else:
