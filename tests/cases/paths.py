@@ -206,7 +206,9 @@ def docker_without_its_proxy() -> None:
     Asker(agent, 8513, "shop", namespace=f"/proc/{docker.init_pid(shop)}/ns/net").is_("served")
     sh("iptables -t nat -I PREROUTING -p tcp --dport 8513 -j ACCEPT")
     defer(sh, "iptables -t nat -D PREROUTING 1")
-    Asker(agent, 8513).is_("dropped", "no_listener", ["only reserves the port"])
+    # The first client may fill the socket's queue, since Docker 28 asks for the shortest.
+    for _ in range(2):
+        Asker(agent, 8513).is_("dropped", "no_listener", ["only reserves the port"])
 
 
 @case(wide=[SYSTEMD])

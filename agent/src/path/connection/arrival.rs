@@ -41,6 +41,11 @@ fn is_full(listener: &Listener) -> bool {
     listener.protocol == Protocol::Tcp && listener.backlog.is_some_and(|backlog| listener.waiting > backlog)
 }
 
+fn is_only_reserved(branch: &Branch) -> bool {
+    let server = branch.reached.as_ref().and_then(|reached| reached.server.as_ref());
+    server.is_some_and(|server| server.duty == Duty::Reserves)
+}
+
 impl<'a> Walk<'a, '_> {
     /// The packet has passed the input hook.
     pub(super) fn deliver(&mut self, place: Place<'a>, mut branch: Branch<'a>) {
@@ -69,6 +74,10 @@ impl<'a> Walk<'a, '_> {
                             Obstacle::NoListener { stack: place.stack, address },
                             Some(Rejection::PORT),
                         ),
+                        // Nobody accepts on a socket that only reserves the port, so its queue fills up.
+                        Some(listener) if is_full(listener) && is_only_reserved(&branch) => {
+                            self.lost(branch, Obstacle::Reserved)
+                        }
                         Some(listener) if is_full(listener) => {
                             self.lost(branch, Obstacle::QueueFull(*listener))
                         }

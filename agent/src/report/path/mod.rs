@@ -193,11 +193,12 @@ impl<'a> Teller<'a> {
         })
     }
 
-    /// `httpd 812 in container shop`
+    /// `httpd 812 in container shop`, or `docker-proxy 790 for container shop`
     fn server(self, server: &Server) -> String {
         let unit =
             server.holders.first().and_then(|holder| holder.unit.as_ref()).map(|unit| format!(" of {unit}"));
-        let home = server.owner.as_ref().map(|owner| format!(" in {owner}")).or(unit);
+        let relation = if server.duty == Duty::Serves { "in" } else { "for" };
+        let home = server.owner.as_ref().map(|owner| format!(" {relation} {owner}")).or(unit);
         holder(server) + &home.unwrap_or_default()
     }
 

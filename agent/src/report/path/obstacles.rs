@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use super::Teller;
 use crate::model::ruleset::{Bytes, Family, Network};
 use crate::model::stack::{HOST, Link, NoRoute, Pause, Server, StackId};
-use crate::model::text::shell_word;
+use crate::model::text::{self, shell_word};
 use crate::model::{PathCause, PathRule};
 use crate::path::connection::{Ending, Obstacle};
 use crate::profiles;
@@ -132,9 +132,9 @@ impl<'a> Teller<'a> {
             }
             Obstacle::QueueFull(listener) => {
                 let reason = format!(
-                    "the accept queue of {} is full, with {} connections waiting",
+                    "the accept queue of {} is full, with {} waiting",
                     name(),
-                    listener.waiting
+                    text::count(listener.waiting as usize, "connection")
                 );
                 match server.and_then(|server| self.resume(server)) {
                     Some(paused) => {
