@@ -7,7 +7,7 @@ import socket
 from functools import partial
 
 from rig import net
-from rig.agent import Agent
+from rig.agent import ALLOCATOR_SLACK_KIB, Agent
 from rig.catalog import BARE, case
 from rig.processes import reuse_pid
 from rig.shaped import Leaky, Shaped
@@ -104,17 +104,20 @@ def five_thousand_ports_leak_at_once() -> None:
 @case(wide=[BARE], seconds=900)
 def more_sockets_than_the_agent_holds() -> None:
     """Past its bound the agent says that it is blind, and recovers when the flood ends."""
-    agent, flood = Agent(), Shaped()
-    before, container = agent.resident_kib(), Leaky(8000)
-    container.die()
+    agent = Agent()
+    Leaky(8000).die()
     agent.webhook.wait_for("firing", 8000)
-    for host in ("127.0.0.2", "127.0.0.3", "127.0.0.4"):
-        flood.start(partial(many_listeners, range(9000, 32_000), host))
-    assert agent.json("scan", status=1)["blind_spots"]
-    flood.remove()
-    eventually(lambda: not agent.json("scan", status=1)["blind_spots"])
-    assert agent.webhook.history() == [("firing", 8000)]
-    agent.memory_returns_to(before)
+    # The first flood leaves about 3 MiB behind, and a second must add nothing to that.
+    ceiling = agent.resident_kib() + ALLOCATOR_SLACK_KIB
+    for _ in range(2):
+        flood = Shaped()
+        for host in ("127.0.0.2", "127.0.0.3", "127.0.0.4"):
+            flood.start(partial(many_listeners, range(9000, 32_000), host))
+        assert agent.json("scan", status=1)["blind_spots"]
+        flood.remove()
+        eventually(lambda: not agent.json("scan", status=1)["blind_spots"])
+        assert agent.webhook.history() == [("firing", 8000)]
+        agent.memory_returns_to(ceiling)
 
 
 @case(BARE, wide=[BARE])

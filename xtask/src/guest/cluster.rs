@@ -60,7 +60,7 @@ impl Cluster {
         let packages = ["server", "node", "client"].map(|part| format!("kubernetes-{part}={version}"));
         let programs =
             tools::conda(&format!("kubernetes-{version}"), &packages.each_ref().map(String::as_str))?;
-        let work = paths::target(format!("kubernetes/{}", STARTED.fetch_add(1, Ordering::Relaxed)));
+        let work = paths::target(format!("kubernetes/{version}-{}", STARTED.fetch_add(1, Ordering::Relaxed)));
         if work.exists() {
             fs::remove_dir_all(&work)?;
         }
