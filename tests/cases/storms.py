@@ -107,7 +107,7 @@ def more_sockets_than_the_agent_holds() -> None:
     agent = Agent()
     Leaky(8000).die()
     agent.webhook.wait_for("firing", 8000)
-    # The first flood leaves about 3 MiB behind, and a second must add nothing to that.
+    # The first flood leaves about 3 MiB behind, and a second must not do so again.
     ceiling = agent.resident_kib() + ALLOCATOR_SLACK_KIB
     for _ in range(2):
         flood = Shaped()
