@@ -19,10 +19,10 @@ pub struct Profile {
     pub guest_cgroups: &'static [&'static str],
 
     pub daemons: &'static [Daemon],
-    /// It is there once the engine has run since the node booted.
-    pub run_directory: Option<&'static str>,
     /// Those of them that may hold a socket for each `KUBE-HP` rule.
     pub host_port_holders: &'static [&'static str],
+    /// It is there once the engine has run since the node booted.
+    pub run_directory: Option<&'static str>,
     /// The engine beneath it, which it waits for.
     pub works_through: Option<Runtime>,
     /// What it calls itself over the CRI.
@@ -65,8 +65,8 @@ impl Profile {
         own_cgroups: &[],
         guest_cgroups: &[],
         daemons: &[],
-        run_directory: None,
         host_port_holders: &[],
+        run_directory: None,
         works_through: None,
         cri_name: None,
         conmon_owner: |_| None,
