@@ -41,11 +41,6 @@ fn is_full(listener: &Listener) -> bool {
     listener.protocol == Protocol::Tcp && listener.backlog.is_some_and(|backlog| listener.waiting > backlog)
 }
 
-fn is_only_reserved(branch: &Branch) -> bool {
-    let server = branch.reached.as_ref().and_then(|reached| reached.server.as_ref());
-    server.is_some_and(|server| server.duty == Duty::Reserves)
-}
-
 impl<'a> Walk<'a, '_> {
     /// The packet has passed the input hook.
     pub(super) fn deliver(&mut self, place: Place<'a>, mut branch: Branch<'a>) {
@@ -74,13 +69,7 @@ impl<'a> Walk<'a, '_> {
                             Obstacle::NoListener { stack: place.stack, address },
                             Some(Rejection::PORT),
                         ),
-                        // Nobody accepts on a socket that only reserves the port, so its queue fills up.
-                        Some(listener) if is_full(listener) && is_only_reserved(&branch) => {
-                            self.lost(branch, Obstacle::Reserved)
-                        }
-                        Some(listener) if is_full(listener) => {
-                            self.lost(branch, Obstacle::QueueFull(*listener))
-                        }
+                        Some(listener) if is_full(listener) => self.overflow(branch, listener),
                         Some(_) => {
                             branch.accepted = Some(packet.flow);
                             branch.start_packet(packet.flow.reversed(), Leg::Reply);
@@ -103,6 +92,17 @@ impl<'a> Walk<'a, '_> {
             _ if is_clients => self.client_gets(branch),
             _ => self.lost(branch, Obstacle::Untranslated { flow: packet.flow, bridge: None }),
         }
+    }
+
+    /// The listener's accept queue has no room.
+    fn overflow(&mut self, branch: Branch<'a>, listener: &Listener) {
+        let server = branch.reached.as_ref().and_then(|reached| reached.server.as_ref());
+        // Nobody accepts on a socket that only reserves the port, so its queue is not the cause.
+        let obstacle = match server.map(|server| server.duty) {
+            Some(Duty::Reserves) => Obstacle::Reserved,
+            _ => Obstacle::QueueFull(*listener),
+        };
+        self.lost(branch, obstacle);
     }
 
     /// A branch for each way in which the listeners may take a connection.
@@ -219,7 +219,7 @@ impl<'a> Walk<'a, '_> {
             match listener {
                 None if is_spliced => self.endings.push(branch.unsettled(Unsettled::Relay)),
                 None => self.refused(branch, Obstacle::NoListener { stack: id, address: to }),
-                Some(listener) if is_full(listener) => self.lost(branch, Obstacle::QueueFull(*listener)),
+                Some(listener) if is_full(listener) => self.overflow(branch, listener),
                 // Each helper comes in by a way of its own, so its packets cannot be held against the rules.
                 Some(_) if filters => self.endings.push(branch.unsettled(Unsettled::Relay)),
                 Some(_) => self.serve(branch),
