@@ -109,7 +109,7 @@ impl Ledger {
         };
         let release = self.departures.releases.iter().find(|it| is_asked(it.port));
         let is_teardown = |release: &Release, died: Time| {
-            release.time < died + TEARDOWN && profiles::is_of_an_engine(&release.process.comm)
+            release.time < died + TEARDOWN && profiles::may_hold_for_a_container(&release.process.comm)
         };
         match (release, of_container) {
             (Some(it), died) if died.is_none_or(|(time, ..)| time < it.time && !is_teardown(it, time)) => {

@@ -97,7 +97,7 @@ pub fn may_take_a_port(table: &str, name: &str) -> bool {
 mod tests;
 
 /// Whether a process of this name may have held a port for a container. A name only suggests it.
-pub fn is_of_an_engine(comm: &str) -> bool {
+pub fn may_hold_for_a_container(comm: &str) -> bool {
     let mut helpers = ALL.iter().flat_map(|profile| profile.helper_programs);
     daemon(comm).is_some() || helpers.any(|pattern| crate::model::text::matches_pattern(pattern, comm))
 }
