@@ -12,7 +12,6 @@ from rig.system import Background, Json, Result, defer, eventually, note, run, s
 from rig.webhook import Receiver
 
 HTTP_PORT = 19642
-ALLOCATOR_SLACK_KIB = 3072
 
 
 def holders_of(leak: Json) -> dict[int, str]:
@@ -124,10 +123,10 @@ class Agent(Cli):
         """Heap and stacks. Pages of the binary and the ring buffer stay once touched, and are bounded."""
         return self.status("RssAnon")
 
-    def memory_returns_to(self, kib: int) -> None:
+    def memory_returns_to(self, kib: int, slack_kib: int = 3072) -> None:
         """Only for the static binary, which is the one that is released. glibc keeps what has been freed."""
         if "libc.so" not in Path(f"/proc/{self.process.pid}/maps").read_text():
-            eventually(lambda: self.resident_kib() <= kib + ALLOCATOR_SLACK_KIB)
+            eventually(lambda: self.resident_kib() <= kib + slack_kib)
 
     def knows(self, port: int, owner_id: str, name: str | None = None) -> None:
         """Waits until every claim on a port is healthy and has this owner."""
