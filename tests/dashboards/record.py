@@ -140,6 +140,8 @@ def main(out: TextIO) -> None:
     start = int(time.time())
     ids = make_trouble()
     end = int(time.time()) + 1
+    # A graph's points are whole steps from its start, and the last has to see the last scrape.
+    start -= (start - end) % STEP
     views = {name: dict(answers(*view, start, end)) for name, view in VIEWS.items()}
     print(json.dumps({"ids": ids, "start": start, "end": end, "views": views}, indent=0), file=out)
 
