@@ -123,6 +123,44 @@ def the_last_hop_is_checked() -> None:
         assert path["outcome"] == outcome and (outcome == "refused" or "sudo" in path["reason"]), path
 
 
+@case(BARE, wide=OTHER_KERNELS)
+def an_address_that_a_container_answers_for_is_not_called_vacant() -> None:
+    agent, shop = published(8505)
+
+    def leading_to(number: int) -> Asker:
+        sh(f"iptables -t nat -A PREROUTING -p tcp --dport {8500 + number} -j DNAT --to 10.77.0.{number}:80")
+        return Asker(agent, 8500 + number)
+
+    def is_served_out_of_sight(asker: Asker) -> None:
+        eventually(lambda: asker.gets() == "served")
+        assert (path := asker.path())["outcome"] == "unknown", path
+
+    def behind(container: Bridged, number: int, plug: str) -> Asker:
+        """A machine whose only link is made by `plug` in the container, as eth0 of the namespace $pid."""
+        machine = Bridged(number, addressed=False)
+        machine.sh("ip link del eth0")
+        container.sh(f"pid={machine.pid}; {plug}")
+        machine.add_addresses(machine.address)
+        machine.sh(f"ip route add default via {bridged.HOST}")
+        return leading_to(number)
+
+    shop.sh("ip route add local 10.77.0.70 dev lo")
+    any_ip = leading_to(70)
+    is_served_out_of_sight(any_ip)
+    sh(f"ip link set v{shop.pid} type bridge_slave fdb_flush")  # as after five quiet minutes
+    assert any_ip.path()["outcome"] == "unknown"
+    macvlan = "ip link add m0 link eth0 type macvlan; ip link set m0 netns $pid name eth0"
+    is_served_out_of_sight(behind(shop, 71, macvlan))
+    leading_to(72).is_("refused", "no_route", ["nothing shows that address"])
+
+    # A bridge in a container counts before anyone has dialled.
+    host = Bridged(3)
+    host.sh("ip link add br0 up type bridge; ip link set eth0 master br0")
+    silent = behind(host, 73, "ip link add v0 up master br0 type veth peer eth0 netns $pid")
+    assert silent.path()["outcome"] == "unknown"
+    is_served_out_of_sight(silent)
+
+
 @case(wide=[BARE, *OTHER_KERNELS])
 def each_engines_rules_are_followed() -> None:
     agent, shop = published(8540)

@@ -277,6 +277,10 @@ pub trait Node {
     /// Those of the namespace at a veth's other end. This does not read the rest of it.
     fn addresses_behind(&self, id: StackId, link: &Link) -> Option<Vec<IpAddr>>;
 
+    /// Whether something behind a veth, which is `link` or a port of it, may answer for an address that the
+    /// namespace there does not have: a machine on a bridge of its own, proxy ARP or a local route.
+    fn may_answer_behind(&self, id: StackId, link: &Link, veth: &Link, address: IpAddr) -> bool;
+
     /// `None` if that namespace has neither a process nor a name.
     fn stack_behind(&self, id: StackId, link: &Link) -> Option<StackId>;
 

@@ -34,18 +34,20 @@ pub fn neighbour<'a>(node: &'a dyn Node, id: StackId, link: &'a Link, address: I
         Some(addresses) if addresses.iter().copied().any(is_its_own) => Neighbour::Nobody,
         _ => Neighbour::Unclear,
     };
-    if link.kind != LinkKind::Bridge {
-        return behind(link);
-    }
+    let is_exit = |exit: &&Link| match link.kind {
+        LinkKind::Bridge => exit.bridge == Some(link.index) && link.is_running,
+        _ => exit.index == link.index,
+    };
+    let mut exits = node.stack(id).links.iter().filter(is_exit);
     let mut best = Neighbour::Nobody;
-    for port in node.stack(id).links.iter().filter(|port| port.bridge == Some(link.index) && link.is_running)
-    {
-        match behind(port) {
+    for exit in exits.clone() {
+        match behind(exit) {
             found @ Neighbour::Behind(_) => return found,
             Neighbour::Nobody => {}
             Neighbour::OtherMachine if best == Neighbour::Unclear => {}
             other => best = other,
         }
     }
-    best
+    let may_answer = |exit: &Link| exit.is_running && node.may_answer_behind(id, link, exit, address);
+    if best == Neighbour::Nobody && exits.any(may_answer) { Neighbour::Unclear } else { best }
 }

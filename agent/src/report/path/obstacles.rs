@@ -225,7 +225,7 @@ impl<'a> Teller<'a> {
             .with(subnet.filter(|_| id == HOST && !link.is_running).map(|subnet| format!("ip route del {subnet} dev {}", shell_word(name)))),
             None => Account::plain(
                 PathCause::NoRoute,
-                format!("the route to {address} leads to {name}, where nothing has that address"),
+                format!("the route to {address} leads to {name}, where nothing shows that address or has answered for it"),
                 "Start what should have the address, or remove the rule or route that leads there",
             ),
         }

@@ -10,6 +10,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::rc::Rc;
 
+use self::links::{FarEnd, LastAnswer};
 use self::namespaces::Namespace;
 use self::read::Loaded;
 pub use self::read::{conntrack_use, forwards_ipv4, has_default_route};
@@ -34,6 +35,10 @@ pub struct Stacks<'a> {
     routes: Answers<(StackId, IpAddr, RouteQuery), Result<Route, NoRoute>>,
     /// By a namespace and its number for another.
     addresses: Answers<(StackId, i32), Option<Vec<IpAddr>>>,
+    /// By a namespace and a veth's index.
+    far_ends: Answers<(StackId, u32), Option<FarEnd>>,
+    /// By a namespace, a link's index and an address on that link.
+    last_answers: Answers<(StackId, u32, IpAddr), Option<LastAnswer>>,
     /// The other namespaces, by the numbers that one has for them.
     neighbours: Answers<StackId, BTreeMap<i32, StackId>>,
     all_routes: Answers<(StackId, Family), Option<Rc<Routes>>>,
@@ -50,6 +55,8 @@ impl<'a> Stacks<'a> {
             others: OnceCell::new(),
             routes: RefCell::default(),
             addresses: RefCell::default(),
+            far_ends: RefCell::default(),
+            last_answers: RefCell::default(),
             neighbours: RefCell::default(),
             all_routes: RefCell::default(),
             ipsets: RefCell::default(),
@@ -136,6 +143,18 @@ impl Node for Stacks<'_> {
         };
         let ask = || links::addresses_in(&mut loaded.routing.as_ref()?.borrow_mut(), number).ok();
         self.addresses.borrow_mut().entry((id, number)).or_insert_with(ask).clone()
+    }
+
+    fn may_answer_behind(&self, id: StackId, link: &Link, veth: &Link, address: IpAddr) -> bool {
+        let (Some(routing), Some(peer)) = (&self.loaded(id).routing, veth.peer) else { return false };
+        let ask = || links::far_end(&mut routing.borrow_mut(), peer);
+        let Some(end) = *self.far_ends.borrow_mut().entry((id, veth.index)).or_insert_with(ask) else {
+            return true;
+        };
+        let ask = || links::last_answer(&mut routing.borrow_mut(), link.index, address);
+        let last = *self.last_answers.borrow_mut().entry((id, link.index, address)).or_insert_with(ask);
+        // A bridge forgets the port after five minutes, and the MAC address stays for longer.
+        end.is_bridged || last.is_some_and(|last| last.exit == veth.index || Some(last.mac) == end.mac)
     }
 
     fn stack_behind(&self, id: StackId, link: &Link) -> Option<StackId> {

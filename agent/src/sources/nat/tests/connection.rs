@@ -87,6 +87,10 @@ impl Node for Host {
         None
     }
 
+    fn may_answer_behind(&self, _: StackId, _: &Link, _: &Link, _: IpAddr) -> bool {
+        false
+    }
+
     fn stack_behind(&self, _: StackId, _: &Link) -> Option<StackId> {
         None
     }
