@@ -38,6 +38,14 @@ pub struct Neighbour {
     pub is_fixed: bool,
 }
 
+/// Who last answered for an address, by the kernel's table of neighbours.
+#[derive(Clone, Copy)]
+pub struct LastAnswer {
+    pub mac: Mac,
+    /// The bridge's port on which it was heard, or else the link itself.
+    pub exit: u32,
+}
+
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Link {
     pub index: u32,
@@ -46,6 +54,8 @@ pub struct Link {
     pub mac: Option<Mac>,
     /// The namespace of a veth's other end.
     pub peer: Option<NamespaceId>,
+    /// It is a port of another link, such as a bridge.
+    pub has_master: bool,
     /// It is up, is not loopback, and passes on what arrives for others.
     pub forwards: bool,
 }
@@ -166,10 +176,13 @@ impl Routing {
         self.list(RTM_GETLINK, &[0; LINK_HEADER], read_tunnel)
     }
 
-    pub fn link(&mut self, index: u32) -> io::Result<Option<Link>> {
-        let mut header = [0; LINK_HEADER];
-        header[4..8].copy_from_slice(&index.to_ne_bytes());
-        self.get(RTM_GETLINK, &header, &[libc::ENODEV], read_link)
+    pub fn link(&mut self, namespace: Option<NamespaceId>, index: u32) -> io::Result<Option<Link>> {
+        let mut request = vec![0; LINK_HEADER];
+        request[4..8].copy_from_slice(&index.to_ne_bytes());
+        if let Some(namespace) = namespace {
+            put_attribute(&mut request, libc::IFLA_TARGET_NETNSID, &namespace.to_ne_bytes());
+        }
+        self.get(RTM_GETLINK, &request, &[libc::ENODEV], read_link)
     }
 
     pub fn route(&mut self, address: IpAddr) -> io::Result<Option<Route>> {
@@ -204,8 +217,15 @@ impl Routing {
         unless_absent(deleted, &[libc::ENOENT, libc::ENODEV])
     }
 
+    pub fn last_answer(&mut self, link: u32, address: IpAddr) -> io::Result<Option<LastAnswer>> {
+        let Some(mac) = self.neighbour(link, address)?.and_then(|neighbour| neighbour.mac) else {
+            return Ok(None);
+        };
+        Ok(Some(LastAnswer { mac, exit: self.port_with(link, mac)?.unwrap_or(link) }))
+    }
+
     /// The port on which a bridge last heard from `mac`.
-    pub fn port_with(&mut self, bridge: u32, mac: Mac) -> io::Result<Option<u32>> {
+    fn port_with(&mut self, bridge: u32, mac: Mac) -> io::Result<Option<u32>> {
         const MASTER: u16 = 9;
         let mut header = [0; ROUTE_HEADER];
         header[0] = libc::AF_BRIDGE as u8;
@@ -276,6 +296,7 @@ pub fn read_link(reply: &[u8]) -> Option<Link> {
         },
         mac: field(reply, LINK_HEADER, libc::IFLA_ADDRESS),
         peer: field(reply, LINK_HEADER, libc::IFLA_LINK_NETNSID).map(i32::from_ne_bytes),
+        has_master: attribute(attributes, libc::IFLA_MASTER).is_some(),
         forwards: flags & (libc::IFF_UP | libc::IFF_LOOPBACK) == libc::IFF_UP
             && [forwards(libc::AF_INET, 1), forwards(libc::AF_INET6, 2)].contains(&Some(true)),
     })

@@ -34,13 +34,13 @@ pub fn neighbour<'a>(node: &'a dyn Node, id: StackId, link: &'a Link, address: I
         Some(addresses) if addresses.iter().copied().any(is_its_own) => Neighbour::Nobody,
         _ => Neighbour::Unclear,
     };
-    let is_exit = |exit: &&Link| match link.kind {
-        LinkKind::Bridge => exit.bridge == Some(link.index) && link.is_running,
-        _ => exit.index == link.index,
+    let is_port = |port: &&Link| port.bridge == Some(link.index) && link.is_running;
+    let exits: Vec<&Link> = match link.kind {
+        LinkKind::Bridge => node.stack(id).links.iter().filter(is_port).collect(),
+        _ => vec![link],
     };
-    let mut exits = node.stack(id).links.iter().filter(is_exit);
     let mut best = Neighbour::Nobody;
-    for exit in exits.clone() {
+    for exit in &exits {
         match behind(exit) {
             found @ Neighbour::Behind(_) => return found,
             Neighbour::Nobody => {}
@@ -49,5 +49,5 @@ pub fn neighbour<'a>(node: &'a dyn Node, id: StackId, link: &'a Link, address: I
         }
     }
     let may_answer = |exit: &Link| exit.is_running && node.may_answer_behind(id, link, exit, address);
-    if best == Neighbour::Nobody && exits.any(may_answer) { Neighbour::Unclear } else { best }
+    if best == Neighbour::Nobody && exits.into_iter().any(may_answer) { Neighbour::Unclear } else { best }
 }

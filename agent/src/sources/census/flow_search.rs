@@ -65,7 +65,7 @@ impl FlowSearch {
     fn is_outsider(&self, sender: IpAddr) -> Option<bool> {
         let mut routing = Routing::open().ok()?;
         let route = routing.route(sender).ok()??;
-        let link = routing.link(route.link).ok()??;
+        let link = routing.link(None, route.link).ok()??;
         let is_link_local = matches!(sender, IpAddr::V6(sender) if sender.is_unicast_link_local());
         Some(!is_link_local && !self.spared.contains(&link.name))
     }

@@ -188,13 +188,10 @@ impl<'a> Search<'a> {
 
     /// No kernel on this host has the address, but a stack in user space or a machine may.
     fn on_link(&mut self, link: u32, address: IpAddr) -> io::Result<Target> {
-        let answered = self.routing.neighbour(link, address)?.and_then(|neighbour| neighbour.mac);
-        let heard_on = match answered {
-            Some(mac) => Some(self.routing.port_with(link, mac)?.unwrap_or(link)),
-            None => None,
-        };
+        let (answered, heard_on) =
+            self.routing.last_answer(link, address)?.map(|last| (last.mac, last.exit)).unzip();
         if !self.exits.contains_key(&link) {
-            let exits = match self.routing.link(link)? {
+            let exits = match self.routing.link(None, link)? {
                 Some(Link { kind: LinkKind::Bridge, .. }) => self.routing.ports_of(link)?,
                 itself => itself.into_iter().collect(),
             };

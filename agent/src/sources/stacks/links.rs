@@ -11,7 +11,7 @@ use crate::model::stack::{Link, LinkKind, NoRoute, Peer, Route, RouteQuery, Rout
 use crate::sources::host;
 use crate::sources::netlink::{array, attribute, put_attribute};
 use crate::sources::routing::{
-    ADDRESS_HEADER, LINK_HEADER, Mac, ROUTE_HEADER, Routing, address_field, family_and_bytes, field, request,
+    ADDRESS_HEADER, LINK_HEADER, ROUTE_HEADER, Routing, address_field, family_and_bytes, field, request,
 };
 
 const HAS_CARRIER: i32 = 1 << 16;
@@ -45,39 +45,6 @@ pub fn number_of(routing: &mut Routing, path: &str) -> Option<i32> {
 
 pub fn addresses_in(routing: &mut Routing, namespace: i32) -> io::Result<Vec<IpAddr>> {
     Ok([routing.addresses(namespace, libc::AF_INET)?, routing.addresses(namespace, libc::AF_INET6)?].concat())
-}
-
-/// The other end of a veth.
-#[derive(Clone, Copy)]
-pub struct FarEnd {
-    pub mac: Option<Mac>,
-    pub is_bridged: bool,
-}
-
-pub fn far_end(routing: &mut Routing, peer: Peer) -> Option<FarEnd> {
-    let mut request = vec![0; LINK_HEADER];
-    request[4..8].copy_from_slice(&peer.index.to_ne_bytes());
-    if let Some(namespace) = peer.namespace {
-        put_attribute(&mut request, libc::IFLA_TARGET_NETNSID, &namespace.to_ne_bytes());
-    }
-    let read = |reply: &[u8]| {
-        let is_bridged = field::<4>(reply, LINK_HEADER, libc::IFLA_MASTER).is_some();
-        Some(FarEnd { mac: field(reply, LINK_HEADER, libc::IFLA_ADDRESS), is_bridged })
-    };
-    routing.get(RTM_GETLINK, &request, &[], read).ok()?
-}
-
-/// Who last answered for an address, by the kernel's table of neighbours.
-#[derive(Clone, Copy)]
-pub struct LastAnswer {
-    pub mac: Mac,
-    /// The bridge's port on which it was heard, or else the link itself.
-    pub exit: u32,
-}
-
-pub fn last_answer(routing: &mut Routing, link: u32, address: IpAddr) -> Option<LastAnswer> {
-    let mac = routing.neighbour(link, address).ok()??.mac?;
-    Some(LastAnswer { mac, exit: routing.port_with(link, mac).ok()?.unwrap_or(link) })
 }
 
 fn read_address(reply: &[u8]) -> Option<(u32, Network)> {

@@ -7,10 +7,10 @@ mod servers;
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
+use std::io;
 use std::net::IpAddr;
 use std::rc::Rc;
 
-use self::links::{FarEnd, LastAnswer};
 use self::namespaces::Namespace;
 use self::read::Loaded;
 pub use self::read::{conntrack_use, forwards_ipv4, has_default_route};
@@ -21,6 +21,7 @@ use crate::model::stack::{
     Stack, StackId,
 };
 use crate::model::{ClaimReport, PortIndex, Resident, Surroundings};
+use crate::sources::routing::{self, LastAnswer};
 
 /// The kernel is asked each question once.
 type Answers<Question, Answer> = RefCell<BTreeMap<Question, Answer>>;
@@ -36,9 +37,9 @@ pub struct Stacks<'a> {
     /// By a namespace and its number for another.
     addresses: Answers<(StackId, i32), Option<Vec<IpAddr>>>,
     /// By a namespace and a veth's index.
-    far_ends: Answers<(StackId, u32), Option<FarEnd>>,
+    far_ends: Answers<(StackId, u32), Option<routing::Link>>,
     /// By a namespace, a link's index and an address on that link.
-    last_answers: Answers<(StackId, u32, IpAddr), Option<LastAnswer>>,
+    last_answers: Answers<(StackId, u32, IpAddr), io::Result<Option<LastAnswer>>>,
     /// The other namespaces, by the numbers that one has for them.
     neighbours: Answers<StackId, BTreeMap<i32, StackId>>,
     all_routes: Answers<(StackId, Family), Option<Rc<Routes>>>,
@@ -147,14 +148,15 @@ impl Node for Stacks<'_> {
 
     fn may_answer_behind(&self, id: StackId, link: &Link, veth: &Link, address: IpAddr) -> bool {
         let (Some(routing), Some(peer)) = (&self.loaded(id).routing, veth.peer) else { return false };
-        let ask = || links::far_end(&mut routing.borrow_mut(), peer);
-        let Some(end) = *self.far_ends.borrow_mut().entry((id, veth.index)).or_insert_with(ask) else {
-            return true;
-        };
-        let ask = || links::last_answer(&mut routing.borrow_mut(), link.index, address);
-        let last = *self.last_answers.borrow_mut().entry((id, link.index, address)).or_insert_with(ask);
+        let (mut far_ends, mut last_answers) = (self.far_ends.borrow_mut(), self.last_answers.borrow_mut());
+        let ask = || routing.borrow_mut().link(peer.namespace, peer.index).ok()?;
+        let end = far_ends.entry((id, veth.index)).or_insert_with(ask);
+        let ask = || routing.borrow_mut().last_answer(link.index, address);
+        let last = last_answers.entry((id, link.index, address)).or_insert_with(ask);
+        // What could not be read rules nothing out.
+        let (Some(end), Ok(last)) = (end, last) else { return true };
         // A bridge forgets the port after five minutes, and the MAC address stays for longer.
-        end.is_bridged || last.is_some_and(|last| last.exit == veth.index || Some(last.mac) == end.mac)
+        end.has_master || last.is_some_and(|last| last.exit == veth.index || Some(last.mac) == end.mac)
     }
 
     fn stack_behind(&self, id: StackId, link: &Link) -> Option<StackId> {
