@@ -65,10 +65,18 @@ fn from_git(outside: &Path) -> Result<Vec<OsString>> {
     Ok(vec!["--git".into(), format!("file://{}", clone.display()).into(), "portleak".into()])
 }
 
+/// The contract's archive stands in for its copy in the registry, which a new version does not have yet.
 fn from_archive(outside: &Path) -> Result<Vec<OsString>> {
-    let package = format!("portleak-{}", crate::VERSION);
-    shell::cargo().args(["package", "--locked", "--no-verify", "--allow-dirty", "-p", "portleak"]).read()?;
-    let archive = paths::target(format!("package/{package}.crate"));
-    shell::command("tar").arg("-xf").arg(archive).arg("-C").arg(outside).read()?;
-    Ok(vec!["--path".into(), outside.join(package).into()])
+    let packages = ["portleak", "portleak-contract"];
+    shell::cargo()
+        .args(["package", "--locked", "--no-verify", "--allow-dirty"])
+        .args(packages.map(|name| format!("--package={name}")))
+        .read()?;
+    let [agent, contract] = packages.map(|name| format!("{name}-{}", crate::VERSION));
+    for package in [&agent, &contract] {
+        let archive = paths::target(format!("package/{package}.crate"));
+        shell::command("tar").arg("-xf").arg(archive).arg("-C").arg(outside).read()?;
+    }
+    let patch = format!("patch.crates-io.portleak-contract.path='{}'", outside.join(contract).display());
+    Ok(vec!["--path".into(), outside.join(agent).into(), "--config".into(), patch.into()])
 }
