@@ -151,7 +151,6 @@ def docker_with_userns_remap() -> None:
     """Its containers are in the containerd namespace moby-UID.GID, and under another data directory."""
     defer(Docker.service, "stop")
     docker, agent = Docker({"userns-remap": "user"}), socket_agent()
-    docker("import", "/opt/busybox.tar", "busybox")
     web = docker.publish("remapped", 8109)
     agent.knows(8109, web.id, "remapped")
     assert Cli().finds_nothing()

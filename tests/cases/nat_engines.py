@@ -53,7 +53,6 @@ def netavark_successor_shares_the_chain(driver: str, listing: str) -> None:
     podman = Engine(
         "env", "-u", "INVOCATION_ID", f"NETAVARK_FW={driver}", "podman", remove=("rm", "-f", "-t", "0")
     )
-    podman("import", "/opt/busybox.tar", "busybox")
     agent, ports = engine_agent(), ("-p", "8471-8472:80-81")
     old = podman.start("old", web_server("old"), *ports)
     agent.knows(8472, old.id, "old")

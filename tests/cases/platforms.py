@@ -44,7 +44,7 @@ class Distribution:
         self.init = own_pid_namespace(dockerd)
         command = ("docker", "-H", f"unix://{home}/docker.sock")
         eventually(lambda: succeeds(*command, "version"), 180)
-        self.docker = Engine(*command, has_no_images=True)
+        self.docker = Engine(*command, has_own_store=True)
 
 
 class CliInside(Cli):

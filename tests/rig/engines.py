@@ -28,13 +28,17 @@ def web_server(name: str, port: int = 80) -> str:
 
 
 class Engine:
-    """A command line like Docker's, with a `busybox` image."""
+    """A command line like Docker's, with a `busybox` image.
 
-    def __init__(self, *command: str, remove: tuple[str, ...] = ("rm", "-f"), has_no_images: bool = False):
+    The engines of one class share their images, and import them once, but for one that `has_own_store`.
+    """
+
+    def __init__(self, *command: str, remove: tuple[str, ...] = ("rm", "-f"), has_own_store: bool = False):
         self.command, self._remove = command, remove
         self._names: list[str] = []
-        if has_no_images or type(self).__name__ not in _have_image:
+        if has_own_store or type(self).__name__ not in _have_image:
             self("import", "/opt/busybox.tar", "busybox")
+        if not has_own_store:
             _have_image.add(type(self).__name__)
         defer(self._remove_the_rest)
 
@@ -100,7 +104,7 @@ class Docker(Engine):
         self.CONFIG.parent.mkdir(exist_ok=True)
         self.CONFIG.write_text(wanted)
         self.service("restart" if changed else "start")
-        super().__init__("docker")
+        super().__init__("docker", has_own_store="userns-remap" in (config or {}))
 
     @staticmethod
     def service(verb: str) -> None:

@@ -47,7 +47,7 @@ class SecondDocker(Engine):
         defer(self._end)
         command = ("docker", "-H", f"unix://{home}/docker.sock")
         eventually(lambda: (home / "docker.sock").exists() and succeeds(*command, "version"), 180)
-        super().__init__(*command, has_no_images=True)
+        super().__init__(*command, has_own_store=True)
 
     def stop(self) -> None:
         """Stops dockerd alone. Its containers run on, and the case has to end them."""
