@@ -5,7 +5,7 @@ import signal
 from rig import net
 from rig.bridged import empty_legacy_tables
 from rig.catalog import OTHER_HOSTS, SYSTEMD, case
-from rig.engines import Docker, Engine, web_server
+from rig.engines import Docker, Podman, web_server
 from rig.judge import Leak, engine_agent
 from rig.system import defer, eventually, run, send_signal, sh
 
@@ -50,9 +50,7 @@ def docker_on_legacy_iptables_with_ipv6() -> None:
 
 def netavark_successor_shares_the_chain(driver: str, listing: str) -> None:
     """A dead container's range hides its successor's. Podman's own clean-up has to work afterwards."""
-    podman = Engine(
-        "env", "-u", "INVOCATION_ID", f"NETAVARK_FW={driver}", "podman", remove=("rm", "-f", "-t", "0")
-    )
+    podman = Podman(launcher=("env", f"NETAVARK_FW={driver}"))
     agent, ports = engine_agent(), ("-p", "8471-8472:80-81")
     old = podman.start("old", web_server("old"), *ports)
     agent.knows(8472, old.id, "old")
