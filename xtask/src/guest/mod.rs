@@ -44,8 +44,6 @@ pub struct Guest {
     pub bare: bool,
     /// One CPU whose clock ticks a nanosecond for each instruction, so that timings repeat.
     pub count_instructions: bool,
-    /// Emulated CPUs. One does the most work for a core of the host. KVM always gives two.
-    pub emulated_cpus: u8,
     pub memory_mib: u32,
     pub time_limit: Duration,
     pub kernel_args: &'static str,
@@ -60,7 +58,6 @@ impl Default for Guest {
             cgroups: Cgroups::default(),
             bare: false,
             count_instructions: false,
-            emulated_cpus: 1,
             memory_mib: 3072,
             time_limit: Duration::from_secs(1800),
             kernel_args: "",
@@ -123,9 +120,11 @@ impl Guest {
         // Five-level paging and vector instructions only slow emulation down, but a count of instructions
         // should be that of a current CPU.
         let machine = match self.count_instructions {
-            true => "-cpu max,la57=off -smp 1 -icount shift=0".to_owned(),
-            false if kvm::works(&program, kernel) => "-accel kvm -cpu host -smp 2".to_owned(),
-            false => format!("-cpu Nehalem -smp {}", self.emulated_cpus),
+            true => "-cpu max,la57=off -smp 1 -icount shift=0",
+            false if kvm::works(&program, kernel) => "-accel kvm -cpu host -smp 2",
+            // One CPU does the most work for a core of the host. But QEMU 7.2 drops the guest's memory barriers
+            // unless there is room for a second, and then a disk can miss a request and stall for good.
+            false => "-cpu Nehalem -smp 1,maxcpus=2",
         };
         let mut qemu = shell::command(program);
         // These kernels have NVMe built in, so the root disk needs no initrd. The job's disk is not NVMe
