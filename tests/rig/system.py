@@ -143,8 +143,11 @@ def fill(directory: Path) -> Path:
     return directory / "filler"
 
 
-def eventually(probe: Callable[[], T | None], seconds: float = 60, pause: float = 0.05) -> T:
-    """Calls `probe` until it returns something true. A failed assertion or system call means "not yet"."""
+def eventually(probe: Callable[[], T | None], seconds: float = 150, pause: float = 0.05) -> T:
+    """Calls `probe` until it returns something true. A failed assertion or system call means "not yet".
+
+    A probe that asks the agent keeps an emulated engine busy, and a busy engine gets 120 s more grace.
+    """
     deadline = time.monotonic() + seconds
     longest_pause = max(pause, 1)
     while time.monotonic() < deadline:
