@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from rig.catalog import BARE, case
+from rig.catalog import OTHER_KERNELS, case
 from rig.system import defer, run
 
 
-@case(wide=[BARE])
+@case(wide=[OTHER_KERNELS[0]])
 def the_disk_answers_every_request() -> None:
-    """Small requests in a row race with the disk's thread. Without memory barriers one is soon lost."""
+    """Small requests in a row race with the disk's thread. Without memory barriers, 5.10 soon loses one."""
     largest = Path("/sys/block/nvme0n1/queue/max_sectors_kb")
     defer(largest.write_text, largest.read_text())
     largest.write_text("4")
