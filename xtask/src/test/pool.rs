@@ -7,7 +7,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 use std::{panic, thread};
 
-use anyhow::{Result, bail};
+use anyhow::{Error, Result, bail};
 
 use super::catalog::{Case, Host};
 use super::{Tally, verdict};
@@ -66,9 +66,12 @@ impl Worker<'_> {
         let mut host = Host { bare: self.starts_bare, ..Host::default() };
         let mut idle_guest = None;
         while let Some(case) = self.take_case(host) {
+            let taken = Instant::now();
+            // The error itself is returned only when the other workers have finished, perhaps in hours.
+            let report = |error: &Error| println!("{}\n      {error:#}", verdict(false, &case, taken));
             let mut booted = match idle_guest.take().filter(|_| case.host == host) {
                 Some(booted) => booted,
-                None => self.boot(case.host)?,
+                None => self.boot(case.host).inspect_err(report)?,
             };
             host = case.host;
             let started = Instant::now();
