@@ -28,12 +28,18 @@ pub fn cache(relative: impl AsRef<Path>) -> Result<PathBuf> {
     Ok(directory.join(relative))
 }
 
+/// Waits until no other thread or command holds `name`, and holds it until the result is dropped.
+pub fn lock(name: &str) -> Result<fs::File> {
+    let file = fs::File::create(cache(format!("{name}.lock"))?)?;
+    file.lock()?;
+    Ok(file)
+}
+
 /// The cache's directory `name`, which `fill` fills unless it already has for this very `recipe`.
 /// Commands that run side by side wait for each other, and an interrupted attempt is made again.
 pub fn cached(name: &str, recipe: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
     let directory = cache(name)?;
-    let lock = fs::File::create(cache(format!("{name}.lock"))?)?;
-    lock.lock()?;
+    let _lock = lock(name)?;
     let stamp = directory.join(".recipe");
     if fs::read_to_string(&stamp).is_ok_and(|made_from| made_from == recipe) {
         return Ok(directory);

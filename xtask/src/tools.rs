@@ -24,8 +24,7 @@ pub fn apt(packages: &[&str]) -> Result<()> {
         return Ok(());
     }
     // apt does not wait for another command's update of the index.
-    let lock = fs::File::create(paths::cache("apt.lock")?)?;
-    lock.lock()?;
+    let _lock = paths::lock("apt")?;
     update_apt_index()?;
     shell::as_root("env")?
         .args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "install", "--yes", "--no-install-recommends"])
@@ -105,6 +104,7 @@ pub fn pip(name: &str, packages: &[&str]) -> Result<PathBuf> {
 
 /// Installs Rust's standard library for a target, if it is missing.
 pub fn rust_target(target: &str) -> Result<()> {
+    let _lock = paths::lock("rustup")?;
     let libraries = shell::command("rustc").args(["--print=target-libdir", "--target", target]).read()?;
     if !PathBuf::from(libraries.trim()).exists() {
         shell::command("rustup")
@@ -122,6 +122,7 @@ pub fn rust_source_directory() -> Result<PathBuf> {
 
 /// Installs the source of Rust's standard library, if it is missing.
 pub fn rust_source() -> Result<()> {
+    let _lock = paths::lock("rustup")?;
     if !rust_source_directory()?.exists() {
         shell::command("rustup").args(["component", "add", "rust-src"]).run_as_step("Installing rust-src")?;
     }

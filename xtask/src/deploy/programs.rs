@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use crate::shell::{self, Run};
-use crate::tools;
+use crate::{paths, tools};
 
 /// Debian's Alertmanager does not start without the templates in this directory.
 pub const TEMPLATES: &str = "/usr/share/prometheus/alertmanager";
@@ -25,6 +25,8 @@ pub fn servers() -> Result<PathBuf> {
     let programs =
         tools::unpacked("servers", "forky", &["prometheus", "prometheus-alertmanager", "etcd-server"])?
             .join("bin");
+    // Two clusters start at once, and `install` fails on a file that appears while it runs.
+    let _lock = paths::lock("alertmanager-templates")?;
     for template in ["default.tmpl", "email.tmpl"] {
         let wanted = Path::new(TEMPLATES).join(template);
         if !wanted.exists() {
