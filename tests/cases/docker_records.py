@@ -146,8 +146,25 @@ def docker_port_only_in_memory_without_proxy() -> None:
     portal = on_own_network(docker, agent)
     forget(docker, portal, "sandbox")
     assert agent.webhook.wait_for("firing", PORT)["leak"]["owner"]["id"] == portal.id
-    refusal = agent.json("reclaim", PORT, "--yes", status=1)["ports"][0]["refusal"]
-    apply(refusal, docker, agent)
+    apply(refusal_for_record(agent), docker, agent)
+
+
+@case(wide=ALL_DOCKERS)
+def docker_restarted_and_not_yet_heard() -> None:
+    """The rule is all that shows the port in Docker's memory, so it has to stay until Docker has answered."""
+    docker, agent = Docker(NO_PROXY), engine_agent()
+    portal = on_own_network(docker, agent)
+    send_signal(signal.SIGSTOP, agent.process.pid)
+    defer(send_signal, signal.SIGCONT, agent.process.pid)
+    forget(docker, portal, "sandbox")
+    docker.freeze()
+    send_signal(signal.SIGCONT, agent.process.pid)
+    agent.webhook.wait_for("firing", PORT)
+    report = agent.json("reclaim", PORT, "--yes", status=None)
+    assert report["outcome"] == "refused"
+    assert f"--dport {PORT} " in sh("iptables -t nat -S DOCKER").out
+    docker.thaw()
+    apply(refusal_for_record(agent), docker, agent)
 
 
 @case(wide=ALL_DOCKERS)

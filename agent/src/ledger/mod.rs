@@ -113,6 +113,8 @@ pub struct Ledger {
     stores: BTreeMap<ProcessKey, StoreSeen>,
     /// The bindings of the last daemon that ended, while their rules are there and no live container has them.
     left_by_daemon: Vec<Reservation>,
+    /// Their ports, while the next daemon runs and the last look did not follow an answer of its.
+    undecided_by_daemon: PortSet,
 }
 
 impl Ledger {

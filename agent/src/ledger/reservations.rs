@@ -10,7 +10,7 @@ use foldhash::HashSet;
 use super::{EndedClaims, Ledger};
 use crate::ledger::state::{Claim, ClaimKey, Resource};
 use crate::model::{
-    ContainerId, EngineRecord, EngineReport, EngineState, EngineStore, Kept, ListedContainer, Mapping,
+    ContainerId, Depth, EngineRecord, EngineReport, EngineState, EngineStore, Kept, ListedContainer, Mapping,
     PortIndex, Proxy, Reservation, Role, Runtime, Serves, Snapshot, Socket, Time, same_host_address,
 };
 
@@ -53,7 +53,9 @@ impl Ledger {
             asked: report.asked,
             answered: now,
         };
-        self.stores.insert(store.daemon, seen);
+        if self.stores.insert(store.daemon, seen).is_none() && !self.undecided_by_daemon.is_empty() {
+            self.schedule.look_deeper_at(Depth::Full, now);
+        }
         departed
     }
 
@@ -87,6 +89,9 @@ impl Ledger {
     /// Brings the reservations up to a look, and returns the leaked ones that have gone.
     pub(super) fn follow_daemons(&mut self, snapshot: &Snapshot) -> EndedClaims {
         let mut in_memory = self.taken_over(snapshot);
+        let is_heard = self.successor().is_some() && !self.is_silent(Runtime::Docker, None);
+        let undecided = self.left_by_daemon.iter().filter(|_| snapshot.has_sole_docker && !is_heard);
+        self.undecided_by_daemon = undecided.map(|old| old.mapping.ports()).collect();
         in_memory.extend(snapshot.sockets.iter().filter_map(|socket| self.only_in_memory(socket)));
         let engines = self.claims().filter_map(Claim::reservation).chain(&in_memory).map(|it| it.engine);
         let silent: HashSet<Runtime> = engines.filter(|engine| self.is_silent(*engine, None)).collect();
@@ -113,7 +118,7 @@ impl Ledger {
         }
         let rules: PortIndex<&Mapping> =
             snapshot.forwards.iter().map(|rule| (rule.mapping.ports(), &rule.mapping)).collect();
-        let successor = self.stores.values().find(|seen| seen.is_sole && seen.answered <= self.now().time);
+        let successor = self.successor();
         let mut left = Vec::new();
         let mut taken = Vec::new();
         for old in &self.left_by_daemon {
@@ -136,6 +141,18 @@ impl Ledger {
         }
         self.left_by_daemon = left;
         taken
+    }
+
+    /// The only daemon, if its last answer came before the last look.
+    fn successor(&self) -> Option<&StoreSeen> {
+        self.stores.values().find(|seen| seen.is_sole && seen.answered <= self.now().time)
+    }
+
+    /// Whether this is a rule that may yet show a port in a new daemon's memory. Nothing else would show it.
+    pub fn awaits_new_daemon(&self, claim: &Claim) -> bool {
+        matches!(claim.resource, Resource::Forward(_))
+            && claim.attribution.engine == Some(Runtime::Docker)
+            && self.undecided_by_daemon.covers(claim.resource.ports().first_port())
     }
 
     fn claims_with_target_of(&self, reservation: &Reservation) -> impl Iterator<Item = &Claim> {

@@ -65,6 +65,8 @@ pub struct Snapshot {
     pub unattended_allocations: BTreeSet<String>,
     /// Since the look before, how much of one CPU each engine has used or waited for.
     pub engine_load_percent: Option<BTreeMap<Runtime, u32>>,
+    /// Root runs one dockerd and no second, whether it answers or not.
+    pub has_sole_docker: bool,
     /// Sorted.
     pub alive: Vec<ProcessKey>,
     pub health: Vec<Health>,

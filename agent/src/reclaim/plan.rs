@@ -193,6 +193,9 @@ pub fn operations<'a>(
         (Some(reserved), checked) if checked.is_err() || !is_of_use(reserved) => {
             Err(Obstacle::Reserved(reserved))
         }
+        (None, Ok(())) if !is_harmful && leaked.iter().any(|claim| ledger.awaits_new_daemon(claim)) => {
+            Err(Obstacle::DaemonUnheard)
+        }
         (_, checked) => checked.map(|()| operations_for(ledger, &leak)),
     }
 }

@@ -82,6 +82,11 @@ impl Reporter<'_> {
                     format!("{}, and portleak never edits an engine's records", recorded(reservation));
                 with_fix(reason, self.release(reservation))
             }
+            Obstacle::DaemonUnheard => refusal(
+                "Docker has restarted, and has not yet shown whether it has taken the port again",
+                "Wait until Docker answers, and try again",
+                &["portleak doctor"],
+            ),
             Obstacle::LostForward(fault) if fault.kind == Breakage::Unreachable => with_fix(
                 format!("it is no leak: {}", self.symptom(fault)),
                 Fix {

@@ -42,6 +42,10 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
+    pub fn is_sole_docker(&self) -> bool {
+        self.api == Api::Docker && self.user.is_none() && self.is_alone && !self.in_other_network
+    }
+
     pub fn new(api: Api, path: &str, root: Root) -> Self {
         Self {
             api,

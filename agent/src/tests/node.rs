@@ -364,6 +364,7 @@ impl Node {
                 .extras(self.now)
                 .engine_load
                 .then(|| [(Runtime::Docker, self.docker_load_percent)].into()),
+            has_sole_docker: self.store.is_some(),
             alive: containers()
                 .map(|container| container.init)
                 .chain(self.store.iter().map(|store| store.daemon))

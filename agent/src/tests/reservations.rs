@@ -1,5 +1,5 @@
 use super::node::*;
-use crate::model::{Kept, Observation};
+use crate::model::{Depth, Kept, Observation};
 
 /// Docker has forgotten the container that had port 80, and the kernel has nothing of it.
 fn forgotten(kept: Kept) -> (Node, Container) {
@@ -149,4 +149,40 @@ fn a_port_in_memory_is_seen_whatever_a_look_shows_while_docker_starts() {
         assert_eq!(node.leaks(), ["80 stale_forward portal"]);
         assert_eq!(node.plan("80").refusal.unwrap().commands, ["systemctl restart docker"]);
     }
+}
+
+#[test]
+fn a_rule_stays_until_a_look_has_followed_the_first_answer_of_a_new_daemon() {
+    let (mut node, portal) = with_only_its_rule();
+    node.kill("portal");
+    node.record(&portal, None);
+    node.store = None;
+    node.docker_answers = false;
+    node.pass(FORWARD_GRACE + 5);
+    assert_eq!(node.plan("80").steps.len(), 1, "with no daemon there is nobody to wait for");
+
+    node.start_dockerd();
+    node.pass(10);
+    assert!(node.refusal("80").starts_with("Docker has restarted"));
+    node.tell(Observation::Report(node.report()));
+    assert!(node.refusal("80").starts_with("Docker has restarted"));
+    assert_eq!(node.ledger.extras(node.now).depth, Depth::Full);
+
+    node.now.0 += 1;
+    node.look();
+    assert_eq!(node.plan("80").refusal.unwrap().commands, ["systemctl restart docker"]);
+}
+
+#[test]
+fn a_rule_that_misroutes_does_not_wait_for_a_new_daemon() {
+    let (mut node, _) = with_only_its_rule();
+    node.kill("portal");
+    node.pass(1);
+    node.start("heir", 2);
+    node.pass(FORWARD_GRACE + 5);
+    node.start_dockerd();
+    node.docker_answers = false;
+    node.pass(1);
+    assert_eq!(node.leaks(), ["80 stale_forward portal >heir"]);
+    assert_eq!(node.plan("80").steps.len(), 1);
 }

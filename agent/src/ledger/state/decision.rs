@@ -39,6 +39,8 @@ pub enum Obstacle<'a> {
     KeptBy(Keeper, &'a Claim),
     /// The engine would go on refusing the port.
     Reserved(&'a Reservation),
+    /// A new dockerd has yet to show whether it would.
+    DaemonUnheard,
     /// Its container is alive, and only its engine can write the rule again.
     LostForward(&'a Fault),
 }

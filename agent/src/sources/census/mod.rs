@@ -149,6 +149,7 @@ impl Census {
         snapshot.complete.sockets = read.failure.is_none();
         snapshot.sockets = read.sockets;
         let engines = self.add_population(&mut proc, &mut snapshot);
+        snapshot.has_sole_docker = engines.iter().flatten().any(Endpoint::is_sole_docker);
 
         let how_many = text::count(snapshot.sockets.len(), "socket");
         let mut health = Health::new(source::SOCKETS, read.failure.map_or(Ok(how_many), Err));
