@@ -16,7 +16,7 @@ PORTS_OF_THE_RIG = (RECEIVER_PORT, 9099, HTTP_PORT, HTTP_PORT + 1)
 
 
 class Alarmist(Agent):
-    program = "portleak-alarmist"
+    program = "/opt/portleak-alarmist"
     http_port = HTTP_PORT + 1
 
     def __init__(self) -> None:

@@ -103,7 +103,8 @@ impl Worker<'_> {
         let agent = &self.binaries.agents[&host.arch];
         let job = Job::python("rig serve", agent)?;
         if let Some(alarmist) = &self.binaries.alarmist {
-            job.add("overlay/usr/local/bin/portleak-alarmist", alarmist)?;
+            // Not under /usr, where the package cases look for what a removal has left.
+            job.add("overlay/opt/portleak-alarmist", alarmist)?;
         }
         job.add("deploy", paths::repo("deploy"))?;
         if let Some(programs) = host.docker.programs()? {
