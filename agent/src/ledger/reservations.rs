@@ -170,8 +170,7 @@ impl Ledger {
             _ => None,
         })?;
         let claim = self.claim(&ClaimKey::of_socket(socket))?;
-        let is_between = |seen: &StoreSeen| claim.first_seen < seen.asked && seen.answered <= self.now().time;
-        let seen = self.stores.values().find(|seen| seen.is_sole && is_between(seen))?;
+        let seen = self.successor().filter(|seen| claim.first_seen < seen.asked)?;
         let reservation = Reservation {
             mapping: Mapping::new(socket.protocol, socket.address, target),
             record: Arc::default(),
