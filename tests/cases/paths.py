@@ -1,5 +1,6 @@
 """`why` follows a connection to its end. A real client confirms each outcome, and each printed fix is run."""
 
+import itertools
 import os
 import signal
 import socket
@@ -87,6 +88,35 @@ def routes_forwarding_and_a_full_table_stop_a_client() -> None:
     run("sysctl", "-qw", "net.netfilter.nf_conntrack_max=2")
     assert "nf_conntrack_max" in agent.text("doctor", status=1).out
     asker.is_mended(asker.is_("dropped", "conntrack_full"))
+
+
+@case(BARE, wide=OTHER_KERNELS)
+def two_equal_default_routes_stop_no_client() -> None:
+    """The host's own packets take turns between them, and so do the answers to `ip route get`."""
+    agent, _ = published(8519)
+    daemon(8520)
+    defer(sh, "ip link del wan1")
+    sh("""
+        ip link add wan1 up type veth peer eth1 address 02:00:00:00:52:02 netns outside
+        ip -n outside -batch - <<< 'link set eth1 up
+            address add 203.0.113.2/24 dev eth1'
+        ip address add 203.0.113.1/24 dev wan1
+        ip neighbour add 203.0.113.2 lladdr 02:00:00:00:52:02 dev wan1
+        ip route append default via 203.0.113.2
+        sysctl -qw net.ipv4.conf.wan1.rp_filter=1
+    """)
+    assert len({sh(f"ip route get {clients.STRANGER}").out for _ in range(2)}) == 2
+
+    def after_a_turn_by(link: str, port: int, client: str) -> str:
+        eventually(lambda: link in sh(f"ip route get {clients.STRANGER}").out)
+        (path,) = agent.json("why", f"0.0.0.0:{port}", "--from", client)["paths"]
+        assert path["steps"][0] == "wan0", path
+        return str(path["outcome"])
+
+    for port, outcomes in ((8519, {"served"}), (8520, {"served", "unknown"})):
+        assert Asker(agent, port, "outside").gets(30) == "served"
+        for link, client in itertools.product(("wan0", "wan1"), ("outside", clients.STRANGER)):
+            assert after_a_turn_by(link, port, client) in outcomes
 
 
 @case(BARE, wide=OTHER_KERNELS)

@@ -55,7 +55,7 @@ def plug_in_outside(is_default: bool = True) -> None:
     """)
     defer(sh, "ip link del wan0; ip netns del outside")
     if is_default:
-        sh(f"ip route prepend default via {NEIGHBOUR}; ip route add default via 2001:db8:1::2")
+        sh(f"ip route add default via {NEIGHBOUR}; ip route add default via 2001:db8:1::2")
 
 
 @contextlib.contextmanager

@@ -164,11 +164,11 @@ def user_runtime_dir() -> Path:
 def as_user() -> tuple[str, ...]:
     """Gives the plain user a session, and returns the words that run a program in it."""
     if not (user_runtime_dir() / "bus").exists():
-        # pasta needs a default route to copy. This one leads nowhere.
+        # pasta needs a default route to copy. This one leads nowhere, so a case's own must outrank it.
         sh("""
             ip link add uplink up type dummy
             ip address add 192.0.2.2/24 dev uplink
-            ip route add default via 192.0.2.1
+            ip route add default via 192.0.2.1 metric 100
             loginctl enable-linger user
         """)
         eventually((user_runtime_dir() / "bus").exists)

@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use super::branch::Branch;
+use super::clients::leads_outside;
 use super::ending::{Forked, Obstacle, Reached, Step, Unsettled};
 use super::neighbours::{Neighbour, default_link, neighbour};
 use super::packet::{Leg, Tracking};
@@ -46,10 +47,9 @@ impl<'a> Walk<'a, '_> {
         let address = next_hop(&branch);
         let is_clients_link = stack == HOST
             && matches!(branch.question.client, Client::Remote { link: own, .. } if own == link.index);
-        if is_clients_link
-            && packet.flow.destination.ip() == branch.dialled.source.ip()
-            && !packet.leg.is_clients()
-        {
+        let to = packet.flow.destination.ip();
+        let is_for_client = to == branch.dialled.source.ip() && !packet.leg.is_clients();
+        if is_clients_link && is_for_client {
             return self.client_gets(branch);
         } else if link.kind == LinkKind::Loopback {
             return self.arrive(stack, link, address, branch);
@@ -58,8 +58,17 @@ impl<'a> Walk<'a, '_> {
             is_clients_link || (stack == HOST && default_link(self.node, packet.family()) == Some(link));
         // A namespace's way out is to the host, which may answer for an address that it does not have.
         let leads_home = stack != HOST && link.kind == LinkKind::Veth && link.is_running;
+        // A namespace that stands for the outside may have a second link to the host.
+        let leads_to_client = || {
+            matches!(branch.question.client, Client::Remote { .. })
+                && leads_outside(self.node, link)
+                && self.node.addresses_behind(HOST, link).is_some_and(|all| all.contains(&to))
+        };
         let found = match () {
             _ if leads_home => Neighbour::Behind(link),
+            _ if is_for_client && stack == HOST && link.kind == LinkKind::Veth && leads_to_client() => {
+                Neighbour::OtherMachine
+            }
             _ if is_uplink && link.kind != LinkKind::Bridge => Neighbour::OtherMachine,
             _ => neighbour(self.node, stack, link, address),
         };

@@ -131,6 +131,28 @@ pub fn route(routing: &mut Routing, destination: IpAddr, query: RouteQuery) -> R
     found?.ok_or(NoRoute::Unread)
 }
 
+/// The host's own IPv4 packets take turns between equal default routes, and so do the kernel's answers. Forwarded
+/// packets and the reverse-path filter keep to the first of them.
+pub fn first_route(routing: &mut Routing, destination: IpAddr) -> Result<Route, NoRoute> {
+    let one = route(routing, destination, RouteQuery::default())?;
+    if destination.is_ipv6() || one.gateway.is_none() {
+        return Ok(one);
+    }
+    let other = route(routing, destination, RouteQuery::default())?;
+    if other.link == one.link {
+        return Ok(one);
+    }
+    let mut header = [0; ROUTE_HEADER];
+    header[0] = Family::V4.number();
+    let as_default = |reply: &[u8]| {
+        let link = u32::from_ne_bytes(field(reply, ROUTE_HEADER, libc::RTA_OIF)?);
+        let is_default = matches!(reply, [_, 0, _, _, libc::RT_TABLE_MAIN, ..]);
+        [one, other].into_iter().find(|it| is_default && it.link == link)
+    };
+    let defaults = routing.list(RTM_GETROUTE, &header, as_default).map_err(|_| NoRoute::Unread)?;
+    Ok(defaults.first().copied().unwrap_or(one))
+}
+
 /// A rule's header is laid out like a route's, and has its two networks under the same attributes.
 pub fn routes(routing: &mut Routing, family: Family) -> io::Result<Routes> {
     let mut header = [0; ROUTE_HEADER];

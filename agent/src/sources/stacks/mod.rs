@@ -111,6 +111,9 @@ impl Node for Stacks<'_> {
     fn route(&self, id: StackId, destination: IpAddr, query: RouteQuery) -> Result<Route, NoRoute> {
         let loaded = self.loaded(id);
         let ask = || match &loaded.routing {
+            Some(routing) if query == RouteQuery::default() => {
+                links::first_route(&mut routing.borrow_mut(), destination)
+            }
             Some(routing) => links::route(&mut routing.borrow_mut(), destination, query),
             None => Self::assumed_route(&loaded.stack, destination),
         };
