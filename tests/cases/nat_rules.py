@@ -1,7 +1,9 @@
 """Rules in each engine's shape, in a real kernel, for containers that no engine knows."""
 
 import fcntl
+import signal
 import socket
+import struct
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -10,11 +12,12 @@ from rig import bridged, net
 from rig.agent import Agent, Cli
 from rig.bridged import HOST, HOST6, Bridged
 from rig.catalog import BARE, OTHER_KERNELS, case, elsewhere
-from rig.system import Background, Json, defer, eventually, run, sh, throughout
+from rig.system import Background, Json, defer, eventually, run, scratch, send_signal, sh, throughout
 
 EVERY_KERNEL = (BARE, *OTHER_KERNELS)
 DOCKER, PODMAN = "system.slice/docker-{id}.scope", "machine.slice/libpod-{id}.scope"
 NERDCTL, CRIO = "system.slice/nerdctl-{id}.scope", "kubepods.slice/crio-{id}.scope"
+NETLINK_NETFILTER, GET_GENERATION = 12, 0x0A10
 
 Publish = Callable[[Bridged, int], None]
 SHAPES: list[tuple[Publish, str, str]] = [
@@ -172,6 +175,41 @@ def claims_do_not_pile_up_while_the_table_is_read_in_part() -> None:
         job.remove()
     eventually(lambda: claimed_ports() == {8000}, 20)
     assert agent.webhook.history() == [("firing", 8000)]
+
+
+@case(BARE, wide=OTHER_KERNELS)
+def no_rule_is_missed_while_its_table_is_replaced() -> None:
+    """A commit shows its new generation long before it ends, if it has much to delete and little CPU."""
+    agent = rule_agent()
+    stale, live = (published(agent, bridged.docker_iptables, 8440 + at, 2 + at) for at in range(2))
+    stale.remove()
+    agent.webhook.wait_for("firing", 8440)
+    rules = scratch() / "rules"
+    rules.write_text(run("iptables-save", "-t", "nat").out)
+    unrelated = "-A POSTROUTING -s 192.0.2.9 -j MASQUERADE\n" * 2000
+    run("iptables-restore", "--noflush", stdin=f"*nat\n{unrelated}COMMIT\n")
+
+    # To close a netfilter socket waits for the commit, so nobody may look before the generation has changed.
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_NETFILTER) as netlink:
+
+        def generation() -> bytes:
+            netlink.send(struct.pack("IHH12x", 20, GET_GENERATION, 1))
+            return netlink.recv(4096)[24:28]
+
+        before, hog = generation(), Background("sh", "-c", "while :; do :; done")
+        send_signal(signal.SIGSTOP, agent.process.pid)
+        restore = Background("nice", "-n", "19", "iptables-restore", rules)
+        while generation() == before:
+            assert restore.running or generation() != before
+        send_signal(signal.SIGCONT, agent.process.pid)
+        assert {8440, 8441} <= {claim["port"] for claim in agent.json("ports")["ports"]}
+        (path,) = agent.json("why", f"{HOST}:8441", "--from", "host", status=None)["paths"]
+        assert path["outcome"] in ("served", "unknown"), path
+        hog.kill()
+    assert restore.process.wait() == 0 and live.answers(8441)
+    assert agent.json("reclaim", 8440, "--yes")["outcome"] == "done"
+    agent.webhook.wait_for("resolved", 8440)
+    assert agent.webhook.history() == [("firing", 8440), ("resolved", 8440)]
 
 
 @case(wide=EVERY_KERNEL)

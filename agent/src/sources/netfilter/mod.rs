@@ -45,7 +45,7 @@ fn too_many_rules() -> io::Error {
     io::Error::other(format!("there are over {MAX_RULES}, which is the limit"))
 }
 
-/// `ErrorKind::Interrupted` says that someone changed the rules meanwhile.
+/// `ErrorKind::Interrupted` says that someone changed the rules meanwhile, or has not finished.
 pub fn retrying<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
     for round in 1..ATTEMPTS {
         match attempt() {

@@ -51,6 +51,16 @@ fn legacy_iptables_gives_the_engines_ports_and_no_others() {
 }
 
 #[test]
+fn a_table_that_is_being_replaced_is_not_taken_for_empty() {
+    const RULE: u8 = 6;
+    for read in [nftables::tables, nftables::foreign::tables, nftables::whole::tables] {
+        let mut kernel = replay::nftables();
+        kernel.messages.retain(|(kind, ..)| *kind != RULE);
+        assert_eq!(read(&mut kernel).err().map(|error| error.kind()), Some(std::io::ErrorKind::Interrupted));
+    }
+}
+
+#[test]
 fn iptables_nft_gives_the_same_forwards_as_legacy() {
     let describe = |rules: NatRules| {
         let forwards = rules.forwards.iter();

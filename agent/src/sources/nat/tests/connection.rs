@@ -136,10 +136,7 @@ proptest! {
 
     #[test]
     fn damaged_rules_are_followed_and_quoted(damage in prop::collection::vec((any::<Index>(), any::<Index>(), 0..24_u8), 1..400)) {
-        let mut kernel = replay::nftables();
-        for (message, offset, byte) in damage {
-            *offset.get_mut(&mut message.get_mut(&mut kernel.messages).2) = byte;
-        }
+        let mut kernel = replay::damaged(damage);
         let host = Host::with(whole::tables(&mut kernel).unwrap());
         for table in &host.0.rules.tables {
             table.chains.values().flatten().for_each(|entry| drop(syntax::quote(&host.0.rules, table, entry)));

@@ -39,10 +39,7 @@ proptest! {
 
     #[test]
     fn damaged_netlink_replies(damage in prop::collection::vec((any::<Index>(), any::<Index>(), byte()), 1..120), pick: Index) {
-        let mut kernel = replay::nftables();
-        for (message, offset, byte) in damage {
-            *offset.get_mut(&mut message.get_mut(&mut kernel.messages).2) = byte;
-        }
+        let mut kernel = replay::damaged(damage);
         for table in nftables::tables(&mut kernel).unwrap() {
             exercise(&table, pick);
         }

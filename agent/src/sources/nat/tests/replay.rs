@@ -2,10 +2,13 @@
 
 use std::io;
 
+use proptest::sample::Index;
+
 use crate::model::ruleset::{Family, TableId};
 use crate::sources::netfilter::legacy::blob::{Blob, Info};
+use crate::sources::netfilter::nftables::CHAIN_USES;
 use crate::sources::netfilter::nftables::kernel::{self, Kernel, Query, text_attribute};
-use crate::sources::netlink::array;
+use crate::sources::netlink::{array, attributes, put_attribute};
 
 pub struct Replay {
     /// Each message's type, family and attributes.
@@ -22,6 +25,22 @@ pub fn nftables() -> Replay {
         bytes = rest;
     }
     Replay { messages, dumped_chains: Vec::new() }
+}
+
+/// Its chains do not count their rules, since a hook that has lost them all would end the read.
+pub fn damaged(damage: Vec<(Index, Index, u8)>) -> Replay {
+    const CHAIN: u8 = 3;
+    let mut kernel = nftables();
+    for (_, _, fields) in kernel.messages.iter_mut().filter(|(kind, ..)| *kind == CHAIN) {
+        let whole = std::mem::take(fields);
+        for (kind, value) in attributes(&whole).filter(|(kind, _)| *kind != CHAIN_USES) {
+            put_attribute(fields, kind, value);
+        }
+    }
+    for (message, offset, byte) in damage {
+        *offset.get_mut(&mut message.get_mut(&mut kernel.messages).2) = byte;
+    }
+    kernel
 }
 
 impl Kernel for Replay {

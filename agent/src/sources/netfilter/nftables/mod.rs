@@ -27,6 +27,7 @@ const TABLE_HANDLE: u16 = 4;
 const DORMANT: u32 = 1;
 const CHAIN_HOOK: u16 = 4;
 const CHAIN_POLICY: u16 = 5;
+pub const CHAIN_USES: u16 = 6;
 const CHAIN_TYPE: u16 = 7;
 const HOOK_NUMBER: u16 = 1;
 const HOOK_PRIORITY: u16 = 2;
@@ -76,12 +77,9 @@ pub fn tables(kernel: &mut impl Kernel) -> io::Result<Vec<Table>> {
 fn load(kernel: &mut impl Kernel, id: &TableId, home: Home) -> io::Result<Table> {
     let mut hooks = Vec::new();
     for chain in home.base_chains {
-        let mut add =
-            |_: u8, attributes: &[u8]| hooks.extend(hook(id.scope, attributes).filter(Hook::may_dnat));
-        match kernel.ask(Query::Chain(id, chain), &mut add) {
-            Err(error) if error.kind() == ErrorKind::NotFound => {}
-            other => other?,
-        }
+        describe_chain(kernel, id, chain, |attributes| {
+            hooks.extend(hook(id.scope, attributes).filter(Hook::may_dnat))
+        })?;
     }
     let mut table =
         part::load(id.clone(), hooks, profiles::may_lead_to_a_port, |chain| entries(kernel, id, chain))?;
@@ -149,5 +147,31 @@ fn rules(kernel: &mut impl Kernel, id: &TableId, chain: &str) -> io::Result<Vec<
             decoded.push(expressions::rule(attributes, id.scope.family()));
         }
     })?;
+    if decoded.is_empty() && is_hook_with_rules(kernel, id, chain)? {
+        return Err(ErrorKind::Interrupted.into());
+    }
     Ok(decoded)
+}
+
+/// A commit that replaces a table shows its generation before it has removed the old table. Until then the kernel
+/// looks for a chain's rules in the old one, and finds none. Nothing can jump to a hook, so its uses are its rules.
+fn is_hook_with_rules(kernel: &mut impl Kernel, id: &TableId, chain: &str) -> io::Result<bool> {
+    let mut has_rules = false;
+    describe_chain(kernel, id, chain, |attributes| {
+        has_rules = attribute(attributes, CHAIN_HOOK).is_some() && be_u32(attributes, CHAIN_USES) > Some(0);
+    })?;
+    Ok(has_rules)
+}
+
+/// `visit` is not called if there is no such chain.
+fn describe_chain(
+    kernel: &mut impl Kernel,
+    id: &TableId,
+    chain: &str,
+    mut visit: impl FnMut(&[u8]),
+) -> io::Result<()> {
+    match kernel.ask(Query::Chain(id, chain), &mut |_, attributes| visit(attributes)) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        other => other,
+    }
 }
