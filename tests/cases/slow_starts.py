@@ -144,3 +144,19 @@ def ok_rootless_podman_slow_start() -> None:
         assert not succeeds("pgrep", "-f", f"conmon.*{notes.id}")
         is_starting(agent, 8554, lambda: net.held_by(8554, "pas"))
     has_started(agent, 8554, notes, "127.0.0.1")
+
+
+@case(wide=[SYSTEMD], seconds=900)
+def rootless_podman_is_not_taken_for_its_container() -> None:
+    """In about one start of eight, Podman's main thread stays in the network that it has made."""
+    gate = Gate()
+    podman = RootlessPodman(*gate.in_hook())
+    podman.create("notes", web_server("notes"), "-p", "8555:80")
+    agent = hasty_agent()
+    for _ in range(40):
+        with gate.holds(podman, "start", "notes"):
+            networks = set(run("ps", "-C", "podman", "-p", 1, "-o", "netns=").out.split())
+            is_told_as_starting(agent, 8555)
+        if len(networks - {"-"}) > 1:
+            break
+        podman("stop", "-t", 0, "notes")

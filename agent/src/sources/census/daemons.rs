@@ -41,7 +41,7 @@ impl Found {
         let is_private = is_roots && Root(listener.pid).identity(&path).ok() != HOST.identity(&path).ok();
         Some(Self {
             mount_namespace: proc.namespace(&task.directory, "mnt").ok().filter(|_| is_private),
-            in_other_network: is_roots && !has_thread_on_host_network(proc, task),
+            in_other_network: is_roots && !task.has_thread_on_host_network(proc),
             path,
             listener,
             home: None,
@@ -207,16 +207,6 @@ fn data_directory(proc: &mut Proc, task: &Task) -> Option<Arc<str>> {
         }
     });
     found
-}
-
-/// Go may leave any one thread in a container's network. The host's is that of PID 1.
-fn has_thread_on_host_network(proc: &mut Proc, task: &Task) -> bool {
-    let (pid, hosts) = (task.key().pid, proc.namespace("1", "net").ok());
-    let mut has_one = task.netns == hosts;
-    let listed = proc.numbers(format_args!("{pid}/task"), |proc, thread| {
-        has_one = has_one || proc.namespace(&format!("{pid}/task/{thread}"), "net").ok() == hosts;
-    });
-    has_one || listed.is_err()
 }
 
 /// Daemons also listen for metrics, debugging and their own helpers.

@@ -94,6 +94,16 @@ impl Task {
         self.is_service_manager() || self.is_conmon() || self.is_shim()
     }
 
+    /// Go may leave any one thread in a container's network. The host's is that of PID 1.
+    pub fn has_thread_on_host_network(&self, proc: &mut Proc) -> bool {
+        let (pid, hosts) = (self.key().pid, proc.namespace("1", "net").ok());
+        let mut has_one = self.netns == hosts;
+        let listed = proc.numbers(format_args!("{pid}/task"), |proc, thread| {
+            has_one = has_one || proc.namespace(&format!("{pid}/task/{thread}"), "net").ok() == hosts;
+        });
+        has_one || listed.is_err()
+    }
+
     /// The real user, or `None` for root.
     pub fn user(&self, proc: &mut Proc) -> Option<u32> {
         const NOBODY: u32 = 65_534;
@@ -264,6 +274,10 @@ impl Reader {
             task.netns = other.as_ref().and_then(|directory| proc.namespace(directory, "net").ok());
             task.is_alive = task.netns.is_some();
             task.directory = other.unwrap_or(task.directory);
+        }
+        // Without root, the thread that has made a container's network cannot leave it. That may be the main one.
+        if task.netns.is_some() && task.is_engine_command() && task.has_thread_on_host_network(proc) {
+            task.netns = proc.namespace("1", "net").ok().or(task.netns);
         }
         Ok(Some(task))
     }
