@@ -66,7 +66,9 @@ def configure(webhook: Receiver) -> None:
 
 
 def leftovers() -> list[str]:
-    return run("find", "/etc", "/usr", "/var/lib", "/run", "-xdev", "-iname", "*portleak*").out.split()
+    """An engine's store may have the image, from an earlier case."""
+    found = run("find", "/etc", "/usr", "/var/lib", "/run", "-xdev", "-iname", "*portleak*").out.split()
+    return [path for path in found if not path.startswith(("/var/lib/docker/", "/var/lib/containerd/"))]
 
 
 def running_program() -> Path:
