@@ -66,10 +66,10 @@ impl<'a> Walk<'a, '_> {
         };
         let found = match () {
             _ if leads_home => Neighbour::Behind(link),
+            _ if is_uplink && link.kind != LinkKind::Bridge => Neighbour::OtherMachine,
             _ if is_for_client && stack == HOST && link.kind == LinkKind::Veth && leads_to_client() => {
                 Neighbour::OtherMachine
             }
-            _ if is_uplink && link.kind != LinkKind::Bridge => Neighbour::OtherMachine,
             _ => neighbour(self.node, stack, link, address),
         };
         match found {

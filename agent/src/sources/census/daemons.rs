@@ -8,7 +8,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::containers::Containers;
-use super::tasks::{Task, Tasks};
+use super::tasks::{Task, Tasks, host_network};
 use crate::model::{Api, ProcessKey, Runtime};
 use crate::profiles::{self, docker};
 use crate::sources::endpoint::{Endpoint, Listener};
@@ -37,11 +37,11 @@ struct Found {
 impl Found {
     fn of(proc: &mut Proc, task: &Task) -> Option<Self> {
         let (path, listener) = api_socket(proc, task)?;
-        let is_roots = task.user(proc).is_none();
+        let (is_roots, hosts) = (task.user(proc).is_none(), host_network(proc));
         let is_private = is_roots && Root(listener.pid).identity(&path).ok() != HOST.identity(&path).ok();
         Some(Self {
             mount_namespace: proc.namespace(&task.directory, "mnt").ok().filter(|_| is_private),
-            in_other_network: is_roots && !task.has_thread_on_host_network(proc),
+            in_other_network: is_roots && !task.has_thread_in(proc, hosts),
             path,
             listener,
             home: None,

@@ -94,12 +94,14 @@ impl Task {
         self.is_service_manager() || self.is_conmon() || self.is_shim()
     }
 
-    /// Go may leave any one thread in a container's network. The host's is that of PID 1.
-    pub fn has_thread_on_host_network(&self, proc: &mut Proc) -> bool {
-        let (pid, hosts) = (self.key().pid, proc.namespace("1", "net").ok());
-        let mut has_one = self.netns == hosts;
+    /// Go may leave any one thread in a container's network.
+    pub fn has_thread_in(&self, proc: &mut Proc, netns: Option<u64>) -> bool {
+        if self.netns == netns {
+            return true;
+        }
+        let (pid, mut has_one) = (self.key().pid, false);
         let listed = proc.numbers(format_args!("{pid}/task"), |proc, thread| {
-            has_one = has_one || proc.namespace(&format!("{pid}/task/{thread}"), "net").ok() == hosts;
+            has_one = has_one || proc.namespace(&format!("{pid}/task/{thread}"), "net").ok() == netns;
         });
         has_one || listed.is_err()
     }
@@ -276,11 +278,20 @@ impl Reader {
             task.directory = other.unwrap_or(task.directory);
         }
         // Without root, the thread that has made a container's network cannot leave it. That may be the main one.
-        if task.netns.is_some() && task.is_engine_command() && task.has_thread_on_host_network(proc) {
-            task.netns = proc.namespace("1", "net").ok().or(task.netns);
+        if task.netns.is_some()
+            && task.is_engine_command()
+            && let Some(hosts) = host_network(proc)
+            && task.has_thread_in(proc, Some(hosts))
+        {
+            task.netns = Some(hosts);
         }
         Ok(Some(task))
     }
+}
+
+/// The host's network is that of PID 1.
+pub fn host_network(proc: &mut Proc) -> Option<u64> {
+    proc.namespace("1", "net").ok()
 }
 
 /// A read that fails for any other reason shows no exit.

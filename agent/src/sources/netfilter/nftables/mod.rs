@@ -141,16 +141,32 @@ fn entries(kernel: &mut impl Kernel, id: &TableId, chain: &str) -> io::Result<Ve
 
 fn rules(kernel: &mut impl Kernel, id: &TableId, chain: &str) -> io::Result<Vec<Entry>> {
     let mut decoded = Vec::new();
-    kernel.ask(Query::Rules(id, chain), &mut |_, attributes| {
-        if decoded.len() <= part::MAX_ENTRIES && text_attribute(attributes, kernel::RULE_CHAIN) == Some(chain)
-        {
+    visit_rules(kernel, id, chain, |attributes| {
+        if decoded.len() <= part::MAX_ENTRIES {
             decoded.push(expressions::rule(attributes, id.scope.family()));
         }
     })?;
-    if decoded.is_empty() && is_hook_with_rules(kernel, id, chain)? {
+    Ok(decoded)
+}
+
+/// Returns how many rules the chain has.
+fn visit_rules(
+    kernel: &mut impl Kernel,
+    id: &TableId,
+    chain: &str,
+    mut visit: impl FnMut(&[u8]),
+) -> io::Result<usize> {
+    let mut count = 0;
+    kernel.ask(Query::Rules(id, chain), &mut |_, attributes| {
+        if text_attribute(attributes, kernel::RULE_CHAIN) == Some(chain) {
+            count += 1;
+            visit(attributes);
+        }
+    })?;
+    if count == 0 && is_hook_with_rules(kernel, id, chain)? {
         return Err(ErrorKind::Interrupted.into());
     }
-    Ok(decoded)
+    Ok(count)
 }
 
 /// A commit that replaces a table shows its generation before it has removed the old table. Until then the kernel

@@ -3,7 +3,7 @@
 use std::io;
 
 use super::kernel::{self, Kernel, Query, be_u32, text_attribute};
-use super::{empty_tables, expressions, hook, rules, sets, table_of};
+use super::{empty_tables, expressions, hook, sets, table_of, visit_rules};
 use crate::model::ruleset::{Set, Table};
 use crate::sources::netfilter::{MAX_RULES, too_many_rules};
 
@@ -27,7 +27,7 @@ pub fn tables(kernel: &mut impl Kernel) -> io::Result<Vec<Table>> {
     // A dump skips rules if an old table is removed meanwhile. A hook's rules show only once that is over.
     for table in &tables {
         for hook in &table.hooks {
-            if !rules(kernel, &table.id, &hook.chain)?.is_empty() {
+            if visit_rules(kernel, &table.id, &hook.chain, |_| {})? > 0 {
                 break;
             }
         }
