@@ -66,9 +66,7 @@ def configure(webhook: Receiver) -> None:
 
 
 def leftovers() -> list[str]:
-    """An engine's store may have the image, from an earlier case."""
-    found = run("find", "/etc", "/usr", "/var/lib", "/run", "-xdev", "-iname", "*portleak*").out.split()
-    return [path for path in found if not path.startswith(("/var/lib/docker/", "/var/lib/containerd/"))]
+    return run("find", "/etc", "/usr", "/var/lib", "/run", "-xdev", "-iname", "*portleak*").out.split()
 
 
 def running_program() -> Path:
@@ -236,6 +234,7 @@ def the_image_is_pushed_and_pulled_and_catches_a_leak() -> None:
 
     image = f"127.0.0.1:5000/portleak@{released('*-image.digest').read_text().strip()}"
     docker("pull", image)
+    defer(docker, "rmi", image)
     rights = [
         f"--cap-add={name}" for name in ("BPF", "PERFMON", "SYS_PTRACE", "DAC_READ_SEARCH", "NET_ADMIN")
     ]
@@ -254,5 +253,5 @@ def the_image_has_this_architecture() -> None:
     run("systemctl", "start", "containerd")
     run("ctr", "images", "import", released("*-image.tar"))
     image = f"localhost/portleak:{version()}"
-    defer(succeeds, "ctr", "images", "rm", image)
+    defer(succeeds, "ctr", "images", "rm", "--sync", image)
     assert version() in run("ctr", "run", "--rm", image, "probe", "portleak", "--version").out
