@@ -222,6 +222,8 @@ def wrongly_listed(node: Node) -> list[str]:
 
 
 def compare(seeds: Sequence[int], has_ipset: bool = False) -> None:
+    # UDP flows last for half a minute, and the next case has the same addresses.
+    defer(run, "conntrack", "-F")
     node, outcomes = Node(has_ipset), Counter[str]()
     wrong: list[str] = []
     began = time.monotonic()
